@@ -1,0 +1,68 @@
+"""Fault-tolerant training for Keras and TensorFlow.
+
+Names are imported on first use, so that `import tfrobust` does not load TensorFlow.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from tfrobust import onnx_backend
+    from tfrobust.audit import audit_dataset
+    from tfrobust.faults import Fault, FaultLog, FaultPolicy, TooManyFaults, UsageError
+    from tfrobust.guards import guarded_map
+    from tfrobust.inputs import segmentation_dataset
+    from tfrobust.learner import Learner, LearnerConfig
+    from tfrobust.models import create_model, list_models
+    from tfrobust.serving import export_onnx, load_model
+    from tfrobust.training import SampleResult, evaluate_robust, fit_robust, predict_robust
+
+_PACKAGES = {
+    "audit": ["audit_dataset"],
+    "faults": ["Fault", "FaultLog", "FaultPolicy", "TooManyFaults", "UsageError"],
+    "guards": ["guarded_map"],
+    "inputs": ["segmentation_dataset"],
+    "learner": ["Learner", "LearnerConfig"],
+    "models": ["create_model", "list_models"],
+    "serving": ["export_onnx", "load_model"],
+    "training": ["SampleResult", "evaluate_robust", "fit_robust", "predict_robust"],
+}
+
+__all__ = [
+    "Fault",
+    "FaultLog",
+    "FaultPolicy",
+    "Learner",
+    "LearnerConfig",
+    "SampleResult",
+    "TooManyFaults",
+    "UsageError",
+    "audit_dataset",
+    "create_model",
+    "evaluate_robust",
+    "export_onnx",
+    "fit_robust",
+    "guarded_map",
+    "list_models",
+    "load_model",
+    "onnx_backend",
+    "predict_robust",
+    "segmentation_dataset",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "onnx_backend":
+        return importlib.import_module("tfrobust.onnx_backend")
+    for package, names in _PACKAGES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"tfrobust.{package}"), name)
+    raise AttributeError(f"module 'tfrobust' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

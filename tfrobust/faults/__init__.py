@@ -1,0 +1,27 @@
+"""The fault record, the log and the limits. Nothing here loads TensorFlow."""
+
+from tfrobust.faults.errors import FaultError, TooManyFaults, UsageError
+from tfrobust.faults.log import FaultLog, as_fault_log
+from tfrobust.faults.policy import FaultPolicy, SampleTally, StepTally, commonest_cause
+from tfrobust.faults.record import Fault, Severity, Stage
+from tfrobust.faults.remedies import remedy_for
+from tfrobust.faults.text import counted, printable, say
+
+__all__ = [
+    "Fault",
+    "FaultError",
+    "FaultLog",
+    "FaultPolicy",
+    "SampleTally",
+    "Severity",
+    "Stage",
+    "StepTally",
+    "TooManyFaults",
+    "UsageError",
+    "as_fault_log",
+    "commonest_cause",
+    "counted",
+    "printable",
+    "remedy_for",
+    "say",
+]

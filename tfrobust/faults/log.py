@@ -1,0 +1,145 @@
+"""The log in which a run names its faults."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
+
+from tfrobust.faults.errors import UsageError
+from tfrobust.faults.record import FORMAT_VERSION, Fault
+from tfrobust.faults.text import say
+
+Listener = Callable[[Fault, bool], object]
+
+
+class FaultLog:
+    """The faults of a run, in memory and optionally in a JSON Lines file. Thread-safe.
+
+    ```python
+    log = FaultLog("faults.jsonl")
+    fit_robust(model, dataset, fault_log=log)
+    bad_files = {fault.path for fault in log}
+    ```
+
+    A bad file is recorded once, however many epochs meet it.
+
+    Args:
+        path: A file that each fault is appended to. The faults already in it are read first.
+        echo: Whether each new fault is also written, in one line, to standard error.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, *, echo: bool = True) -> None:
+        self.path = None if path is None else Path(path)
+        self.echo = echo
+        self._lock = threading.RLock()
+        self._faults: dict[Hashable, Fault] = {}
+        self._unwritten: list[Fault] = []
+        self._listeners: list[Listener] = []
+        if self.path is not None:
+            self._faults = {identity(fault): fault for fault in _open(self.path)}
+
+    def __iter__(self) -> Iterator[Fault]:
+        with self._lock:
+            return iter(list(self._faults.values()))
+
+    def __len__(self) -> int:
+        return len(self._faults)
+
+    def record(self, fault: Fault, *, quiet: bool = False) -> bool:
+        """Adds `fault` unless it is already there, and returns whether it was new."""
+        if fault.time is None:
+            fault = dataclasses.replace(fault, time=time.time())
+        with self._lock:
+            is_new = self._faults.setdefault(identity(fault), fault) is fault
+            if is_new and self.path is not None:
+                self._append(self.path, fault)
+            listeners = list(self._listeners)
+        shown = is_new and self.echo and not quiet
+        if shown:
+            say(f"{'skipped' if fault.severity == 'error' else 'warning'}: {fault}")
+        for listener in listeners:
+            listener(fault, self.echo)
+        return is_new
+
+    @contextlib.contextmanager
+    def _followed_by(self, listener: Listener) -> Iterator[None]:
+        """Tells `listener` of each fault that is recorded, and whether it has been shown."""
+        with self._lock:
+            self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._listeners.remove(listener)
+
+    def _append(self, path: Path, fault: Fault) -> None:
+        """Writes `fault`. What a full disk refuses is written with the next one."""
+        self._unwritten.append(fault)
+        lines = "".join(json.dumps(each.to_dict()) + "\n" for each in self._unwritten)
+        try:
+            _drop_unfinished_line(path)
+            with path.open("a", encoding="ascii") as file:
+                file.write(lines)
+        except OSError as error:
+            if len(self._unwritten) == 1:
+                say(f"cannot write to {path} ({error.strerror}); faults are kept in memory")
+        else:
+            self._unwritten.clear()
+
+
+def as_fault_log(log: FaultLog | str | os.PathLike[str] | None) -> FaultLog:
+    """Returns the log that a `fault_log` argument stands for."""
+    return log if isinstance(log, FaultLog) else FaultLog(log)
+
+
+def identity(fault: Fault) -> Hashable:
+    """Returns what makes two records the same fault."""
+    if fault.path is not None:
+        return fault.code, fault.severity, fault.path
+    if fault.stage in ("step", "validation"):
+        return fault.code, fault.stage, fault.epoch, fault.step, fault.worker, fault.message
+    return fault.code, fault.stage, fault.related, fault.message
+
+
+def _open(path: Path) -> list[Fault]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.touch()
+        *lines, unfinished = path.read_bytes().split(b"\n") if path.is_file() else [b""]
+        if path.is_dir():
+            raise UsageError(f"The fault log {path} is a folder. Name a file.")
+    except OSError as error:
+        raise UsageError(f"Cannot open the fault log {path}: {error.strerror}.") from error
+    foreign = UsageError(f"{path} holds something other than a fault log. Name another file.")
+    if not b'{"version"'.startswith(unfinished[:10]):
+        raise foreign
+    faults = []
+    for line in filter(bytes.strip, lines):
+        try:
+            stored = json.loads(line)
+            version = stored["version"]
+            if version <= FORMAT_VERSION:
+                faults.append(Fault.from_dict(stored))
+        except (ValueError, TypeError, KeyError):
+            raise foreign from None
+        if version > FORMAT_VERSION:
+            raise UsageError(f"{path} was written by a newer tfrobust. Upgrade to read it.")
+    return faults
+
+
+def _drop_unfinished_line(path: Path) -> None:
+    """Removes the part of a line that a kill or a full disk left at the end of the file."""
+    if not path.is_file() or path.stat().st_size == 0:
+        return
+    with path.open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        if file.read(1) != b"\n":
+            file.seek(0)
+            file.truncate(file.read().rfind(b"\n") + 1)

@@ -1,0 +1,70 @@
+"""The record of one fault, and its stored form."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from tfrobust.faults.text import one_line, printable
+
+FORMAT_VERSION = 1
+
+Severity = Literal["error", "warning"]
+Stage = Literal["pair", "read", "decode", "check", "batch", "step", "validation", "checkpoint"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Fault:
+    """One thing that went wrong, and where.
+
+    Attributes:
+        code: A stable word such as `truncated` or `non_finite`.
+        severity: `error` if the sample or step was left out, `warning` if it was used.
+        stage: The part of the work that met the fault.
+        path: The file at fault, or `None` where it cannot be known.
+        related: Other files concerned: the partner, the duplicates, those of a failed batch.
+        message: One line that names the cause.
+        epoch: The epoch, counted from 0 as Keras's callbacks count it.
+        step: The batch within that epoch, counted from 0.
+        worker: The index of the worker that met the fault, in a cluster.
+        time: Seconds since 1970, UTC.
+    """
+
+    code: str
+    severity: Severity = "error"
+    stage: Stage
+    path: str | None = None
+    related: tuple[str, ...] = ()
+    message: str
+    epoch: int | None = None
+    step: int | None = None
+    worker: int | None = None
+    time: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.path is not None:
+            object.__setattr__(self, "path", os.fsdecode(self.path))
+        object.__setattr__(self, "related", tuple(os.fsdecode(path) for path in self.related))
+        object.__setattr__(self, "message", one_line(self.message))
+
+    def __str__(self) -> str:
+        where = self.path
+        if where is None and self.epoch is not None:
+            where = f"epoch {self.epoch + 1}"
+            if self.step is not None:
+                where += f", {'validation batch' if self.stage == 'validation' else 'step'}"
+                where += f" {self.step + 1}"
+        return printable(": ".join(part for part in (self.code, where, self.message) if part))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the fault as it is stored in `faults.jsonl` and in an audit."""
+        fields = dataclasses.asdict(self)
+        return {"version": FORMAT_VERSION, **fields, "related": list(self.related)}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Fault:
+        """Reads what `to_dict` returned."""
+        names = (field.name for field in dataclasses.fields(cls))
+        return cls(**{name: stored[name] for name in names if name in stored})
