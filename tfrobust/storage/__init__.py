@@ -1,5 +1,27 @@
 """Whole-or-nothing writes, and local and remote paths. Nothing here loads TensorFlow."""
 
 from tfrobust.storage.atomic import PARTIAL_PREFIX, atomic_path, write_bytes, write_json
+from tfrobust.storage.cache import local_copy, original_path, output_file
+from tfrobust.storage.errors import StorageError
+from tfrobust.storage.fingerprint import fingerprint_files
+from tfrobust.storage.lock import LOCK_NAME, FolderLock
+from tfrobust.storage.remote import is_remote
+from tfrobust.storage.working import WorkingFolder, working_folder, working_path
 
-__all__ = ["PARTIAL_PREFIX", "atomic_path", "write_bytes", "write_json"]
+__all__ = [
+    "LOCK_NAME",
+    "PARTIAL_PREFIX",
+    "FolderLock",
+    "StorageError",
+    "WorkingFolder",
+    "atomic_path",
+    "fingerprint_files",
+    "is_remote",
+    "local_copy",
+    "original_path",
+    "output_file",
+    "working_folder",
+    "working_path",
+    "write_bytes",
+    "write_json",
+]

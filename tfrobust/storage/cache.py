@@ -1,0 +1,90 @@
+"""Reads from a path or URL, and writes one file to either."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from tfrobust.storage.atomic import atomic_path
+from tfrobust.storage.errors import StorageError
+from tfrobust.storage.lock import FolderLock
+from tfrobust.storage.mirror import Mirror, mirror_path
+from tfrobust.storage.remote import Remote, Unreachable, as_url, is_remote, retried, tell
+
+_origins: dict[Path, str] = {}
+
+
+def local_copy(path_or_url: str | os.PathLike[str]) -> Path:
+    """Returns a local path as it is, and for a URL an up-to-date copy in the cache.
+
+    Only what has changed is fetched. While the server is down, an earlier complete copy is used,
+    with a warning.
+    """
+    if not is_remote(path_or_url):
+        return Path(path_or_url)
+    url = as_url(path_or_url)
+    path = mirror_path(url, "copies")
+    with FolderLock(path.parent, wait=True):
+        mirror = Mirror(url, path)
+        try:
+            files = retried(mirror.remote.files)
+        except Unreachable:
+            if not mirror.is_usable():
+                raise
+            tell(f"cannot reach {url}; using the copy in {path}, which may be out of date")
+        else:
+            if not files:
+                raise StorageError(f"There is no file at or under {url}. Check the URL.")
+            mirror.pull(files)
+    _origins[path] = url
+    return path
+
+
+def original_path(local: str | os.PathLike[str]) -> str:
+    """Returns the URL of a file that `local_copy` fetched in this process, or else the path."""
+    for copy, url in list(_origins.items()):
+        if Path(local).is_relative_to(copy):
+            return posixpath.join(url, *Path(local).relative_to(copy).parts)
+    return os.fspath(local)
+
+
+@contextlib.contextmanager
+def output_file(path_or_url: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields a local path to write, whose content appears at `path_or_url` if the block succeeds.
+
+    If an upload fails, the `StorageError` says where the file was kept.
+    """
+    if is_remote(path_or_url):
+        with _uploaded(Remote(as_url(path_or_url))) as scratch:
+            yield scratch
+        return
+    target = Path(path_or_url)
+    if target.is_dir():
+        raise StorageError(f"{target} is a folder. Name a file.")
+    with contextlib.ExitStack() as stack:
+        try:
+            scratch = stack.enter_context(atomic_path(target))
+            scratch.touch()
+        except OSError as error:
+            cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
+            raise StorageError(f"Cannot write {target}: {cause}. Choose another place.") from error
+        yield scratch
+
+
+@contextlib.contextmanager
+def _uploaded(remote: Remote) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="tfrobust-") as folder:
+        kept = mirror_path(remote.url, "unsent")
+        scratch = Path(folder, kept.name)
+        yield scratch
+        try:
+            retried(lambda: remote.upload("", scratch.read_bytes()))
+        except StorageError as error:
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(scratch, kept)
+            raise StorageError(f"{error} The file is kept at {kept}.") from error

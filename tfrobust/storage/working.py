@@ -1,0 +1,152 @@
+"""A folder that a run writes in, which may stand for a remote one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tfrobust.storage.atomic import PARTIAL_PREFIX
+from tfrobust.storage.errors import StorageError
+from tfrobust.storage.lock import FolderLock
+from tfrobust.storage.mirror import Mirror, mirror_path
+from tfrobust.storage.remote import Unreachable, as_url, is_remote, retried, tell
+
+_FIRST_DELAY = 0.5
+_LONGEST_DELAY = 15.0
+_PROBE_NAME = f"{PARTIAL_PREFIX}probe"
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkingFolder:
+    """A local folder to write in.
+
+    Attributes:
+        path: The folder.
+        sync: Starts to upload what has changed, if the folder is remote, and returns at once.
+    """
+
+    path: Path
+    sync: Callable[[], None]
+
+
+_open_remotes: list[WorkingFolder] = []
+
+
+def working_path(path_or_url: str | os.PathLike[str]) -> Path:
+    """Returns the path that `working_folder` would give, without touching anything."""
+    return mirror_path(as_url(path_or_url), "runs") if is_remote(path_or_url) else Path(path_or_url)
+
+
+@contextlib.contextmanager
+def working_folder(
+    path_or_url: str | os.PathLike[str], *, flush_seconds: float = 120.0
+) -> Iterator[WorkingFolder]:
+    """Yields a local folder as it is, or a copy of a remote one that is uploaded in the background.
+
+    A local folder inside such a copy syncs that copy. One process of a machine can hold a URL.
+
+    Args:
+        path_or_url: The folder. A local one is not created.
+        flush_seconds: How long the end of the block waits for the last upload. If that fails, a
+            warning says where the files are, and the next run on this machine uploads them.
+    """
+    path = working_path(path_or_url)
+    if not is_remote(path_or_url):
+        outer = [each for each in _open_remotes if path.absolute().is_relative_to(each.path)]
+        yield WorkingFolder(path, outer[0].sync if outer else lambda: None)
+        return
+    url = as_url(path_or_url)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(FolderLock(path.parent))
+        except StorageError as error:
+            raise StorageError(f"Cannot use {url}: {error}") from error
+        mirror = Mirror(url, path)
+        _fetch(mirror)
+        uploader = _Uploader(mirror)
+        uploader.start()
+        stack.callback(uploader.finish, flush_seconds)
+        folder = WorkingFolder(path, uploader.request)
+        _open_remotes.append(folder)
+        stack.callback(_open_remotes.remove, folder)
+        yield folder
+
+
+def _fetch(mirror: Mirror) -> None:
+    """Brings the copy up to date, and finds out now whether uploads would be refused."""
+    remote = mirror.remote
+    try:
+        files = retried(remote.files)
+    except Unreachable:
+        if not mirror.is_usable():
+            raise
+        tell(f"cannot reach {remote.url}; going on from the copy in {mirror.path}")
+    else:
+        if "" in files:
+            raise StorageError(f"{remote.url} is a file. Name a folder.")
+        retried(lambda: remote.upload(_PROBE_NAME, b""))
+        with contextlib.suppress(StorageError):
+            remote.remove(_PROBE_NAME)
+        mirror.reconcile(files)
+    mirror.forget_missing()
+    mirror.path.mkdir(exist_ok=True)
+
+
+class _Uploader(threading.Thread):
+    """Pushes a mirror whenever asked, and keeps trying through an outage."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        super().__init__(name="tfrobust-upload", daemon=True)
+        self._mirror = mirror
+        self._changed = threading.Condition()
+        self._requested = 1
+        self._done = 0
+        self._finishing = self._abandoned = False
+
+    def request(self) -> None:
+        with self._changed:
+            self._requested += 1
+            self._changed.notify_all()
+
+    def finish(self, seconds: float) -> None:
+        try:
+            with self._changed:
+                self._finishing = True
+                self.request()
+            self.join(seconds)
+        finally:
+            self._abandoned = True
+            if self._done < self._requested:
+                tell(
+                    f"warning: {self._mirror.remote.url} is not up to date. The files are in "
+                    f"{self._mirror.path}; the same command on this machine uploads them."
+                )
+
+    def run(self) -> None:
+        url = self._mirror.remote.url
+        delay = 0.0
+        while not self._abandoned:
+            with self._changed:
+                self._changed.wait_for(lambda: self._done < self._requested)
+                target, is_last = self._requested, self._finishing
+            try:
+                self._mirror.push()
+            except OSError as error:
+                if not delay:
+                    tell(f"warning: uploads are held back, and will be retried. {error}")
+                delay = min(2 * delay or _FIRST_DELAY, _LONGEST_DELAY)
+                with self._changed:
+                    if is_last:
+                        self._changed.wait(min(delay, 4 * _FIRST_DELAY))
+                    else:
+                        self._changed.wait_for(lambda: self._finishing, delay)
+                continue
+            if delay:
+                tell(f"{url} is up to date again")
+            delay, self._done = 0.0, target
+            if is_last:
+                return
