@@ -1,0 +1,18 @@
+"""The U-Net zoo, its encoders, losses and metric. Importing this loads TensorFlow.
+
+Bad arguments raise `ValueError`, with the cause and the remedy.
+"""
+
+from tfrobust.models.losses import create_loss
+from tfrobust.models.metrics import MeanIoU
+from tfrobust.models.scaling import input_scaling, with_input_scaling
+from tfrobust.models.zoo import create_model, list_models
+
+__all__ = [
+    "MeanIoU",
+    "create_loss",
+    "create_model",
+    "input_scaling",
+    "list_models",
+    "with_input_scaling",
+]

@@ -1,0 +1,95 @@
+"""The pieces that the architectures share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import keras
+
+from tfrobust.models.normalization import FusedBatchNormalization
+from tfrobust.models.resampling import MaxPool
+
+Tensor = keras.KerasTensor
+Block = Callable[[Tensor, int], Tensor]
+
+# Runs may last only a few hundred steps. Under Keras's default of 0.99 the moving statistics
+# would lag far behind the weights, and validation would score a model that never existed.
+_MOMENTUM = 0.9
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Design:
+    """What every architecture is built from. Level `n` has the image's size halved `n` times."""
+
+    num_classes: int
+    filters: int
+    depth: int
+    dropout: float
+    encoder: keras.Model | None
+
+    def width(self, level: int) -> int:
+        """Returns the number of filters at `level`."""
+        return self.filters * 2**level
+
+
+def padded(inputs: Tensor, size: int, stride: int) -> Tensor:
+    """Pads for a strided convolution alike on all sides, which "same" does only for odd sizes."""
+    return keras.layers.ZeroPadding2D(size // 2)(inputs) if stride > 1 and size > 1 else inputs
+
+
+def convolution(width: int, size: int, *, stride: int) -> keras.Layer:
+    """Returns a convolution of `padded` inputs. It has no bias, since normalisation follows."""
+    padding = "same" if stride == 1 else "valid"
+    return keras.layers.Conv2D(width, size, strides=stride, padding=padding, use_bias=False)
+
+
+def normalization() -> keras.Layer:
+    """Returns a batch normalisation layer."""
+    return FusedBatchNormalization(momentum=_MOMENTUM, epsilon=1e-5)
+
+
+def convolve(inputs: Tensor, width: int, size: int = 3, *, stride: int = 1) -> Tensor:
+    """Applies a convolution."""
+    return convolution(width, size, stride=stride)(padded(inputs, size, stride))
+
+
+def normalize(inputs: Tensor) -> Tensor:
+    """Applies batch normalisation."""
+    return normalization()(inputs)
+
+
+def activate(inputs: Tensor) -> Tensor:
+    """Applies ReLU."""
+    return keras.layers.ReLU()(inputs)
+
+
+def single_block(inputs: Tensor, width: int, size: int = 3, *, stride: int = 1) -> Tensor:
+    """Applies convolution, batch normalisation and ReLU."""
+    return activate(normalize(convolve(inputs, width, size, stride=stride)))
+
+
+def double_block(inputs: Tensor, width: int) -> Tensor:
+    """Applies `single_block` twice."""
+    return single_block(single_block(inputs, width), width)
+
+
+def join(*parts: Tensor) -> Tensor:
+    """Concatenates channels."""
+    return keras.layers.Concatenate()(list(parts))
+
+
+def encode(images: Tensor, design: Design, block: Block) -> list[Tensor]:
+    """Returns the features of levels 0 to `design.depth`, with dropout on the last."""
+    if design.encoder is not None:
+        levels = [single_block(images, design.filters), *design.encoder(images)]
+    else:
+        levels = [block(images, design.filters)]
+        for level in range(1, design.depth + 1):
+            levels.append(block(MaxPool(2, padding="same")(levels[-1]), design.width(level)))
+    return [*levels[:-1], keras.layers.Dropout(design.dropout)(levels[-1])]
+
+
+def classify(features: Tensor, design: Design) -> Tensor:
+    """Returns a logit for each class, in float32 even under mixed precision."""
+    return keras.layers.Conv2D(design.num_classes, 1, dtype="float32", name="logits")(features)
