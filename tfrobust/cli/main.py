@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import os
+import re
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import tfrobust
 from tfrobust.cli.quiet import VERBOSE_VARIABLE, quiet_tensorflow
-from tfrobust.faults import TooManyFaults, UsageError, printable
+from tfrobust.faults import TooManyFaults, UsageError, printable, watch
+from tfrobust.storage import StorageError
 
 _COMMANDS = ("audit", "train", "evaluate", "predict", "export", "supervise")
 _VERBOSE_HELP = "Add --verbose to see tracebacks and TensorFlow's own messages."
+_ParserError: Any = typer.BadParameter.__base__  # Typer does not export it under a stable name.
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -31,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         quiet_tensorflow()
     try:
         sys.exit(_run(words or ["--help"]))
-    except UsageError as error:
+    except (UsageError, StorageError) as error:
         _fail(f"Error: {error}", 2)
     except TooManyFaults as error:
         _fail(str(error), 1)
@@ -40,16 +44,45 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _run(words: list[str]) -> int:
+    if not words[0].startswith("-") and words[0] not in _COMMANDS:
+        advice = _nearest(words[0], _COMMANDS) or f"Choose from {', '.join(_COMMANDS)}."
+        raise UsageError(f"There is no command {words[0]!r}. {advice}")
     app = typer.Typer(add_completion=False, rich_markup_mode=None, epilog=_VERBOSE_HELP)
     app.callback()(_options)
-    for name in [words[0]] if words[0] in _COMMANDS else _COMMANDS:
+    chosen = words[:1] if words[0] in _COMMANDS else []
+    for name in chosen or _COMMANDS:
         module = importlib.import_module(f"tfrobust.cli.{name}")
         app.command(name, epilog=_VERBOSE_HELP)(getattr(module, name))
+    group = typer.main.get_group(app)
     try:
-        typer.main.get_command(app).main(words, prog_name="tfrobust")
-    except SystemExit as stop:
-        return int(stop.code or 0)
-    return 0
+        return int(group.main(words, prog_name="tfrobust", standalone_mode=False) or 0)
+    except typer.Abort as abort:  # Typer takes any EOFError for a user who left a prompt.
+        raise abort.__cause__ or KeyboardInterrupt from None
+    except _ParserError as error:
+        parameters = (group.commands[chosen[0]] if chosen else group).params
+        options = [name for each in parameters for name in (*each.opts, *each.secondary_opts)]
+        raise UsageError(_explain(error.format_message(), chosen, options)) from None
+
+
+def _explain(problem: str, command: list[str], options: list[str]) -> str:
+    """Rewords the parser's complaint as one line that ends in a remedy."""
+    see_help = f"See `{' '.join(['tfrobust', *command, '--help'])}`."
+    unknown = re.match(r"No such option:? '?([^\s']+)", problem)
+    if unknown is None:
+        return f"{' '.join(problem.split()).rstrip('.')}. {see_help}"
+    if command == ["supervise"]:
+        see_help = "Put -- before the command that is to be run."
+    valid = [name for name in options if name.startswith("-")] + ["--help", "--verbose"]
+    return f"There is no option {unknown[1]}. {_nearest(unknown[1], valid) or see_help}"
+
+
+def _nearest(word: str, valid: Sequence[str]) -> str:
+    names = {name.lstrip("-"): name for name in valid}
+    typed = word.lstrip("-").lower()
+    matches = difflib.get_close_matches(typed, names, 1) or [
+        name for name in names if len(typed) > 1 and name.startswith(typed)
+    ]
+    return f"Did you mean {names[matches[0]]}?" if matches else ""
 
 
 def _print_version(wanted: bool) -> None:
@@ -67,6 +100,7 @@ def _options(
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    watch.final(message)
     if os.environ.get(VERBOSE_VARIABLE):
         traceback.print_exc()
     print("\n".join(printable(line) for line in message.split("\n")), file=sys.stderr)

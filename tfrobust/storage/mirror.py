@@ -78,13 +78,13 @@ class Mirror:
         local = self.local_files()
         unsent = [] if self._pulling.exists() else self._unsent(local)
         versions = {name: version for name, (_, version) in self._record.items()}
-        foreign = [
-            file.modified
+        foreign = {
+            name: file.modified
             for name, file in files.items()
             if versions.get(name) not in (file.version, _UNCONFIRMED)
-        ]
-        if unsent and max(foreign, default=0) < max(local[name][1] for name in unsent) / 1e9:
-            self._download(files, files.keys() - local.keys())
+        }
+        if unsent and max([0, *foreign.values()]) < max(local[name][1] for name in unsent) / 1e9:
+            self._download(files, (files.keys() - local.keys()) | (foreign.keys() - unsent))
             return
         if unsent:
             aside = self.path.with_name(f"{self.path.name}.superseded")
@@ -110,7 +110,7 @@ class Mirror:
             is_whole &= self._upload(due[start : start + _OPEN_AT_ONCE])
         if due:
             files = self.remote.files()
-            for name in files.keys() & self._record.keys() & due:
+            for name in files.keys() & self._record.keys() & set(due):
                 self._record[name] = self._record[name][0], files[name].version
         if is_whole:
             in_parallel(self.remote.remove, pruned)

@@ -1,0 +1,69 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tfrobust.faults import Fault, FaultLog, UsageError, as_fault_log, printable
+
+
+def fault(path, code="truncated"):
+    return Fault(code=code, stage="decode", path=path, message="cut\n short")
+
+
+@given(st.text(), st.binary(min_size=1))
+def test_any_text_and_file_name_survive_storage_and_print_as_one_line(message, name):
+    original = Fault(code="corrupt", stage="read", path=name, related=(name,), message=message)
+    assert Fault.from_dict(json.loads(json.dumps(original.to_dict()))) == original
+    assert str(original).isprintable() and printable(message).isprintable()
+
+
+def test_file_is_recorded_once_across_threads_and_runs(tmp_path, capsys):
+    path = tmp_path / "new" / "faults.jsonl"
+    log = as_fault_log(path)
+    with ThreadPoolExecutor(4) as pool:
+        assert sum(pool.map(log.record, [fault(f"{n % 5}.png") for n in range(40)])) == 5
+    assert not FaultLog(path).record(fault("0.png"))
+    assert list(FaultLog(path)) == list(log)
+    assert [json.loads(line)["version"] for line in path.read_text().splitlines()] == [1] * 5
+    assert capsys.readouterr().err.count("skipped: truncated: 0.png: cut short") == 1
+
+
+def test_failed_steps_are_told_apart():
+    log = FaultLog(echo=False)
+    for step in (0, 1, 1):
+        log.record(Fault(code="non_finite", stage="step", message="NaN", epoch=0, step=step))
+    assert [str(each) for each in log] == [f"non_finite: epoch 1, step {n}: NaN" for n in (1, 2)]
+
+
+def test_log_cut_at_any_byte_can_be_continued(tmp_path):
+    path = tmp_path / "faults.jsonl"
+    FaultLog(path, echo=False).record(fault("a.png"))
+    line = path.read_bytes()
+    for length in range(len(line)):
+        path.write_bytes(line + line[:length])
+        FaultLog(path, echo=False).record(fault("b.png"))
+        assert [each.path for each in FaultLog(path)] == ["a.png", "b.png"]
+
+
+def test_refused_write_is_made_up_for(tmp_path, capsys):
+    path = tmp_path / "faults.jsonl"
+    log = FaultLog(path, echo=False)
+    path.unlink()
+    path.mkdir()
+    log.record(fault("a.png"))
+    assert "kept in memory" in capsys.readouterr().err
+    path.rmdir()
+    log.record(fault("b.png"))
+    assert len(FaultLog(path)) == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [('{"version": 2}\n', "newer"), ("notes\n", "other"), ("notes", "other")]
+)
+def test_other_files_are_refused_and_left_alone(tmp_path, content, cause):
+    (tmp_path / "log").write_text(content)
+    with pytest.raises(UsageError, match=cause):
+        FaultLog(tmp_path / "log")
+    assert (tmp_path / "log").read_text() == content

@@ -1,0 +1,55 @@
+"""Kills what a supervisor started, once that supervisor is gone, however it went.
+
+It runs as a script with the scratch folder as its argument. Each line of standard input lists the
+processes to guard, and the input ends when the supervisor does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Iterable
+
+import psutil
+
+
+def kill_all(processes: Iterable[psutil.Process], groups: Iterable[int]) -> set[psutil.Process]:
+    """Kills process groups, and `processes` with their descendants, which it returns."""
+    doomed: set[psutil.Process] = set()
+    found = set(processes)
+    while found:
+        doomed |= found
+        for process in list(found):
+            with contextlib.suppress(psutil.Error):
+                process.suspend()  # A stopped process starts no other while we look.
+                found.update(process.children(recursive=True))
+        found -= doomed
+    for group in groups:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, signal.SIGKILL)
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    return doomed
+
+
+def _guard(scratch: str) -> None:
+    known: dict[int, psutil.Process] = {}
+    groups: list[int] = []
+    for line in sys.stdin:
+        with contextlib.suppress(ValueError):
+            groups, pids = json.loads(line)
+            known = {pid: known[pid] for pid in known.keys() & pids}
+            for pid in set(pids) - known.keys():
+                with contextlib.suppress(psutil.Error):
+                    known[pid] = psutil.Process(pid)
+    kill_all(known.values(), groups)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _guard(sys.argv[1])

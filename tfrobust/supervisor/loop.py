@@ -1,0 +1,204 @@
+"""Runs a command again and again, for as long as that gets it further."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from tfrobust.faults import UsageError, counted, say
+from tfrobust.faults.journal import Read, reads_in_flight
+from tfrobust.faults.status import read_statuses
+from tfrobust.storage import working_path
+from tfrobust.supervisor.attempt import TICK, Attempt
+from tfrobust.supervisor.cluster import worker_variables
+from tfrobust.supervisor.diagnosis import Diagnosis
+from tfrobust.supervisor.failure import Failure, Kind
+from tfrobust.supervisor.family import Family, is_alive
+from tfrobust.supervisor.interrupts import Interrupts
+from tfrobust.supervisor.restarts import Restart, record_restart
+from tfrobust.supervisor.worker import Worker
+
+DEFAULT_MAX_RESTARTS = 5
+DEFAULT_HANG_TIMEOUT = 300.0
+
+_FIRST_DELAY = 0.25
+_LONGEST_DELAY = 30.0
+
+
+def supervise(
+    command: Sequence[str],
+    *,
+    workers: int = 1,
+    max_restarts: int = DEFAULT_MAX_RESTARTS,
+    hang_timeout: float = DEFAULT_HANG_TIMEOUT,
+    state_dir: str | os.PathLike[str] | None = None,
+) -> int:
+    """Runs `command`, restarts it after a crash or a hang, and returns the exit status.
+
+    Args:
+        command: The program and its arguments.
+        workers: Above 1, the size of a local cluster, whose workers are restarted together.
+        max_restarts: How many restarts in a row may bring no progress: no new checkpoint, and no
+            step towards finding a file that crashes the process.
+        hang_timeout: The seconds that a training loop may be silent, or a process frozen.
+        state_dir: A folder or URL that keeps the restarts, and the verdicts on files.
+    """
+    _check(command, workers, max_restarts, hang_timeout)
+    state = None if state_dir is None else working_path(state_dir)
+    scratch = Path(tempfile.mkdtemp(prefix="tfrobust-"))
+    try:
+        with Family(scratch) as family:
+            interrupts = Interrupts(family)
+            with interrupts.handled():
+                supervisor = _Supervisor(family, interrupts, scratch, state, hang_timeout)
+                return supervisor.run(command, workers, max_restarts)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _check(command: Sequence[str], workers: int, max_restarts: int, hang_timeout: float) -> None:
+    if sys.platform == "win32":
+        raise UsageError("The supervisor needs Linux or macOS. On Windows, use WSL.")
+    if not command:
+        raise UsageError("No command to run. Try: tfrobust supervise -- python my_script.py")
+    if workers < 1:
+        raise UsageError(f"--workers is {workers}. Give 1 or more.")
+    if max_restarts < 0:
+        raise UsageError(f"--max-restarts is {max_restarts}. Give 0 or more.")
+    if not hang_timeout > 0:
+        raise UsageError(f"--hang-timeout is {hang_timeout:g}. Give a number of seconds above 0.")
+    if workers > 1 and os.environ.get("TF_CONFIG"):
+        raise UsageError("--workers starts a cluster, but TF_CONFIG names one. Drop one of them.")
+
+
+class _Supervisor:
+    """What is remembered from one start to the next."""
+
+    def __init__(
+        self,
+        family: Family,
+        interrupts: Interrupts,
+        scratch: Path,
+        state_dir: Path | None,
+        hang_timeout: float,
+    ) -> None:
+        self._family = family
+        self._interrupts = interrupts
+        self._scratch = scratch
+        self._state_dir = state_dir
+        self._timeout = hang_timeout
+        self._diagnosis = Diagnosis(state_dir)
+        self._saved_steps: list[int] = []
+        self._uses_tfrobust = False
+
+    def run(self, command: Sequence[str], size: int, max_restarts: int) -> int:
+        fruitless = 0
+        was_excused = False
+        while self._interrupts.number is None:
+            workers = self._start(command, size)
+            outcome = Attempt(workers, self._family, self._interrupts, self._timeout).wait()
+            blamed = [] if outcome is None else _blamed_reads(workers, *outcome)
+            self._family.kill()
+            for worker in workers:
+                self._diagnosis.acquit(worker.folder)
+            if outcome is None:
+                break
+            culprit, failure = outcome
+            if failure.kind is Kind.FINAL:
+                return failure.status
+
+            step, has_saved = self._note_progress(workers)
+            has_verdict = [self._diagnosis.judge(reads, failure) for reads in blamed]
+            has_suspects = self._diagnosis.suspect(read for reads in blamed for read in reads)
+            if has_saved or any(has_verdict):
+                fruitless, was_excused = 0, False
+            # Any crash finds some file in flight, so new suspects excuse only every other one.
+            was_excused = has_suspects and not any(has_verdict) and not was_excused
+            restart = Restart(
+                time=time.time(),
+                cause=failure.cause,
+                step=step,
+                saved_step=self._saved_steps[-1] if self._saved_steps else None,
+                worker=culprit.index if size > 1 else None,
+            )
+            if fruitless >= max_restarts and not (was_excused and max_restarts):
+                self._give_up(restart, failure, fruitless)
+                return failure.status
+            self._back_off(restart, min(_FIRST_DELAY * 2 ** min(fruitless, 16), _LONGEST_DELAY))
+            fruitless += not was_excused
+            for worker in workers:
+                shutil.rmtree(worker.folder, ignore_errors=True)
+        return 0 if self._interrupts.number is None else 128 + self._interrupts.number
+
+    def _start(self, command: Sequence[str], size: int) -> list[Worker]:
+        workers = []
+        for index, variables in enumerate(worker_variables(size)):
+            folder = self._scratch / str(index)
+            folder.mkdir(parents=True, exist_ok=True)
+            self._diagnosis.brief(folder, self._timeout)
+            worker = Worker(
+                self._family,
+                command,
+                index=index,
+                folder=folder,
+                variables=variables,
+                hang_timeout=self._timeout,
+                now=self._interrupts.now,
+                uses_tfrobust=self._uses_tfrobust,
+            )
+            workers.append(worker)
+        return workers
+
+    def _note_progress(self, workers: Sequence[Worker]) -> tuple[int | None, bool]:
+        """Returns the last step trained, and whether a checkpoint not seen before was saved."""
+        statuses = [each for worker in workers for each in read_statuses(worker.folder).values()]
+        self._uses_tfrobust |= bool(statuses)
+        step = max((each.step for each in statuses if each.step is not None), default=None)
+        saved = max((each.saved for each in statuses if each.saved is not None), default=None)
+        # A script may train twice, so a lower step can be progress too.
+        if saved is None or saved in self._saved_steps:
+            return step, False
+        self._saved_steps.append(saved)
+        return step, True
+
+    def _back_off(self, restart: Restart, delay: float) -> None:
+        say(f"{_describe(restart)}; restarting in {delay:g} s")
+        if self._state_dir is not None:
+            record_restart(self._state_dir, restart)
+        until = self._interrupts.now + delay
+        while self._interrupts.now < until and self._interrupts.number is None:
+            self._interrupts.pause(TICK)
+
+    def _give_up(self, last: Restart, failure: Failure, fruitless: int) -> None:
+        tried = f"{counted(fruitless, 'restart')} made no progress" if fruitless else "no restarts"
+        say(f"{_describe(last)}; giving up: {tried} (--max-restarts)")
+        if failure.kind is Kind.HUNG:
+            say("if the work is only slow, raise --hang-timeout")
+        if last.step is not None and last.saved_step is None:
+            say("nothing was saved: set checkpoint_dir, or a smaller checkpoint_every")
+
+
+def _blamed_reads(workers: Sequence[Worker], culprit: Worker, failure: Failure) -> list[list[Read]]:
+    """Returns the reads in flight of each process that a file may have stopped."""
+    if failure.kind is Kind.HUNG:
+        hung = [each for each in workers if not each.is_busy() and each.is_running()]
+        return [reads for each in hung for reads in reads_in_flight(each.folder).values()]
+    if failure.kind in (Kind.KILLED, Kind.CRASHED, Kind.ABORTED):
+        found = reads_in_flight(culprit.folder)
+        return [reads for pid, reads in found.items() if not is_alive(pid)]
+    return []
+
+
+def _describe(restart: Restart) -> str:
+    who = "the process" if restart.worker is None else f"worker {restart.worker}"
+    steps = [
+        f"{verb} step {step:,}"
+        for verb, step in (("reached", restart.step), ("saved", restart.saved_step))
+        if step is not None
+    ]
+    return f"{who} {restart.cause}" + (f" ({', '.join(steps)})" if steps else "")

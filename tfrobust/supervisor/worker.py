@@ -1,0 +1,120 @@
+"""One supervised process, as seen through its exit code and its folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tfrobust.faults.journal import Read, reads_in_flight
+from tfrobust.faults.status import FINAL_NAME, FOLDER_VARIABLE, Mode, read_statuses
+from tfrobust.supervisor.failure import Ending, Failure, Kind, explain_exit
+from tfrobust.supervisor.family import Family, is_alive, is_stopped, processor_seconds
+from tfrobust.supervisor.silence import Silence
+
+_ENDING_VARIABLE = "TFROBUST_ENDING"
+_STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
+
+
+class Worker:
+    """Starts a command that reports to `folder`, and watches it.
+
+    Attributes:
+        uses_tfrobust: Whether the command has ever reported, so that its silence means something.
+    """
+
+    def __init__(
+        self,
+        family: Family,
+        command: Sequence[str],
+        *,
+        index: int,
+        folder: Path,
+        variables: Mapping[str, str],
+        hang_timeout: float,
+        now: float,
+        uses_tfrobust: bool,
+    ) -> None:
+        self.index = index
+        self.folder = folder
+        self.uses_tfrobust = uses_tfrobust
+        self._timeout = hang_timeout
+        self._ending_path = folder / "ending.json"
+        self._silence = Silence(hang_timeout, now)
+        self._last_unfrozen = self._last_unended = now
+        self._hang: Failure | None = None
+        python_path = filter(None, [_STARTUP_FOLDER, os.environ.get("PYTHONPATH")])
+        environment = {
+            **os.environ,
+            **variables,
+            FOLDER_VARIABLE: str(folder),
+            _ENDING_VARIABLE: str(self._ending_path),
+            "PYTHONPATH": os.pathsep.join(python_path),
+        }
+        self._process = family.start(command, environment, reads_input=index == 0)
+
+    def is_running(self) -> bool:
+        """Returns whether the command has yet to exit."""
+        return self._process.poll() is None
+
+    def is_busy(self) -> bool:
+        """Returns whether the command, or the Python that it started, is alive and has not hung."""
+        python = Ending.read(self._ending_path).pid
+        return self._hang is None and (self.is_running() or bool(python and is_alive(python)))
+
+    def observe(self, now: float) -> None:
+        """Looks for signs of life."""
+        statuses = read_statuses(self.folder)
+        self.uses_tfrobust |= bool(statuses)
+        beats = sum(status.beats for status in statuses.values())
+        self._silence.observe(now, beats, processor_seconds(self._process.pid))
+        modes = [status.mode for pid, status in statuses.items() if is_alive(pid)]
+        mode = max(modes, default=Mode.OUTSIDE) if self.uses_tfrobust else None
+        is_frozen = self._is_frozen()
+        if not is_frozen:
+            self._last_unfrozen = now
+        if not Ending.read(self._ending_path).kinds:
+            self._last_unended = now
+        silent = self._silence.seconds
+        overdue = min(silent, now - min(self._last_unfrozen, self._last_unended)) > self._timeout
+        if overdue or self._silence.is_hang(mode, is_reading=bool(self.live_reads())):
+            self._hang = self.doom() or Failure(Kind.HUNG, f"hung, silent for {silent:.0f} s")
+
+    def failure(self) -> Failure | None:
+        """Returns why the worker has failed, if it has."""
+        code = self._process.poll()
+        if code is None:
+            return self._hang
+        return self._explain(code) if code else None
+
+    def doom(self) -> Failure | None:
+        """Returns what is wrong with a worker that still runs: frozen, or on its way out."""
+        if not self.is_running():
+            return None
+        if Ending.read(self._ending_path).kinds:
+            return self._explain(1)
+        return Failure(Kind.DISTURBED, "was frozen by a signal") if self._is_frozen() else None
+
+    def live_reads(self) -> dict[int, list[Read]]:
+        """Returns the reads in flight of the processes that are alive."""
+        return {pid: reads for pid, reads in reads_in_flight(self.folder).items() if is_alive(pid)}
+
+    def ask_to_stop(self, number: int) -> None:
+        """Sends a signal once: to Python alone, so that its helpers can finish the step."""
+        pid = self._process.pid
+        send = os.kill if Ending.read(self._ending_path).pid == pid else os.killpg
+        if self.is_running():
+            with contextlib.suppress(ProcessLookupError):
+                send(pid, number)
+                os.killpg(pid, signal.SIGCONT)
+
+    def _is_frozen(self) -> bool:
+        pids = {self._process.pid, Ending.read(self._ending_path).pid, *read_statuses(self.folder)}
+        return any(is_stopped(pid) for pid in pids if pid is not None)
+
+    def _explain(self, code: int) -> Failure:
+        final = self.folder / FINAL_NAME
+        message = final.read_text("utf-8", "replace") if final.exists() else None
+        return explain_exit(code, Ending.read(self._ending_path), message)
