@@ -1,0 +1,60 @@
+"""Folders to pairs, bytes to arrays, masks to classes. Nothing here loads TensorFlow, but for the
+decoders of DICOM and OpenEXR.
+
+```python
+survey = survey_corpus(discover("data"))
+for each in survey.split("train"):
+    sample = read_pair(each.pair, survey.scheme, survey.image_format)
+```
+"""
+
+from tfrobust.corpus.discovery import Corpus, Pair, discover, list_images
+from tfrobust.corpus.exclusions import Exclusions, read_exclusions
+from tfrobust.corpus.holdout import hold_out
+from tfrobust.corpus.images import ImageFormat
+from tfrobust.corpus.options import (
+    DEFAULT_DECODE_TIMEOUT,
+    DEFAULT_MAX_PIXELS,
+    LabelOptions,
+    PathLike,
+    ReadLimits,
+)
+from tfrobust.corpus.reader import LoneImage, Sample, read_image, read_pair
+from tfrobust.corpus.scan import Progress, Verdict, scan
+from tfrobust.corpus.scheme import LabelScheme
+from tfrobust.corpus.survey import Survey, SurveyedPair, describe_splits, survey_corpus
+from tfrobust.corpus.vocabulary import Split
+from tfrobust.corpus.workers import Crash, map_isolated
+from tfrobust.corpus.writer import write_mask
+
+__all__ = [
+    "DEFAULT_DECODE_TIMEOUT",
+    "DEFAULT_MAX_PIXELS",
+    "Corpus",
+    "Crash",
+    "Exclusions",
+    "ImageFormat",
+    "LabelOptions",
+    "LabelScheme",
+    "LoneImage",
+    "Pair",
+    "PathLike",
+    "Progress",
+    "ReadLimits",
+    "Sample",
+    "Split",
+    "Survey",
+    "SurveyedPair",
+    "Verdict",
+    "describe_splits",
+    "discover",
+    "hold_out",
+    "list_images",
+    "map_isolated",
+    "read_exclusions",
+    "read_image",
+    "read_pair",
+    "scan",
+    "survey_corpus",
+    "write_mask",
+]

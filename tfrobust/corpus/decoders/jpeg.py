@@ -1,0 +1,133 @@
+"""JPEG, decoded strictly: damage inside the stream is an error, not a grey patch."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import re
+import struct
+from typing import BinaryIO
+
+import imagecodecs
+import numpy as np
+import simplejpeg
+
+from tfrobust.corpus.decoders.exif import exif_orientation
+from tfrobust.corpus.raster import Raster, Refusal, check_size, with_bands
+
+_MARKER = re.compile(rb"\xff+([^\x00\xff])")
+_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_METADATA_MARKERS = {*range(0xE1, 0xEE), 0xEF, 0xFE}
+_JFIF, _EXIF, _MULTI_PICTURE, _LOSSLESS, _SCAN, _END = 0xE0, 0xE1, 0xE2, 0xC3, 0xDA, b"\xff\xd9"
+_PADDING = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
+_HOLE = bytes(64)
+
+
+@dataclasses.dataclass
+class _Header:
+    """The segments before the first scan, less the metadata that a strict decoder trips on."""
+
+    segments: bytes = b"\xff\xd8"
+    scan_start: int = 0
+    frame: tuple[int, ...] = ()
+    lossless: bool = False
+    orientation: int = 1
+    multi_picture: bool = False
+
+
+def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
+    """Decodes the main picture. Previews, and data after the end marker, are passed over."""
+    data = file.read()
+    header = _read_header(data)
+    precision, height, width, components = header.frame
+    check_size(height, width, max_pixels)
+    stream = header.segments + data[header.scan_start :]
+    warnings: tuple[tuple[str, str], ...] = ()
+    if precision != 8 or header.lossless:
+        _require_end(stream, len(header.segments))
+        pixels = imagecodecs.jpeg8_decode(stream)
+    else:
+        colours = "GRAY" if components == 1 else "RGB"
+        try:
+            pixels = simplejpeg.decode_jpeg(stream, colours, strict=True)
+        except ValueError as error:
+            pixels, warnings = _excuse(stream, len(header.segments), colours, str(error))
+    return Raster(
+        pixels=with_bands(pixels),
+        lossy=not header.lossless,
+        orientation=header.orientation,
+        pages=_views(data) if header.multi_picture and page is None else 1,
+        warnings=warnings,
+    )
+
+
+def _read_header(data: bytes) -> _Header:
+    header = _Header()
+    position = 2
+    while found := _MARKER.search(data, position):
+        marker, start = found[1][0], found.end()
+        if marker == _SCAN:
+            if not header.frame:
+                raise Refusal("corrupt", "the JPEG has no frame header")
+            header.scan_start = start - 2
+            return header
+        position = start + max(2, int.from_bytes(data[start : start + 2], "big"))
+        if position > len(data):
+            break
+        body = data[start + 2 : position]
+        if marker in _FRAME_MARKERS:
+            if header.frame:
+                raise Refusal("corrupt", "the JPEG has two frame headers")
+            header.frame = struct.unpack_from(">BHHB", body)
+            header.lossless = marker == _LOSSLESS
+        elif marker == _EXIF and body.startswith(b"Exif\0"):
+            header.orientation = exif_orientation(body)
+        elif marker == _MULTI_PICTURE and body.startswith(b"MPF\0"):
+            header.multi_picture = True
+        if marker == _JFIF and body.startswith(b"JFIF\0") and len(body) > 5:
+            header.segments += data[start - 2 : start + 7] + b"\1" + body[6:]  # Any revision.
+        elif marker not in _METADATA_MARKERS:
+            header.segments += data[start - 2 : position]
+    raise Refusal("truncated", f"the JPEG is cut short in its header, after {len(data):,} bytes")
+
+
+def _require_end(stream: bytes, scan_start: int) -> int:
+    end = stream.find(_END, scan_start)
+    if end < 0:
+        raise Refusal("truncated", "the JPEG is cut short: it has no end marker")
+    return end
+
+
+def _excuse(
+    stream: bytes, scan_start: int, colours: str, complaint: str
+) -> tuple[np.ndarray, tuple[tuple[str, str], ...]]:
+    """Returns the pixels if the strict decoder's complaint is harmless, and else refuses them."""
+    end = _require_end(stream, scan_start)
+    if padding := _PADDING.search(complaint):
+        # A block of zeros can decode as pixels, which leaves real data over at the end.
+        if _HOLE in stream[scan_start:end].rstrip(b"\xff").rstrip(b"\0"):
+            unread = stream[end - int(padding[1]) : end]
+            if len(set(unread)) > 1:
+                raise Refusal("corrupt", "the JPEG has a block of zeros inside its pixel data")
+        warning = ("jpeg_padding", f"{int(padding[1]):,} spare bytes lie before the end marker")
+        return simplejpeg.decode_jpeg(stream, colours, strict=False), (warning,)
+    if "premature end" in complaint.lower():
+        if _HOLE in stream[scan_start:end]:
+            raise Refusal("corrupt", "the JPEG's pixel data ends early, and has a block of zeros")
+        raise Refusal("truncated", "the JPEG's pixel data ends before the picture does")
+    if "subsampling" in complaint:  # A valid layout that the strict decoder lacks.
+        return imagecodecs.jpeg8_decode(stream), ()
+    if "Invalid SOS parameters" in complaint:  # Some phones write zeros in these unused fields.
+        fields = scan_start + int.from_bytes(stream[scan_start + 2 : scan_start + 4], "big") - 1
+        mended = stream[:fields] + b"\0\x3f\0" + stream[fields + 3 :]
+        return simplejpeg.decode_jpeg(mended, colours, strict=True), ()
+    raise Refusal("corrupt", f"bad JPEG data: {complaint}")
+
+
+def _views(data: bytes) -> int:
+    """Counts the pictures of a stereo or panorama file. A phone's previews are not among them."""
+    from PIL import JpegImagePlugin
+
+    picture = JpegImagePlugin.jpeg_factory(io.BytesIO(data))
+    entries = picture.mpinfo[0xB002] if picture.format == "MPO" else []  # type: ignore[union-attr]
+    return 1 + sum("Multi-Frame" in entry["Attribute"]["MPType"] for entry in entries[1:])

@@ -1,0 +1,243 @@
+"""From the folders that a user names to pairs, without decoding anything."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+
+from tfrobust.corpus.class_list import FILE_NAMES
+from tfrobust.corpus.layout import Group, find_groups, one_folder_group
+from tfrobust.corpus.options import PathLike
+from tfrobust.corpus.pairing import pair_groups
+from tfrobust.corpus.tree import Folder, read_tree, stem_of
+from tfrobust.corpus.unsupported import refuse_unsupported
+from tfrobust.corpus.vocabulary import Split, meaning_of, normal
+from tfrobust.faults import Fault, UsageError, counted
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Pair:
+    """An image and its mask, or one slice of two stacks.
+
+    Attributes:
+        name: The image's path within the data set, less its extension. It outlives a move.
+        image: The absolute path of the image.
+        mask: The absolute path of the mask.
+        split: `train` unless a folder's name or a hold-out says otherwise.
+        slice: The page of both files, counted from 0, where they are stacks.
+    """
+
+    name: str
+    image: str
+    mask: str
+    split: Split = "train"
+    slice: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Corpus:
+    """The files of a data set.
+
+    Attributes:
+        root: The folder that holds them all.
+        pairs: The pairs, in a stable order.
+        unlabelled: The images of a data set that has no masks.
+        faults: The files that have no partner, or several.
+        class_list: The class list that lies at the root, if one does.
+        lines: The layout and the pairing rule, in words.
+    """
+
+    root: str
+    pairs: tuple[Pair, ...] = ()
+    unlabelled: tuple[str, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    class_list: str | None = None
+    lines: tuple[str, ...] = ()
+
+
+def discover(
+    root: PathLike | None = None,
+    *,
+    images: PathLike | None = None,
+    masks: PathLike | None = None,
+    val_images: PathLike | None = None,
+    val_masks: PathLike | None = None,
+    mask_suffix: str | None = None,
+) -> Corpus:
+    """Finds the pairs below `root`, or in the folders that replace it.
+
+    Raises:
+        UsageError: The layout is unclear or not supported, or there are no images.
+    """
+    if (val_images is None) != (val_masks is None):
+        raise UsageError("Give --val-images and --val-masks together.")
+    if images is not None:
+        trees, groups = _given_folders(images, masks, root, mask_suffix)
+        top = os.path.commonpath([tree.path for tree in trees])
+        top = top if root is None else _folder(root, None)
+    elif masks is not None:
+        raise UsageError("--masks needs --images. Give both.")
+    elif root is not None:
+        top = _folder(root, None)
+        trees = [read_tree(top)]
+        groups = find_groups(trees[0], mask_suffix)
+    else:
+        raise UsageError("No data was given. Name a folder, or pass --images DIR --masks DIR.")
+    if val_images is not None:
+        val_trees, val_groups = _given_folders(val_images, val_masks, None, mask_suffix)
+        trees += val_trees
+        groups += [dataclasses.replace(group, split="val") for group in val_groups]
+    faults = [each.fault for tree in trees for each in tree.walk() if each.fault]
+    if not any(group.masks for group in groups) or not any(group.images for group in groups):
+        return _without_masks(top, trees, groups, faults, masks_given=masks is not None)
+
+    passed_over = [g for g in groups if images is None and not _lacks_partners(g, top)]
+    groups = [group for group in groups if not any(group is each for each in passed_over)]
+    pairing = pair_groups([_as_masks(group, top) for group in groups], mask_suffix)
+    pairs = []
+    for group, image, mask in pairing.pairs:
+        relative = _relative(image, top if images is None else group.image_folder)
+        split = group.split or _split_of(relative) or _split_of(_relative(mask, group.mask_folder))
+        if val_images is not None and group.split is None and split == "val":
+            continue
+        if group.split is not None:
+            relative = os.path.join("val", _relative(image, group.image_folder))
+        name = normal(stem_of(relative)).replace(os.sep, "/")
+        pairs.append(Pair(name, image, mask, split or "train"))
+    rules = "; ".join(map(str, pairing.rules)) or "no rule pairs these names"
+    lines = [f"Layout: {_describe([g for g in groups if g.masks], top)}", f"Pairing: {rules}"]
+    if passed_over:
+        lines.append(f"Passed over, for want of masks: {_describe(passed_over, top)}")
+    return Corpus(
+        root=top,
+        pairs=tuple(sorted(pairs, key=lambda pair: (pair.name, pair.image))),
+        faults=(*faults, *pairing.faults),
+        class_list=_find_class_list(top, groups),
+        lines=tuple(lines),
+    )
+
+
+def list_images(path: PathLike) -> list[tuple[str, str]]:
+    """Returns the relative stem and the absolute path of an image, or of each one in a folder.
+
+    Where `a.jpg` lies beside `a.png`, their stems keep the extensions.
+    """
+    top = os.path.abspath(path)
+    if os.path.lexists(top) and not os.path.isdir(top):
+        return [(stem_of(os.path.basename(top)), top)]
+    tree = read_tree(_folder(path, None))
+    if not tree.has_images:
+        refuse_unsupported(tree)
+        raise UsageError(f"There are no images in {path}.")
+    names = {file: _relative(file, top).replace(os.sep, "/") for file in tree.files()}
+    uses = collections.Counter(map(stem_of, names.values()))
+    return [(n if uses[stem_of(n)] > 1 else stem_of(n), file) for file, n in names.items()]
+
+
+def _folder(path: PathLike, root: PathLike | None) -> str:
+    if root is not None and not os.path.exists(path) and os.path.isdir(os.path.join(root, path)):
+        path = os.path.join(root, path)
+    if not os.path.isdir(path):
+        problem = "is not a folder" if os.path.exists(path) else "does not exist"
+        raise UsageError(f"{os.fspath(path)} {problem}. Name the folder that holds the data.")
+    return os.path.abspath(path)
+
+
+def _given_folders(
+    images: PathLike, masks: PathLike | None, root: PathLike | None, mask_suffix: str | None
+) -> tuple[list[Folder], list[Group]]:
+    image_tree = read_tree(_folder(images, root))
+    if masks is None or os.path.samefile(image_tree.path, _folder(masks, root)):
+        folders = [folder for folder in image_tree.walk() if folder.images]
+        groups = [one_folder_group(folder, mask_suffix) for folder in folders]
+        top = image_tree.path
+        return [image_tree], [Group(top, top, group.images, group.masks) for group in groups]
+    mask_tree = read_tree(_folder(masks, root))
+
+    def files(tree: Folder, other: Folder) -> list[str]:
+        inner = os.path.join(other.path, "")
+        nested = inner.startswith(os.path.join(tree.path, ""))
+        return [path for path in tree.files() if not (nested and path.startswith(inner))]
+
+    found = files(image_tree, mask_tree), files(mask_tree, image_tree)
+    return [image_tree, mask_tree], [Group(image_tree.path, mask_tree.path, *found)]
+
+
+def _without_masks(
+    top: str, trees: list[Folder], groups: list[Group], faults: list[Fault], *, masks_given: bool
+) -> Corpus:
+    refuse_unsupported(*trees)
+    files = [path for group in groups for path in group.images]
+    if not files:
+        reason = f" ({faults[0].message})" if faults else ""
+        raise UsageError(f"There are no images in {trees[0].path}{reason}. Check the path.")
+    if masks_given:
+        raise UsageError("There are no masks in the --masks folder. Check it, or --mask-suffix.")
+    if len(groups) == 2 and not any(_split_of(_relative(g.images[0], top)) for g in groups):
+        first, second = ({stem_of(os.path.basename(p)) for p in g.images} for g in groups)
+        is_named = any(meaning_of(os.path.basename(g.image_folder)).role for g in groups)
+        if len(first & second) * 2 > len(first | second) and not is_named:
+            raise UsageError(
+                f"{groups[0].image_folder} and {groups[1].image_folder} hold files of the same "
+                "names. Say which is which with --images DIR --masks DIR."
+            )
+    line = f"Layout: {counted(len(files), 'image')}; no masks were found"
+    return Corpus(root=top, unlabelled=tuple(files), faults=tuple(faults), lines=(line,))
+
+
+def _lacks_partners(group: Group, top: str) -> bool:
+    """Returns whether a group belongs to the labelled data, unlike a test set or a figure."""
+    if group.masks or group.split:
+        return True
+    relative = _relative(group.images[0], top)
+    split = _split_of(relative)
+    has_role = any(meaning_of(part).role for part in relative.split(os.sep)[:-1])
+    return split != "test" and (split is not None or has_role)
+
+
+def _as_masks(group: Group, top: str) -> Group:
+    """Turns round a folder of masks that stands alone, which was listed as images."""
+    roles = [meaning_of(part).role for part in _relative(group.image_folder, top).split(os.sep)]
+    if not group.masks and [role for role in roles if role][-1:] == ["mask"]:
+        return dataclasses.replace(group, images=[], masks=group.images)
+    return group
+
+
+def _relative(path: str, top: str) -> str:
+    inside = os.path.join(top, "")
+    return path[len(inside) :] if path.startswith(inside) else os.path.relpath(path, top)
+
+
+def _split_of(relative: str) -> Split | None:
+    """Returns the split that the deepest folder with one names, a bare name before any other."""
+    meanings = [meaning_of(part) for part in reversed(relative.split(os.sep)[:-1])]
+    named = sorted((each for each in meanings if each.split), key=lambda each: bool(each.rest))
+    return named[0].split if named else None
+
+
+def _describe(groups: list[Group], top: str) -> str:
+    def one(group: Group) -> str:
+        images, masks = _relative(group.image_folder, top), _relative(group.mask_folder, top)
+        if not group.masks:
+            return f"{images}/ ({counted(len(group.images), 'image')})"
+        return f"images and masks in {images}/" if images == masks else f"{images}/ with {masks}/"
+
+    parts = list(dict.fromkeys(map(one, groups)))
+    return ", ".join(parts[:3]) + (f" and {len(parts) - 3:,} more" if len(parts) > 3 else "")
+
+
+def _find_class_list(top: str, groups: list[Group]) -> str | None:
+    """Looks at the root, and in the folders that merely wrap the data set."""
+    folders = [each for group in groups for each in (group.image_folder, group.mask_folder)]
+    inner = os.path.commonpath(folders)
+    places = [top]
+    while inner.startswith(os.path.join(top, "")):
+        places.append(inner)
+        inner = os.path.dirname(inner)
+    for place in filter(lambda each: os.access(each, os.R_OK), places):
+        present = {name.lower(): name for name in os.listdir(place)}
+        for name in FILE_NAMES:
+            if name in present:
+                return os.path.join(place, present[name])
+    return None

@@ -1,0 +1,192 @@
+"""Reads one mask under a scheme. The audit and training both get their verdicts here."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from tfrobust.corpus.blending import nearer_second_pole
+from tfrobust.corpus.colours import GREY, distance, is_grey, unpack
+from tfrobust.corpus.masks import NODATA, Mask, MaskSummary
+from tfrobust.corpus.raster import Refusal
+from tfrobust.corpus.scheme import LabelScheme
+from tfrobust.faults import counted
+
+LOSSY_TOLERANCE = 48
+_BACKGROUND_NAMES = ("background", "_background_", "bg")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """A mask's labels as classes.
+
+    Attributes:
+        indices: The class index of each label; when thresholded, of each of the two poles.
+        class_pixels: The number of pixels of each class that is present.
+        thresholded: Whether in-between values go to the nearer pole.
+        warnings: The code and message of each warning.
+    """
+
+    indices: list[int]
+    class_pixels: dict[int, int]
+    thresholded: bool
+    warnings: tuple[tuple[str, str], ...]
+
+
+def translate(
+    summary: MaskSummary, labels: tuple[int, ...], scheme: LabelScheme
+) -> list[int | None]:
+    """Returns a file's labels in the scheme's terms, or `None` for one that has no such form."""
+    if summary.kind == "grey" and not scheme.by_colour:
+        return list(labels)
+    colours = [summary.colour_of(label) for label in labels]
+    if scheme.by_colour:
+        pairs = zip(labels, colours, strict=True)
+        return [NODATA if label == NODATA else None if c < 0 else c for label, c in pairs]
+    if summary.kind == "palette":
+        if not scheme.palette:  # An optimiser stores grey masks so, with indices of its own.
+            return [c & 255 for c in colours] if all(map(is_grey, colours)) else list(labels)
+        if all(scheme.palette[v : v + 1] == (c,) for v, c in zip(labels, colours, strict=True)):
+            return list(labels)
+    return [_value_of(colour, scheme) for colour in colours]
+
+
+def read_summary(summary: MaskSummary, scheme: LabelScheme) -> Reading:
+    """Gives each label its class, or refuses the mask."""
+    indices, pixels = _exact_indices(summary, scheme), summary.pixels
+    warnings = []
+    thresholded = not indices or None in indices
+    if thresholded:
+        poles = _pole_indices(summary, scheme)
+        if poles is None or summary.blend is None:
+            raise _refusal(summary, indices, scheme)
+        indices, pixels = list(poles), summary.blend.pole_pixels
+        cause = "lossy compression" if summary.lossy else "smoothed edges"
+        message = f"{summary.blend.distinct:,} values from {cause} are thresholded to two"
+        warnings.append(("lossy_mask", message))
+    known = [index for index in indices if index is not None]
+    class_pixels: dict[int, int] = {}
+    for index, count in zip(known, pixels, strict=True):
+        if index != scheme.ignore_index:
+            class_pixels[index] = class_pixels.get(index, 0) + count
+    if not class_pixels:
+        raise Refusal("no_valid_pixels", "every pixel of the mask is ignored", "check")
+    if len(class_pixels) == 1 and _is_background(next(iter(class_pixels)), scheme):
+        warnings.append(("empty_mask", "the mask holds only background"))
+    return Reading(known, class_pixels, thresholded, tuple(warnings))
+
+
+def class_indices(mask: Mask, scheme: LabelScheme) -> tuple[np.ndarray, Reading]:
+    """Returns the class index of every pixel. Blending is looked for only if a label is unknown."""
+    summary = mask.summary(examine=False)
+    try:
+        reading = read_summary(summary, scheme)
+    except Refusal:
+        summary = mask.summary()
+        reading = read_summary(summary, scheme)
+    table = np.array(reading.indices, scheme.dtype)
+    if reading.thresholded and summary.blend is not None:
+        table = table.take(nearer_second_pole(mask.labels, mask.colours(), summary.blend))
+    return mask.relabel(table), reading
+
+
+def is_blended(summary: MaskSummary) -> bool:
+    """Returns whether a mask has too many thin labels for them to be classes."""
+    blend = summary.blend
+    if blend is None:
+        return False
+    thin = blend.distinct - len(blend.solid)
+    if not summary.labels or (thin > 160 and (summary.kind != "grey" or summary.labels[-1] < 256)):
+        return True
+    is_a_count = summary.kind == "grey" and summary.labels[-1] <= blend.distinct
+    return not is_a_count and thin >= max(6, len(blend.solid)) and len(blend.solid) >= 2
+
+
+def _value_of(colour: int, scheme: LabelScheme) -> int | None:
+    if colour in scheme.value_of_colour:
+        return scheme.value_of_colour[colour]
+    if scheme.channel is not None:
+        value = unpack(colour)[scheme.channel]
+        if value == sum(unpack(colour)):
+            return value
+    return colour & 255 if is_grey(colour) else None
+
+
+def _exact_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int | None]:
+    if summary.two_level and scheme.num_classes == 2 and not scheme.by_colour:
+        return [int(label > 0) for label in summary.labels]
+    index_of = scheme.index_of
+    labels = translate(summary, summary.labels, scheme)
+    unknown = 1 if scheme.binary else None
+    return [
+        scheme.ignore_index
+        if label == NODATA
+        else unknown
+        if label is None
+        else index_of.get(label, unknown)
+        for label in labels
+    ]
+
+
+def _pole_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int] | None:
+    if summary.blend is None or not summary.blend.poles:
+        return None
+    poles = summary.blend.poles
+    if summary.two_level and scheme.num_classes == 2:
+        return [0, 1]
+    if scheme.binary:
+        dark = max(unpack(summary.colour_of(poles[0]))) <= LOSSY_TOLERANCE
+        return [0, 1] if dark else None
+    if summary.lossy:
+        found = [_nearest_class(summary.colour_of(pole), scheme) for pole in poles]
+    else:
+        labels = translate(summary, poles, scheme)
+        found = [None if label is None else scheme.index_of.get(label) for label in labels]
+    low, high = found
+    # Among many classes, a value between two of them may well be a third.
+    if low is None or high is None or low == high or scheme.num_classes > 2:
+        return None
+    return [low, high]
+
+
+def _nearest_class(colour: int, scheme: LabelScheme) -> int | None:
+    def shown(label: int) -> int:
+        if scheme.by_colour:
+            return label
+        return scheme.palette[label] if 0 <= label < len(scheme.palette) else label * GREY
+
+    gaps = [distance(colour, shown(label)) for label in scheme.labels]
+    if gaps and min(gaps) <= LOSSY_TOLERANCE:
+        return gaps.index(min(gaps))
+    is_white = min(unpack(colour)) >= 255 - LOSSY_TOLERANCE
+    return 1 if is_white and scheme.labels == (0, 1) else None
+
+
+def _refusal(summary: MaskSummary, indices: list[int | None], scheme: LabelScheme) -> Refusal:
+    rows = zip(summary.pixels, summary.labels, indices, strict=True)
+    unknown = sorted(((n, label) for n, label, index in rows if index is None), reverse=True)
+    blend = summary.blend
+    if blend is not None:
+        only_thin = len(unknown) > 1 and {label for _, label in unknown}.isdisjoint(blend.solid)
+        if is_blended(summary) or (only_thin and len(blend.solid) > 1):
+            cause = "lossy compression such as JPEG" if summary.lossy else "smoothing or resizing"
+            message = f"{cause} has blended the classes into {blend.distinct:,} values"
+            return Refusal("blended_mask", message, "check")
+
+    def name(label: int) -> str:
+        colour = summary.colour_of(label)
+        by_index = summary.kind == "palette" and scheme.palette[label : label + 1] == (colour,)
+        if summary.kind == "grey" or by_index:
+            return f"value {label}"
+        value = None if scheme.by_colour else _value_of(colour, scheme)
+        return f"colour {list(unpack(colour))}" if value is None else f"value {value}"
+
+    found = [f"{name(label)} ({counted(count, 'pixel')})" for count, label in unknown[:3]]
+    more = f" and {len(unknown) - 3:,} more" if len(unknown) > 3 else ""
+    message = f"the mask holds {', '.join(found)}{more}, outside the {scheme}"
+    return Refusal("label_out_of_range", message, "check")
+
+
+def _is_background(index: int, scheme: LabelScheme) -> bool:
+    return scheme.labels[index] == 0 or scheme.names[index].lower() in _BACKGROUND_NAMES

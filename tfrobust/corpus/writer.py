@@ -1,0 +1,89 @@
+"""Writes class indices as a mask file like those that the model was trained on."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfrobust.corpus.colours import unpack
+from tfrobust.corpus.formats import HEAD_SIZE, identify
+from tfrobust.corpus.options import PathLike
+from tfrobust.corpus.scheme import LabelScheme
+from tfrobust.storage import atomic_path
+
+_GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
+_NODATA_TAG = 42113
+
+
+def write_mask(
+    stem: PathLike, indices: np.ndarray, scheme: LabelScheme, *, like: PathLike | None = None
+) -> Path:
+    """Writes a mask whole or not at all, and returns its path.
+
+    Args:
+        stem: The path without an extension. `.png` is added; `.tif` for a GeoTIFF, and for values
+            that PNG cannot hold.
+        indices: Height x width class indices. `scheme.ignore_index` becomes the ignored label, or
+            the first class where the scheme has none.
+        scheme: The values, palette or colours to write.
+        like: The image that was predicted on, whose georeferencing is kept.
+    """
+    from PIL import Image
+
+    pixels = _label_pixels(indices, scheme)
+    indexed = bool(scheme.palette) and pixels.dtype == np.uint8 and pixels.ndim == 2
+    palette = np.zeros((256, 3), np.uint8)
+    if indexed:
+        palette[: len(scheme.palette)] = [unpack(colour) for colour in scheme.palette[:256]]
+    tags = [] if like is None else _georeferencing(like)
+    as_tiff = bool(tags) or pixels.dtype.kind == "i"
+    path = Path(f"{stem}.tif" if as_tiff else f"{stem}.png")
+    with atomic_path(path) as scratch:
+        if as_tiff:
+            import tifffile
+
+            if tags and scheme.ignored and pixels.ndim == 2:
+                tags.append((_NODATA_TAG, "s", 0, str(scheme.ignored[0]), True))
+            tifffile.imwrite(
+                scratch,
+                pixels,
+                photometric="palette" if indexed else "rgb" if pixels.ndim == 3 else "minisblack",
+                colormap=palette.T.astype(np.uint16) * 257 if indexed else None,
+                compression="zlib",
+                metadata=None,
+                extratags=tags,
+            )
+        else:
+            image = Image.fromarray(pixels)
+            if indexed:
+                image.putpalette(palette.tobytes())
+            image.save(scratch, "PNG", compress_level=3)
+    return path
+
+
+def _label_pixels(indices: np.ndarray, scheme: LabelScheme) -> np.ndarray:
+    labels = np.array([*scheme.labels, (*scheme.ignored, *scheme.labels)[0]])
+    if scheme.by_colour:
+        table = np.array([unpack(label) for label in labels], np.uint8)
+    elif labels.min() < 0 or labels.max() > 65535:
+        table = labels.astype(np.int32)
+    elif labels.max() > 255:
+        table = labels.astype(np.uint16)
+    elif scheme.channel is not None:
+        table = (labels[:, None] * (np.arange(3) == scheme.channel)).astype(np.uint8)
+    else:
+        table = labels.astype(np.uint8)
+    return table.take(indices, axis=0, mode="clip")
+
+
+def _georeferencing(path: PathLike) -> list[tuple[Any, ...]]:
+    with open(path, "rb") as file:
+        if identify(file.read(HEAD_SIZE)) != "TIFF":
+            return []
+    import tifffile
+
+    with tifffile.TiffFile(path) as tiff:
+        tags = tiff.pages.first.tags.values()
+        return [tag.astuple() for tag in tags if tag.code in _GEO_TAGS]
