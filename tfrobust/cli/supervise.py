@@ -12,7 +12,7 @@ from tfrobust import supervisor
 def supervise(
     command: Annotated[
         list[str] | None,
-        typer.Argument(metavar="-- COMMAND...", help="What to run, such as: python my_script.py"),
+        typer.Argument(metavar="-- COMMAND", help="What to run, such as: python my_script.py"),
     ] = None,
     workers: Annotated[
         int, typer.Option(metavar="N", help="Start a local cluster of N, each with its TF_CONFIG.")

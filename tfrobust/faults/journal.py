@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tfrobust.faults.record import FORMAT_VERSION, Fault
 _BRIEF_NAME = "brief.json"
 _CLEARED_NAME = "cleared.jsonl"
 _SLOT_BYTES = 16384
+_LINGER_SECONDS = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +80,9 @@ class Journal:
 
     def end(self, token: int) -> bool:
         """Forgets a read and clears its suspects. Returns whether it was in flight."""
+        entry = self._reads.get(token)
+        if entry and entry[0].on_trial:
+            time.sleep(_LINGER_SECONDS)  # A fatal signal may still be on its way to another thread.
         with self._changed:
             if token not in self._reads:
                 return False

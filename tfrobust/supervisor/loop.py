@@ -175,7 +175,9 @@ class _Supervisor:
             self._interrupts.pause(TICK)
 
     def _give_up(self, last: Restart, failure: Failure, fruitless: int) -> None:
-        tried = f"{counted(fruitless, 'restart')} made no progress" if fruitless else "no restarts"
+        tried = (
+            f"{counted(fruitless, 'restart')} made no progress" if fruitless else "restarts are off"
+        )
         say(f"{_describe(last)}; giving up: {tried} (--max-restarts)")
         if failure.kind is Kind.HUNG:
             say("if the work is only slow, raise --hang-timeout")
