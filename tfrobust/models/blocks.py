@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import keras
 
+from tfrobust.models.convolution import FastConv2D
 from tfrobust.models.normalization import FusedBatchNormalization
 from tfrobust.models.resampling import MaxPool
 
@@ -41,7 +42,7 @@ def padded(inputs: Tensor, size: int, stride: int) -> Tensor:
 def convolution(width: int, size: int, *, stride: int) -> keras.Layer:
     """Returns a convolution of `padded` inputs. It has no bias, since normalisation follows."""
     padding = "same" if stride == 1 else "valid"
-    return keras.layers.Conv2D(width, size, strides=stride, padding=padding, use_bias=False)
+    return FastConv2D(width, size, strides=stride, padding=padding, use_bias=False)
 
 
 def normalization() -> keras.Layer:

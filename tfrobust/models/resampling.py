@@ -8,12 +8,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfrobust.models.convolution import on_cpu
+
 Shape = tuple[int | None, ...]
 
 
 @keras.saving.register_keras_serializable("tfrobust")
 class MaxPool(keras.layers.MaxPooling2D):
-    """`MaxPooling2D`."""
+    """Halves an image, rounding up, with a gradient that is faster on a CPU than the stock one.
+
+    Where several pixels of a window tie, they share its gradient.
+    """
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        halves = (self.pool_size, self.strides, self.padding) == ((2, 2), (2, 2), "same")
+        return _max_pool(inputs) if training and halves and on_cpu() else super().call(inputs)
 
 
 @keras.saving.register_keras_serializable("tfrobust")
@@ -25,19 +34,13 @@ class Upsample(keras.layers.Layer):
     the gradient is written out here.
     """
 
-    def __init__(
-        self, *, interpolation: str = "nearest", name: str | None = None, **layer_options: Any
-    ) -> None:
-        super().__init__(name=name, **layer_options)
+    def __init__(self, *, interpolation: str = "nearest", **layer_options: Any) -> None:
+        super().__init__(**layer_options)
         self.interpolation = interpolation
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         coarse, like = inputs
-        doubled = (_nearest if self.interpolation == "nearest" else _bilinear)(coarse)
-        size = tf.shape(like)
-        trimmed = tf.slice(doubled, [0, 0, 0, 0], [-1, size[1], size[2], -1])
-        trimmed.set_shape([*like.shape[:3], coarse.shape[3]])
-        return trimmed
+        return _trimmed((_nearest if self.interpolation == "nearest" else _bilinear)(coarse), like)
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         coarse, like = input_shape
@@ -48,12 +51,40 @@ class Upsample(keras.layers.Layer):
 
 
 def _doubled(images: tf.Tensor, method: str) -> tf.Tensor:
-    return tf.cast(tf.image.resize(images, 2 * tf.shape(images)[1:3], method), images.dtype)
+    known = images.shape[1:3]
+    size = [2 * side for side in known] if known.is_fully_defined() else 2 * tf.shape(images)[1:3]
+    return tf.cast(tf.image.resize(images, size, method), images.dtype)
+
+
+def _trimmed(images: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    if like.shape[1:3].is_fully_defined() and like.shape[1:3] == images.shape[1:3]:
+        return images
+    size = tf.shape(like)
+    trimmed = images[:, : size[1], : size[2]]
+    trimmed.set_shape([*like.shape[:3], images.shape[3]])
+    return trimmed
+
+
+def _window_sums(images: tf.Tensor) -> tf.Tensor:
+    return 4 * tf.nn.avg_pool2d(images, 2, 2, "VALID")
+
+
+@tf.custom_gradient
+def _max_pool(images: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+    pooled = tf.nn.max_pool2d(images, 2, 2, "SAME")
+
+    def gradient(above: tf.Tensor) -> tf.Tensor:
+        is_greatest = tf.cast(images == _trimmed(_doubled(pooled, "nearest"), images), above.dtype)
+        odd = tf.shape(images) % 2
+        ties = _window_sums(tf.pad(is_greatest, [[0, 0], [0, odd[1]], [0, odd[2]], [0, 0]]))
+        return is_greatest * _trimmed(_doubled(above / ties, "nearest"), images)
+
+    return pooled, gradient
 
 
 @tf.custom_gradient
 def _nearest(images: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-    return _doubled(images, "nearest"), lambda above: 4 * tf.nn.avg_pool2d(above, 2, 2, "VALID")
+    return _doubled(images, "nearest"), _window_sums
 
 
 @tf.custom_gradient

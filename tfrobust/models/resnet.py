@@ -9,7 +9,6 @@ import keras
 
 from tfrobust.models.blocks import Tensor, activate, convolution, normalization, padded
 from tfrobust.models.pretrained import load_timm_weights
-from tfrobust.models.resampling import MaxPool
 
 DEEPEST = 5
 
@@ -28,14 +27,17 @@ ENCODERS = {
 
 
 def create_encoder(
-    name: str, *, in_channels: int, depth: int, weights: str | os.PathLike[str] | None
+    name: str, *, in_channels: int, depth: int, weights: str | os.PathLike[str] | None, frozen: int
 ) -> keras.Model:
-    """Returns a model from images to their features at strides 2, 4, ... 2**depth."""
+    """Returns a model from images to their features at strides 2, 4, ... 2**depth.
+
+    The first `frozen` of these levels are not trained.
+    """
     variant = ENCODERS[name]
     builder = _Builder()
     images = keras.Input((None, None, in_channels))
     levels = [activate(builder.unit(images, "conv1", "bn1", 64, 7, stride=2))]
-    features = MaxPool(3, strides=2)(keras.layers.ZeroPadding2D(1)(levels[0]))
+    features = keras.layers.MaxPooling2D(3, strides=2)(keras.layers.ZeroPadding2D(1)(levels[0]))
     for stage, count in enumerate(variant.blocks[: depth - 1]):
         for index in range(count):
             stride = 2 if stage and not index else 1
@@ -45,6 +47,9 @@ def create_encoder(
                 plan = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
             features = builder.block(features, f"layer{stage + 1}.{index}", plan, stride)
         levels.append(features)
+    for key, layer in builder.layers.items():
+        level = int(key[len("layer")]) + 1 if key.startswith("layer") else 1
+        layer.trainable = level > frozen
     if weights is not None:
         load_timm_weights(builder.layers, weights, repository=variant.repository)
     return keras.Model(images, levels, name="encoder")

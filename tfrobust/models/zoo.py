@@ -37,6 +37,7 @@ def create_model(
     in_channels: int = 3,
     encoder: str | None = None,
     encoder_weights: str | os.PathLike[str] | None = IMAGENET,
+    frozen_levels: int = 0,
     filters: int = 16,
     depth: int | None = None,
     dropout: float = 0.1,
@@ -55,6 +56,8 @@ def create_model(
             layer named `encoder`. Pretrained weights expect inputs of mean 0 and deviation 1.
         encoder_weights: `imagenet` for timm's weights from the Hugging Face Hub, the path of
             such a `.safetensors` file, or `None` for random weights.
+        frozen_levels: How many of the encoder's first levels keep their weights. The first two
+            are the most general, and the dearest to train.
         filters: The width of the first level. It doubles at each level below.
         depth: How many times the image is halved: by default 4, or 5 with an encoder.
         dropout: The rate of dropout at the deepest level.
@@ -71,6 +74,10 @@ def create_model(
             raise ValueError(f"{option} is {count}. Give 1 or more.")
     if encoder is not None and not 2 <= depth <= DEEPEST:
         raise ValueError(f"depth is {depth}. With an encoder, give 2 to {DEEPEST}.")
+    if not 0 <= frozen_levels <= (depth if encoder else 0):
+        raise ValueError(
+            f"frozen_levels is {frozen_levels}. Name an encoder, and give 0 to {depth}."
+        )
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout is {dropout}. Give a rate from 0 up to, but not, 1.")
     if keras.config.image_data_format() != "channels_last":
@@ -80,7 +87,11 @@ def create_model(
     backbone = None
     if encoder is not None:
         backbone = create_encoder(
-            encoder, in_channels=int(in_channels), depth=depth, weights=encoder_weights
+            encoder,
+            in_channels=int(in_channels),
+            depth=depth,
+            weights=encoder_weights,
+            frozen=frozen_levels,
         )
     design = Design(
         num_classes=int(num_classes),

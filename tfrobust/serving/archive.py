@@ -1,0 +1,108 @@
+"""A zip file whose manifest holds a checksum of every other member."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import lzma
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from tfrobust.faults import UsageError
+from tfrobust.serving.errors import first_line
+
+_VERSION = 1
+_FORMAT = "tfrobust-bundle"
+_MANIFEST = "manifest.json"
+_LARGEST_MANIFEST = 2**24
+_CHUNK = 2**20
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError),
+    *(ValueError, KeyError, TypeError),
+)
+
+
+def write_archive(path: Path, members: Mapping[str, Path], facts: Mapping[str, Any]) -> None:
+    """Writes `members`, and a manifest of `facts` and checksums."""
+    files = {}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, file in members.items():
+            archive.write(file, name)
+            with file.open("rb") as source:
+                files[name] = _summary(source, file.stat().st_size, None)
+        manifest = {"version": _VERSION, "format": _FORMAT, **facts, "files": files}
+        archive.writestr(_MANIFEST, json.dumps(manifest, indent=2, allow_nan=False) + "\n")
+
+
+class Archive:
+    """Reads members by name. A name from the file is never used as a path.
+
+    Args:
+        path: The zip file.
+        shown_as: What messages call it.
+    """
+
+    def __init__(self, path: Path, shown_as: str) -> None:
+        self._path = path
+        self.shown_as = shown_as
+        self.manifest = self._read_manifest()
+
+    def copy(self, name: str, target: IO[bytes] | None) -> None:
+        """Checks a member against the manifest, while writing it to `target` if there is one."""
+        try:
+            listed = self.manifest["files"][name]
+            with zipfile.ZipFile(self._path) as archive, archive.open(name) as source:
+                found = _summary(source, listed["size"], target)
+        except _DAMAGE as error:
+            if isinstance(error, OSError) and error.errno and target is not None:
+                raise UsageError(f"Cannot unpack {self.shown_as}: {error.strerror}.") from error
+            raise self.damaged(f"{name} cannot be read") from error
+        if found != listed:
+            raise self.damaged(f"{name} fails its checksum")
+
+    def damaged(self, cause: str) -> UsageError:
+        """Returns the error for a bundle that cannot be trusted."""
+        return UsageError(f"The bundle {self.shown_as} is damaged: {cause}. Copy it again.")
+
+    def _read_manifest(self) -> dict[str, Any]:
+        foreign = UsageError(
+            f"{self.shown_as} is not a tfrobust bundle, or is damaged: it has no manifest. "
+            "Name a run folder or its bundle.zip."
+        )
+        try:
+            with zipfile.ZipFile(self._path) as archive:
+                manifest = {}
+                if _MANIFEST in archive.namelist():
+                    with archive.open(_MANIFEST) as source:
+                        manifest = json.loads(source.read(_LARGEST_MANIFEST))
+            is_ours = "format" in manifest and manifest["format"] == _FORMAT
+            is_newer = "version" in manifest and manifest["version"] > _VERSION
+        except PermissionError as error:
+            raise UsageError(f"Cannot read {self.shown_as}: {error.strerror}.") from error
+        except _DAMAGE as error:
+            raise UsageError(
+                f"{self.shown_as} is damaged, or is not a bundle ({first_line(error)}). "
+                "Copy it again, or name a run folder or its bundle.zip."
+            ) from error
+        if is_newer:
+            raise UsageError(
+                f"{self.shown_as} was written by a newer tfrobust (format version "
+                f"{manifest['version']}; this one reads {_VERSION}). Upgrade to read it."
+            )
+        if not is_ours:
+            raise foreign
+        return manifest
+
+
+def _summary(source: IO[bytes], size: int, target: IO[bytes] | None) -> dict[str, Any]:
+    """Reads no further than is needed to see that `source` is longer than `size`."""
+    digest, count = hashlib.sha256(), 0
+    while count <= size and (chunk := source.read(_CHUNK)):
+        digest.update(chunk)
+        count += len(chunk)
+        if target is not None:
+            target.write(chunk)
+    return {"size": count, "sha256": digest.hexdigest()}

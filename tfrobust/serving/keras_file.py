@@ -1,0 +1,109 @@
+"""Writes and reads `.keras` files. Reading runs no code from the file."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tfrobust.faults import UsageError, printable
+from tfrobust.serving.errors import first_line
+from tfrobust.storage import output_file
+
+if TYPE_CHECKING:
+    import keras
+
+CustomObjects = Mapping[str, Any] | None
+
+# These layers load a program from a path or from bytes that their configuration gives.
+_PROGRAM_LAYERS = ("TFSMLayer", "TorchModuleWrapper")
+
+
+def save_model(model: keras.Model, path: str | os.PathLike[str]) -> None:
+    """Writes a functional model without its optimizer and loss, whole or not at all."""
+    import keras
+
+    bare = model
+    if isinstance(model, keras.Function):
+        bare = keras.Model(model.input, model.output, name=model.name, trainable=None)
+    with output_file(path) as scratch:
+        try:
+            bare.save(scratch)
+        except (NotImplementedError, TypeError) as error:
+            raise UsageError(
+                f"The model cannot be saved: {first_line(error)} "
+                "Give each custom layer a get_config that returns its arguments."
+            ) from error
+
+
+def read_model(path: Path, *, shown_as: str, custom_objects: CustomObjects) -> keras.Model:
+    """Returns the model in a `.keras` file, not compiled."""
+    import keras
+
+    import tfrobust.models  # noqa: F401  Registers the zoo's layers.
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            config = json.loads(archive.read("config.json"))
+        config.pop("compile_config", None)
+    except Exception as error:
+        raise UsageError(
+            f"{shown_as} is damaged, or is not a Keras model ({first_line(error)}). Copy it again."
+        ) from error
+    _check(config, shown_as, dict(custom_objects or {}))
+    try:
+        return keras.saving.load_model(
+            path, custom_objects=dict(custom_objects or {}), compile=False, safe_mode=True
+        )
+    except Exception as error:
+        cause: BaseException = error
+        while isinstance(cause, TypeError) and cause.__context__ is not None:
+            cause = cause.__context__
+        remedy = "Pass any layers and functions of your own as custom_objects, or copy it again."
+        raise UsageError(f"Cannot load {shown_as}: {first_line(cause)} {remedy}") from error
+
+
+def _check(config: Any, shown_as: str, custom_objects: dict[str, Any]) -> None:
+    """Refuses a model that holds code, or that Keras would import a module to rebuild."""
+    import keras
+
+    missing = set()
+    for entry in _entries(config):
+        kind, module = entry["class_name"], entry.get("module")
+        if kind == "__lambda__" or kind in _PROGRAM_LAYERS:
+            raise UsageError(
+                f"{shown_as} holds code ({'a lambda' if kind == '__lambda__' else kind}), which "
+                "is never run. Rebuild the model with a layer class in its place, and pass that "
+                "as custom_objects."
+            )
+        name = str(
+            entry.get("config") if kind == "function" else entry.get("registered_name") or kind
+        )
+        if keras.saving.get_registered_object(name, custom_objects) is not None:
+            continue
+        is_stock = str(module).partition(".")[0] == "keras" and module in sys.modules
+        if module not in (None, "builtins") and not is_stock:
+            missing.add(name)
+    if missing:
+        names = printable(", ".join(sorted(missing)))
+        raise UsageError(
+            f"{shown_as} uses {names}, which Keras does not have. Load it from Python, and pass "
+            "each as custom_objects={name: class}. Its ONNX file needs none of them."
+        )
+
+
+def _entries(config: Any) -> Iterator[dict[str, Any]]:
+    """Yields each serialised object within `config`."""
+    waiting = [config]
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, list):
+            waiting += each
+        elif isinstance(each, dict):
+            waiting += each.values()
+            if "class_name" in each and isinstance(each.get("module"), str | None):
+                yield each
