@@ -19,6 +19,7 @@ from tfrobust.corpus.options import (
     PathLike,
     ReadLimits,
 )
+from tfrobust.corpus.preview import read_preview
 from tfrobust.corpus.reader import LoneImage, Sample, read_image, read_pair
 from tfrobust.corpus.scan import Progress, Verdict, scan
 from tfrobust.corpus.scheme import LabelScheme
@@ -54,6 +55,7 @@ __all__ = [
     "read_exclusions",
     "read_image",
     "read_pair",
+    "read_preview",
     "scan",
     "survey_corpus",
     "write_mask",

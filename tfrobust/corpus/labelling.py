@@ -54,7 +54,7 @@ def translate(
 
 def read_summary(summary: MaskSummary, scheme: LabelScheme) -> Reading:
     """Gives each label its class, or refuses the mask."""
-    indices, pixels = _exact_indices(summary, scheme), summary.pixels
+    indices, pixels = exact_indices(summary, scheme), summary.pixels
     warnings = []
     thresholded = not indices or None in indices
     if thresholded:
@@ -113,7 +113,8 @@ def _value_of(colour: int, scheme: LabelScheme) -> int | None:
     return colour & 255 if is_grey(colour) else None
 
 
-def _exact_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int | None]:
+def exact_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int | None]:
+    """Returns the class index of each label as it stands, or `None` where it has none."""
     if summary.two_level and scheme.num_classes == 2 and not scheme.by_colour:
         return [int(label > 0) for label in summary.labels]
     index_of = scheme.index_of

@@ -111,7 +111,7 @@ def align(pair: Pair, image: Raster, mask: Raster) -> tuple[Raster, Raster]:
     if image.pixels.shape[:2] == size:
         note = f"orientation {image.orientation} is not applied: only the unturned image fits"
         notes = (*image.warnings, ("exif_orientation", f"{note} the mask"))
-        return dataclasses.replace(image, warnings=notes), mask
+        return dataclasses.replace(image, orientation=1, warnings=notes), mask
     rows, columns = turned.pixels.shape[:2]
     hint = "; width and height are swapped" if (rows, columns) == (width, height) else ""
     message = f"the mask is {width}x{height}, and its image is {columns}x{rows}{hint}"

@@ -1,0 +1,44 @@
+"""Finds images that have the same pixels."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Iterable, Iterator
+
+from tfrobust.corpus import Pair, Verdict
+from tfrobust.faults import Fault
+
+_MOST_RELATED = 20
+_SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
+
+
+def find_duplicates(verdicts: Iterable[Verdict]) -> Iterator[Fault]:
+    """Yields a warning for each copy: `split_leak` if its original is in another split.
+
+    Blank images are all alike, and have a warning of their own, so they are left out.
+    """
+    alike: dict[bytes, list[Pair]] = collections.defaultdict(list)
+    for each in verdicts:
+        is_blank = any(fault.code == "constant_image" for fault in each.found.faults)
+        if each.found.digest and not is_blank:
+            alike[each.found.digest].append(each.pair)
+    for pairs in alike.values():
+        original, *copies = sorted(pairs, key=lambda pair: _SPLIT_ORDER[pair.split])
+        some = dict.fromkeys(pair.image for pair in [original, *copies[:_MOST_RELATED]])
+        for copy in copies:
+            leaks = copy.split != original.split
+            message = f"{_slice(copy)}the same pixels as {_slice(original, ' of ')}"
+            message += os.path.basename(original.image)
+            yield Fault(
+                code="split_leak" if leaks else "duplicate",
+                severity="warning",
+                stage="check",
+                path=copy.image,
+                related=tuple(path for path in some if path != copy.image),
+                message=message + (f", which is in {original.split}" if leaks else ""),
+            )
+
+
+def _slice(pair: Pair, then: str = ": ") -> str:
+    return "" if pair.slice is None else f"slice {pair.slice + 1}{then}"

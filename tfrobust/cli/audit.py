@@ -1,0 +1,77 @@
+"""`tfrobust audit`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from tfrobust.cli import label_options
+
+
+def audit(
+    data: label_options.Data = None,
+    images: label_options.Images = None,
+    masks: label_options.Masks = None,
+    json_file: Annotated[
+        str | None,
+        typer.Option("--json", metavar="FILE", help="Write every finding, for train --exclude."),
+    ] = None,
+    html_file: Annotated[
+        str | None,
+        typer.Option(
+            "--html", metavar="FILE", help="Write one page with pictures of the findings."
+        ),
+    ] = None,
+    jobs: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="The number of processes. The default is one for each core."
+        ),
+    ] = None,
+    classes: label_options.Classes = None,
+    ignore_label: label_options.IgnoreLabel = None,
+    binary: label_options.Binary = False,
+    mask_suffix: label_options.MaskSuffix = None,
+    max_pixels: label_options.MaxPixels = None,
+    decode_timeout: label_options.DecodeTimeout = None,
+) -> None:
+    """Decode every image and mask, and report the classes and what is wrong.
+
+    The exit status is 1 if there is an error, and 0 if there are only warnings.
+    """
+    from tfrobust.audit import audit_dataset
+    from tfrobust.corpus import DEFAULT_DECODE_TIMEOUT, DEFAULT_MAX_PIXELS
+    from tfrobust.storage import output_file
+
+    with contextlib.ExitStack() as stack:  # A file that cannot be written is known before the scan.
+        json_path, html_path = (
+            None if name is None else stack.enter_context(output_file(name))
+            for name in (json_file, html_file)
+        )
+        report = audit_dataset(
+            data,
+            images=images,
+            masks=masks,
+            classes=classes,
+            ignore_label=ignore_label,
+            binary=binary,
+            mask_suffix=mask_suffix,
+            max_pixels=DEFAULT_MAX_PIXELS if max_pixels is None else max_pixels,
+            decode_timeout=DEFAULT_DECODE_TIMEOUT if decode_timeout is None else decode_timeout,
+            jobs=jobs,
+        )
+        encoding = sys.stdout.encoding or "utf-8"
+        with contextlib.suppress(BrokenPipeError):  # `| head` must not cost the files below.
+            print(str(report).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        if json_path is not None:
+            json_path.write_text(json.dumps(report.to_dict(), indent=2) + "\n", "ascii")
+        if html_path is not None:
+            from tfrobust.reports import audit_page
+
+            html_path.write_text(audit_page(report), "utf-8")
+    if report.errors:
+        raise typer.Exit(1)

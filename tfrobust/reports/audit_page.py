@@ -1,0 +1,106 @@
+"""The HTML page of an audit."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+
+import numpy as np
+
+from tfrobust.audit import AuditReport, group_findings
+from tfrobust.corpus import Crash, LabelScheme, Pair, map_isolated, read_preview
+from tfrobust.faults import Fault
+from tfrobust.reports import pictures
+from tfrobust.reports.pages import render
+from tfrobust.storage import original_path
+
+_CARDS_IN_A_GROUP = 12
+_ROWS_IN_A_GROUP = 500
+_EXAMPLES = 4
+_SIDE = 200
+_UNKNOWN_COLOUR = (255, 0, 255)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Thumbnails:
+    image: str | None = None
+    overlay: str | None = None
+
+
+def audit_page(report: AuditReport) -> str:
+    """Returns one self-contained page: the classes, and the findings with pictures."""
+    groups = group_findings(report.findings)
+    pairs = {
+        (path, pair.slice): pair for pair in report.samples for path in (pair.image, pair.mask)
+    }
+    shown = {
+        fault: pair
+        for group in groups
+        for fault in group.findings[:_CARDS_IN_A_GROUP]
+        if (pair := _pair_of(fault, pairs))
+    }
+    faulty = {fault.path for fault in report.errors}
+    good = [p for p in report.samples if p.image not in faulty and p.mask not in faulty]
+    examples = good[:: max(1, len(good) // _EXAMPLES)][:_EXAMPLES]
+    thumbnails = _draw_all(list(dict.fromkeys([*shown.values(), *examples])), report)
+    total = sum(each.pixels for each in report.classes) or 1
+    return render(
+        "audit.html",
+        {
+            "report": report,
+            "root": original_path(report.root),
+            "facts": [line.split(": ", 1) for line in report.lines],
+            "classes": [
+                (each, each.pixels / total, "#{:02x}{:02x}{:02x}".format(*colour))
+                for each, colour in zip(report.classes, report.scheme.colours, strict=True)
+            ],
+            "largest": max((each.pixels for each in report.classes), default=0) or 1,
+            "groups": groups,
+            "cards": _CARDS_IN_A_GROUP,
+            "rows": _ROWS_IN_A_GROUP,
+            "thumbnails": {fault: thumbnails[pair] for fault, pair in shown.items()},
+            "examples": [(pair, thumbnails[pair]) for pair in examples],
+        },
+    )
+
+
+def _pair_of(fault: Fault, pairs: dict[tuple[str, int | None], Pair]) -> Pair | None:
+    """Returns the files to show for a finding. One that crashes its decoder is not opened again."""
+    if fault.path is None or fault.code in ("decoder_crash", "undeclared_class"):
+        return None
+    if fault.code == "missing_image":
+        return Pair("", "", fault.path)
+    numbered = re.match(r"slice (\d+): ", fault.message)
+    key = fault.path, int(numbered[1]) - 1 if numbered else None
+    return pairs.get(key, Pair("", fault.path, ""))
+
+
+def _draw_all(pairs: list[Pair], report: AuditReport) -> dict[Pair, _Thumbnails]:
+    draw = functools.partial(_draw, scheme=report.scheme, max_pixels=report.limits.max_pixels)
+    return {
+        pairs[position]: _Thumbnails() if isinstance(result, Crash) else result
+        for position, result in map_isolated(draw, pairs, timeout=report.limits.decode_timeout)
+    }
+
+
+def _draw(pair: Pair, *, scheme: LabelScheme, max_pixels: int) -> _Thumbnails:
+    """Draws the image, and the mask over it. A mask that does not fit its image stands alone."""
+    preview = read_preview(pair, scheme, max_pixels)
+    picture = None if preview.image is None else pictures.displayable(_small(preview.image))
+    image = None if picture is None else pictures.data_uri(picture)
+    if preview.mask is None:
+        return _Thumbnails(image)
+    painted = pictures.coloured(_small(preview.mask), scheme.colours)
+    if picture is not None and preview.image is not None:
+        fits = preview.image.shape[:2] == preview.mask.shape
+        painted = pictures.overlay(picture, painted) if fits else painted
+    if preview.unknown is not None:
+        painted[_small(preview.unknown)] = _UNKNOWN_COLOUR
+    return _Thumbnails(image, pictures.data_uri(painted))
+
+
+def _small(array: np.ndarray) -> np.ndarray:
+    scale = _SIDE / max(array.shape[:2])
+    height, width = (max(1, round(side * scale)) for side in array.shape[:2])
+    return pictures.resampled(array, height, width)

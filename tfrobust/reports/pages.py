@@ -1,0 +1,32 @@
+"""Fills the HTML templates. Whatever a user wrote stays text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+import markupsafe
+
+from tfrobust.faults import printable
+
+
+def render(template: str, context: Mapping[str, Any]) -> str:
+    """Returns the page made from a file of `templates/`."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["thousands"] = "{:,}".format
+    return environment.get_template(template).render(context)
+
+
+def _as_text(value: object) -> object:
+    """Spells out control characters, and the bytes of a file name that are not UTF-8."""
+    if isinstance(value, str) and not isinstance(value, markupsafe.Markup):
+        return value if value.isprintable() else "\n".join(map(printable, value.split("\n")))
+    return value
