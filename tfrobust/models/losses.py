@@ -134,8 +134,11 @@ def flat_labels(masks: tf.Tensor, logits: tf.Tensor, num_classes: int) -> tf.Ten
             f"Masks of shape {masks.shape} do not fit logits of shape {logits.shape}. "
             "Give one class number for each pixel of the model's output."
         )
-    # Fails at run time where sizes differ that were not known when this was traced.
-    return tf.reshape(tf.broadcast_to(masks, tf.shape(logits)[:-1]), [-1])
+    if not (masks.shape[1:].is_fully_defined() and logits.shape[1:].is_fully_defined()):
+        tf.debugging.assert_equal(
+            tf.shape(masks), tf.shape(logits)[:-1], "The masks and the logits differ in size."
+        )
+    return tf.reshape(masks, [-1])
 
 
 def _share(weights: tf.Tensor) -> tf.Tensor:

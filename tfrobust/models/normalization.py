@@ -18,6 +18,7 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(
             inputs, self.gamma.value, self.beta.value, epsilon=self.epsilon
         )
+        has_pixels = tf.size(inputs) > 0  # A short last batch can leave a replica none.
         for moving, seen in (self.moving_mean, mean), (self.moving_variance, variance):
-            moving.assign(moving * self.momentum + seen * (1 - self.momentum))
+            moving.assign(moving + tf.where(has_pixels, seen - moving, 0) * (1 - self.momentum))
         return outputs

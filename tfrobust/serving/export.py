@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +14,13 @@ import keras
 import numpy as np
 import onnx
 import tensorflow as tf
-import tf2onnx
 
 from tfrobust.faults import UsageError
 from tfrobust.serving import signature
 from tfrobust.serving.backend import Backend
+from tfrobust.serving.conversion import Forward, convert
 from tfrobust.serving.errors import ExportError, first_line
 from tfrobust.storage import output_file
-
-_Forward = Callable[..., dict[str, tf.Tensor]]
 
 
 def export_onnx(
@@ -64,7 +61,7 @@ def export_onnx(
         nested = signature.input_signature(model, input_signature)
         specs = _named(nested)
         forward = _forward(model, nested)
-        converted = _convert(forward, specs, opset)
+        converted = convert(forward, specs, opset)
         entries = dict(metadata or {})
         if class_names is not None:
             entries["class_names"] = json.dumps(list(class_names))
@@ -123,7 +120,7 @@ def _names(nested: Any, own: Sequence[str | None], noun: str) -> list[str]:
     return [noun] if count == 1 else [f"{noun}_{index}" for index in range(count)]
 
 
-def _forward(model: keras.Model, nested: Any) -> _Forward:
+def _forward(model: keras.Model, nested: Any) -> Forward:
     def forward(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         outputs = model(keras.tree.pack_sequence_as(nested, inputs), training=False)
         own = model.output_names if isinstance(model, keras.Function) else []
@@ -136,39 +133,8 @@ def _forward(model: keras.Model, nested: Any) -> _Forward:
     return forward
 
 
-def _convert(forward: _Forward, specs: list[tf.TensorSpec], opset: int) -> onnx.ModelProto:
-    order: list[str] = []
-
-    def traced(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        outputs = forward(*inputs)
-        order[:] = outputs
-        return outputs
-
-    logger = logging.getLogger("tf2onnx")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)  # What it cannot convert is named below, once.
-    try:
-        converted, _ = tf2onnx.convert.from_function(tf.function(traced), specs, opset=opset)
-    except Exception as error:  # Tracing runs the model's own code.
-        raise ExportError(f"The model cannot be converted to ONNX: {first_line(error)}") from error
-    finally:
-        logger.setLevel(level)
-    unknown = {
-        node.op_type
-        for node in converted.graph.node
-        if not onnx.defs.has(node.op_type, node.domain)
-    }
-    if unknown:
-        raise ExportError(
-            f"The model cannot be converted to ONNX, which lacks {', '.join(sorted(unknown))}. "
-            "Replace the layers that use these TensorFlow operations."
-        )
-    converted.graph.output.sort(key=lambda output: order.index(output.name))
-    return converted
-
-
 def _trials(
-    model: keras.Model, forward: _Forward, specs: list[tf.TensorSpec]
+    model: keras.Model, forward: Forward, specs: list[tf.TensorSpec]
 ) -> list[tuple[list[np.ndarray], dict[str, np.ndarray]]]:
     """Returns inputs at the first two sizes that the model accepts, each with Keras's outputs."""
     refusals: list[Exception] = []

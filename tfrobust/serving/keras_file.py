@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import sys
+import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 CustomObjects = Mapping[str, Any] | None
 
+_CONFIG = "config.json"
 # These layers load a program from a path or from bytes that their configuration gives.
 _PROGRAM_LAYERS = ("TFSMLayer", "TorchModuleWrapper")
 
@@ -29,7 +32,7 @@ def save_model(model: keras.Model, path: str | os.PathLike[str]) -> None:
 
     bare = model
     if isinstance(model, keras.Function):
-        bare = keras.Model(model.input, model.output, name=model.name, trainable=None)
+        bare = keras.Model(model.input, model.output, name=model.name)
     with output_file(path) as scratch:
         try:
             bare.save(scratch)
@@ -46,25 +49,38 @@ def read_model(path: Path, *, shown_as: str, custom_objects: CustomObjects) -> k
 
     import tfrobust.models  # noqa: F401  Registers the zoo's layers.
 
-    try:
-        with zipfile.ZipFile(path) as archive:
-            config = json.loads(archive.read("config.json"))
-        config.pop("compile_config", None)
-    except Exception as error:
-        raise UsageError(
-            f"{shown_as} is damaged, or is not a Keras model ({first_line(error)}). Copy it again."
-        ) from error
-    _check(config, shown_as, dict(custom_objects or {}))
-    try:
-        return keras.saving.load_model(
-            path, custom_objects=dict(custom_objects or {}), compile=False, safe_mode=True
-        )
-    except Exception as error:
-        cause: BaseException = error
-        while isinstance(cause, TypeError) and cause.__context__ is not None:
-            cause = cause.__context__
-        remedy = "Pass any layers and functions of your own as custom_objects, or copy it again."
-        raise UsageError(f"Cannot load {shown_as}: {first_line(cause)} {remedy}") from error
+    objects = dict(custom_objects or {})
+    with tempfile.TemporaryDirectory(prefix="tfrobust-") as folder:
+        bare = Path(folder, "model.keras")
+        try:
+            config = _copy_uncompiled(path, bare)
+        except Exception as error:
+            raise UsageError(
+                f"{shown_as} is damaged, or is not a Keras model ({first_line(error)}). "
+                "Copy it again."
+            ) from error
+        _check(config, shown_as, objects)
+        try:
+            return keras.saving.load_model(bare, objects, compile=False, safe_mode=True)
+        except Exception as error:
+            cause: BaseException = error
+            while isinstance(cause, TypeError) and cause.__context__ is not None:
+                cause = cause.__context__
+            remedy = "Pass your own layers and functions as custom_objects, or copy it again."
+            raise UsageError(f"Cannot load {shown_as}: {first_line(cause)} {remedy}") from error
+
+
+def _copy_uncompiled(source: Path, target: Path) -> Any:
+    """Returns the configuration, less the losses that Keras would rebuild for nested models."""
+    with zipfile.ZipFile(source) as original, zipfile.ZipFile(target, "w") as copy:
+        config = json.loads(original.read(_CONFIG))
+        for entry in _entries(config):
+            entry.pop("compile_config", None)
+        copy.writestr(_CONFIG, json.dumps(config))
+        for name in set(original.namelist()) - {_CONFIG}:
+            with original.open(name) as member, copy.open(name, "w", force_zip64=True) as written:
+                shutil.copyfileobj(member, written)
+    return config
 
 
 def _check(config: Any, shown_as: str, custom_objects: dict[str, Any]) -> None:

@@ -88,9 +88,8 @@ def _accepts(
         return model(keras.tree.pack_sequence_as(structure, inputs), training=False)
 
     try:
-        outputs = tf.function(call, autograph=False).get_concrete_function(*specs)(
-            *map(tf.ones, shapes)
-        )
+        outputs = call(*map(tf.ones, shapes))
+        tf.function(call).get_concrete_function(*specs)
     except (ValueError, TypeError, tf.errors.OpError):
         return False
     # A hard-coded reshape runs at any size, and moves the surplus into the batch.

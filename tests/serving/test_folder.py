@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from tests.serving.builders import GREY, LABELS, noise, predictor_of, threshold
+from tfrobust import FaultLog, UsageError
+from tfrobust.corpus import ImageFormat
+from tfrobust.serving import predict_folder
+
+IMAGE = noise(45, 70)
+MASK = np.where(IMAGE > 127, 200, 0)
+
+
+def predict(images, out, image_format=GREY, **options):
+    predictor = predictor_of(threshold, tile_size=32)
+    return predict_folder(
+        predictor, images, out, labels=LABELS, image_format=image_format, **options
+    )
+
+
+def folder_of(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(IMAGE).save(root / name)
+    return root
+
+
+def contents(root):
+    return {str(p.relative_to(root)): p.read_bytes() for p in root.rglob("[!.]*") if p.is_file()}
+
+
+def test_an_unreadable_image_is_recorded_and_the_rest_are_predicted(tmp_path, capsys):
+    images = folder_of(tmp_path / "in", "a.v1.png", "deep/b.bmp", "cut.png")
+    (images / "cut.png").write_bytes((images / "cut.png").read_bytes()[:200])
+    counts = []
+    result = predict(images, tmp_path / "out", progress=lambda *pair: counts.append(pair))
+    assert set(contents(tmp_path / "out")) == {"a.v1.png", "deep/b.png", "faults.jsonl"}
+    for path in result.written:
+        np.testing.assert_array_equal(Image.open(path), MASK)
+    [fault] = FaultLog(tmp_path / "out/faults.jsonl")
+    assert (fault.code, fault.path, result.failed) == ("truncated", str(images / "cut.png"), 1)
+    assert "cut.png" in capsys.readouterr().err
+    assert counts == [(1, 3), (2, 3), (3, 3)]
+
+
+def test_probabilities_of_one_file(tmp_path):
+    predict(folder_of(tmp_path, "a.png") / "a.png", tmp_path / "out", probabilities=True)
+    wanted = predictor_of(threshold).predict(IMAGE, probabilities=True)
+    np.testing.assert_allclose(np.load(tmp_path / "out/a.npy"), wanted, atol=1e-6)
+
+
+def test_colliding_stems_each_get_a_mask(tmp_path):
+    result = predict(folder_of(tmp_path / "in", "a.bmp", "a.png", "a.bmp.png"), tmp_path / "out")
+    assert len(set(result.written)) == len(contents(tmp_path / "out")) == 3
+
+
+@pytest.mark.parametrize(
+    ("images", "out"), [("in", "in"), ("in/a.png", "in"), ("in", "in/sub"), ("links", "in")]
+)
+def test_inputs_are_never_overwritten(tmp_path, images, out):
+    before = contents(folder_of(tmp_path / "in", "a.png", "sub/a.png"))
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/a.png").symlink_to(tmp_path / "in/a.png")
+    with pytest.raises(UsageError, match="Choose another folder"):
+        predict(tmp_path / images, tmp_path / out)
+    assert contents(tmp_path / "in") == before
+
+
+def test_earlier_masks_inside_the_folder_are_not_taken_for_images(tmp_path):
+    folder_of(tmp_path, "a.png")
+    assert predict(tmp_path, tmp_path / "masks") == predict(tmp_path, tmp_path / "masks")
+    assert set(contents(tmp_path)) == {"a.png", "masks/a.png"}
+
+
+def test_a_geotiff_keeps_its_place_and_its_holes(tmp_path):
+    pixels = IMAGE.astype("float32")
+    pixels[0, 0] = np.nan
+    tifffile.imwrite(tmp_path / "scene.tif", pixels, extratags=[(33550, "d", 3, (2, 2, 0), True)])
+    result = predict(tmp_path / "scene.tif", tmp_path / "out", ImageFormat(channels=1))
+    with tifffile.TiffFile(result.written[0]) as tiff:
+        assert tiff.pages.first.tags[33550].value == (2, 2, 0)
+        np.testing.assert_array_equal(tiff.asarray(), np.where(np.isnan(pixels), 255, MASK))
+    assert ([fault.code for fault in result.faults], result.failed) == (["nodata"], 0)
+
+
+def test_paths_that_cannot_be_used(tmp_path):
+    images = folder_of(tmp_path / "in", "a.png")
+    with pytest.raises(UsageError, match="no file or folder"):
+        predict(tmp_path / "missing", tmp_path / "out")
+    with pytest.raises(UsageError, match="a file is in the way"):
+        predict(images, folder_of(tmp_path, "out.png") / "out.png")
