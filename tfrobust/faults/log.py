@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 
 from tfrobust.faults.errors import UsageError
 from tfrobust.faults.record import FORMAT_VERSION, Fault
 from tfrobust.faults.text import say
-
-Listener = Callable[[Fault, bool], object]
 
 
 class FaultLog:
@@ -40,7 +37,6 @@ class FaultLog:
         self._lock = threading.RLock()
         self._faults: dict[Hashable, Fault] = {}
         self._unwritten: list[Fault] = []
-        self._listeners: list[Listener] = []
         if self.path is not None:
             self._faults = {identity(fault): fault for fault in _open(self.path)}
 
@@ -59,24 +55,9 @@ class FaultLog:
             is_new = self._faults.setdefault(identity(fault), fault) is fault
             if is_new and self.path is not None:
                 self._append(self.path, fault)
-            listeners = list(self._listeners)
-        shown = is_new and self.echo and not quiet
-        if shown:
+        if is_new and self.echo and not quiet:
             say(f"{'skipped' if fault.severity == 'error' else 'warning'}: {fault}")
-        for listener in listeners:
-            listener(fault, self.echo)
         return is_new
-
-    @contextlib.contextmanager
-    def _followed_by(self, listener: Listener) -> Iterator[None]:
-        """Tells `listener` of each fault that is recorded, and whether it has been shown."""
-        with self._lock:
-            self._listeners.append(listener)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._listeners.remove(listener)
 
     def _append(self, path: Path, fault: Fault) -> None:
         """Writes `fault`. What a full disk refuses is written with the next one."""
@@ -102,7 +83,7 @@ def identity(fault: Fault) -> Hashable:
     """Returns what makes two records the same fault."""
     if fault.path is not None:
         return fault.code, fault.severity, fault.path
-    if fault.stage in ("step", "validation"):
+    if fault.stage == "step":
         return fault.code, fault.stage, fault.epoch, fault.step, fault.worker, fault.message
     return fault.code, fault.stage, fault.related, fault.message
 

@@ -29,6 +29,6 @@ def counted(number: int, noun: str) -> str:
 
 def say(message: str) -> None:
     """Writes one line to standard error, over a progress bar if one is showing."""
-    clear = "\r\x1b[K" if sys.stderr is sys.__stderr__ and sys.stderr.isatty() else ""
+    clear = "\r\x1b[K" if sys.stderr.isatty() and sys.stderr is sys.__stderr__ else ""
     sys.stderr.write(f"{clear}tfrobust: {printable(message)}\n")
     sys.stderr.flush()

@@ -1,0 +1,165 @@
+"""Groups a stream into batches, so that a sample of another shape costs only itself."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.faults import Fault
+from tfrobust.guards.keys import SampleKey
+from tfrobust.guards.ledger import Finding, Ledger, encode
+from tfrobust.guards.stream import Stream, box, contents, empty_box, flatten
+
+Dataset = tf.data.Dataset
+
+# How many samples vote on the right shape, at least.
+_FEWEST_VOTERS = 16
+
+
+def batch_stream(
+    stream: Stream,
+    ledger: Ledger,
+    *,
+    size: int,
+    whole: bool,
+    padding: Any = None,
+    ragged: Sequence[tf.DType] = (),
+) -> Stream:
+    """Returns `stream` in batches of `size`, without the samples that have failed.
+
+    Args:
+        stream: The samples.
+        ledger: Where the failed ones are entered.
+        size: The batch size.
+        whole: Whether a short last batch is left out, as with `drop_remainder`.
+        padding: The shapes and values of a `padded_batch`.
+        ragged: The types of the row splits of a `ragged_batch`.
+    """
+    trusted = not (stream.guarded or stream.fallible) and _declared(stream.spec) != b""
+    stream = stream.settled(ledger)
+    if size > 1 and padding is None and not ragged and not trusted and _dense_places(stream.spec):
+        stream = _without_odd_shapes(stream, size).settled(ledger)
+
+    def group(samples: Dataset) -> Dataset:
+        if ragged:
+            return samples.ragged_batch(size, whole, ragged[0])
+        if padding is None:
+            return samples.batch(size, drop_remainder=whole)
+        key_shape = samples.element_spec[0].shape
+        return samples.padded_batch(size, (key_shape, padding[0]), ("", padding[1]), whole)
+
+    batches = _grouped(stream.keyed_values(), size, group, stream.fallible)
+
+    def wrap(keys: tf.Tensor, values: Any) -> tuple[tf.Tensor, ...]:
+        rows = tf.reshape(keys, [-1, keys.shape[-1]])
+        # A later guard may take rows out, so their number is left open.
+        rows = tf.raw_ops.PlaceholderWithDefault(input=rows, shape=[None, keys.shape[-1]])
+        return rows, tf.constant(""), box(values)
+
+    return dataclasses.replace(
+        stream,
+        elements=batches.map(wrap),
+        spec=batches.element_spec[1],
+        outline=stream.outline.map(lambda *_: 0).batch(size, drop_remainder=whole),
+        batched=True,
+    )
+
+
+def _grouped(dataset: Dataset, size: int, group: Any, fallible: bool) -> Dataset:
+    if not fallible:
+        return group(dataset)
+    # `batch` throws away the elements that it holds when its input raises. This keeps them.
+    return dataset.group_by_window(
+        lambda *_: tf.constant(0, tf.int64), lambda _, window: group(window), size
+    )
+
+
+def _dense_places(spec: Any) -> list[int]:
+    """Returns where the tensors that must agree in shape stand among the flat parts of `spec`."""
+    places, place = [], 0
+    for leaf in tf.nest.flatten(spec):
+        if isinstance(leaf, tf.TensorSpec) and leaf.shape.rank != 0:
+            places.append(place)
+        place += len(flatten(leaf))
+    return places
+
+
+def _declared(spec: Any) -> bytes:
+    """Returns the shapes that `spec` declares, as `_shapes_of` writes them, if it fixes all."""
+    shapes = [flatten(spec)[place].shape for place in _dense_places(spec)]
+    if not all(shape.is_fully_defined() for shape in shapes):
+        return b""
+    return ", ".join("x".join(map(str, shape)) for shape in shapes).encode()
+
+
+def _shapes_of(boxed: tf.Tensor, spec: Any) -> tf.Tensor:
+    parts = contents(boxed, spec)
+    sizes = (tf.strings.as_string(tf.shape(parts[place])) for place in _dense_places(spec))
+    return tf.strings.join([tf.strings.reduce_join(each, separator="x") for each in sizes], ", ")
+
+
+def _without_odd_shapes(stream: Stream, size: int) -> Stream:
+    window = size * -(-_FEWEST_VOTERS // size)
+
+    def judge(state: tf.Tensor, voters: tuple[tf.Tensor, ...]) -> tuple[Any, Any]:
+        keys, shapes, boxes = voters
+        state, findings = tf.numpy_function(
+            lambda *arrays: _vote(size, *arrays), [state, keys, shapes], [tf.string, tf.string]
+        )
+        return tf.reshape(state, [2]), (keys, tf.reshape(findings, [-1]), boxes)
+
+    def apply_verdict(key: tf.Tensor, found: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return key, found, tf.cond(found == "", lambda: boxed, empty_box)
+
+    measured = stream.elements.map(
+        lambda key, _, boxed: (key, _shapes_of(boxed, stream.spec), boxed)
+    )
+    windows = _grouped(measured, window, lambda each: each.batch(window), stream.fallible)
+    judged = windows.scan(tf.constant([_declared(stream.spec), b""]), judge).unbatch()
+    return dataclasses.replace(stream, elements=judged.map(apply_verdict), guarded=True)
+
+
+def _vote(
+    size: int, state: np.ndarray, keys: np.ndarray, shapes: Sequence[bytes]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the next state, and the findings of each sample in a window.
+
+    Shapes are left alone while every batch agrees within itself, as `Dataset.batch` asks. From
+    the first batch that does not, all must have the commonest shape. `state` holds that shape
+    once it is settled, and the commonest of the window before.
+    """
+    required, before = state
+    votes: collections.Counter[bytes] = collections.Counter(shapes)
+    if before:
+        votes[before] += _FEWEST_VOTERS // 2
+    commonest = votes.most_common(1)[0][0]
+    if not required and any(
+        len(set(shapes[i : i + size])) > 1 for i in range(0, len(shapes), size)
+    ):
+        required = commonest
+    findings = [
+        _mismatch(key, shape, required) if required and shape != required else b""
+        for key, shape in zip(keys, shapes, strict=True)
+    ]
+    return np.array([required, commonest], dtype=object), np.array(findings, dtype=object)
+
+
+def _mismatch(key: np.ndarray, shape: bytes, required: bytes) -> bytes:
+    sample = SampleKey.parse(list(key) if key.ndim == 1 else list(key[0]))
+    subject = "its" if sample.paths else f"element {sample.position}: its"
+    pairs = list(zip(shape.split(b", "), required.split(b", "), strict=True))
+    odd = next(place for place, (its, others) in enumerate(pairs) if its != others)
+    path = sample.paths[odd if len(sample.paths) == len(pairs) else 0] if sample.paths else None
+    fault = Fault(
+        code="shape_mismatch",
+        stage="batch",
+        path=path,
+        related=tuple(other for other in sample.paths if other != path),
+        message=f"{subject} shape is ({shape.decode()}), and others have ({required.decode()})",
+    )
+    return encode([Finding(fault, (sample,))])

@@ -1,0 +1,46 @@
+"""Reads the cause out of an exception, and tells a fault in the data from a bug in the code."""
+
+from __future__ import annotations
+
+import re
+
+import tensorflow as tf
+
+# No sample can cause these, so skipping one would only hide them.
+BUGS = (NameError, ImportError, SyntaxError, NotImplementedError)
+_BUG_NAMES = (*(bug.__name__ for bug in BUGS), "UnboundLocalError", "ModuleNotFoundError")
+_STOP_NAMES = ("KeyboardInterrupt", "SystemExit")
+_LOST_DEVICE = (tf.errors.AbortedError, tf.errors.CancelledError, tf.errors.InternalError)
+
+_PYTHON_ERROR = re.compile(r"\b([A-Z]\w*): ([^\n]*)\nTraceback \(most recent call last\)")
+_NOISE = re.compile(
+    r"\{\{function_node [^}]*\}\}|\[\[.*?\]\]|\[Op:\w+\]( name: ?)?|Graph execution error:"
+    r"|Error in user-defined function passed to \S+ transformation with iterator: \S+"
+    r"|^Detected at node .*|^<stack traces unavailable>|^  File \".*|^    .*"
+    r"|^Exception encountered when calling .*|\x1b\[\d*m",
+    re.MULTILINE,
+)
+
+
+def python_error_name(error: BaseException) -> str | None:
+    """Returns the class of the Python exception that a `py_function` turned into `error`."""
+    found = _PYTHON_ERROR.search(error.message) if isinstance(error, tf.errors.OpError) else None
+    return found[1] if found else None
+
+
+def is_bug(error: BaseException) -> bool:
+    """Returns whether an error in an input pipeline must be raised rather than skipped."""
+    return isinstance(error, BUGS + _LOST_DEVICE) or (
+        python_error_name(error) in _BUG_NAMES + _STOP_NAMES
+    )
+
+
+def cause_of(error: BaseException) -> str:
+    """Returns what went wrong in one line, without TensorFlow's graph and node names."""
+    if not isinstance(error, tf.errors.OpError):
+        return f"{type(error).__name__}: {error}"
+    if found := _PYTHON_ERROR.search(error.message):
+        return f"{found[1]}: {_NOISE.sub('', found[2]).strip()}"
+    text = error.message.split("Arguments received by")[0]
+    lines = (line.strip() for line in _NOISE.sub("", text).splitlines())
+    return " ".join(dict.fromkeys(filter(None, lines))) or type(error).__name__

@@ -1,0 +1,132 @@
+"""`guarded_map`, and the notes by which a run recognises our steps in a user's pipeline."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfrobust.faults import Fault, FaultLog, FaultPolicy, as_fault_log
+from tfrobust.guards import tf_private
+from tfrobust.guards.causes import BUGS
+from tfrobust.guards.graph_guard import guard_functions
+from tfrobust.guards.ledger import Ledger
+from tfrobust.guards.python_guard import PythonFunction, guard_python, probe
+from tfrobust.guards.stream import Stream
+from tfrobust.guards.tf_private import Traced
+
+Dataset = tf.data.Dataset
+
+# What a function that needs real values raises when it is handed symbolic tensors.
+_UNTRACEABLE = (TypeError, AttributeError, ValueError, OSError, LookupError, RuntimeError)
+
+
+@dataclasses.dataclass(frozen=True)
+class GuardNote:
+    """How a `guarded_map` was built, so that the rescue can build it into its own stream."""
+
+    source: Dataset
+    function: Traced | PythonFunction
+    ledger: Ledger
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SourceNote:
+    """What a data set knows of its source, which a run cannot read from its steps.
+
+    Attributes:
+        faults: Faults found before the pipeline was built, and already shown.
+        set_epoch: Called before each pass with its number, from 0. A data set that has this must
+            depend on that number alone, so a resume need not replay earlier passes.
+        files: The files that it reads, by which a resume notices that the data changed.
+    """
+
+    faults: Sequence[Fault] = ()
+    set_epoch: Callable[[int], None] | None = None
+    files: Sequence[str] = ()
+
+
+GUARD_NOTES: weakref.WeakKeyDictionary[Dataset, GuardNote] = weakref.WeakKeyDictionary()
+SOURCE_NOTES: weakref.WeakKeyDictionary[Dataset, SourceNote] = weakref.WeakKeyDictionary()
+
+
+def note_source(dataset: Dataset, note: SourceNote) -> Dataset:
+    """Attaches `note` to `dataset`, for the runs that read it or a pipeline built on it."""
+    SOURCE_NOTES[dataset] = note
+    return dataset
+
+
+def guarded_map(
+    dataset: Dataset,
+    fn: Callable[..., Any],
+    *,
+    fault_log: FaultLog | str | os.PathLike[str] | None = None,
+    output_signature: Any = None,
+    num_parallel_calls: int | None = None,
+    policy: FaultPolicy | None = None,
+) -> Dataset:
+    """Maps `fn` over `dataset`, and drops and records each element on which it fails.
+
+    ```python
+    log = FaultLog()
+    images = guarded_map(paths, lambda path: tf.io.decode_png(tf.io.read_file(path)), fault_log=log)
+    ```
+
+    `fn` is traced as `Dataset.map` would trace it. If it needs real values, it runs as plain
+    Python instead, with NumPy values and with strings as `str`. What it returns is then learnt by
+    calling it on the first elements, unless `output_signature` is given.
+
+    Order is kept. Zip images and masks before this step, not after: `fit_robust` keeps two
+    guarded branches in step, but `Model.fit` cannot.
+
+    Args:
+        dataset: The elements. Tuples are unpacked into arguments.
+        fn: A graph function or a plain Python function.
+        fault_log: A `FaultLog` or a path. `fit_robust` sees the faults without it.
+        output_signature: The nested `tf.TensorSpec` of a plain Python function's result.
+        num_parallel_calls: As for `Dataset.map`.
+        policy: The limits outside `fit_robust`. By default, only 100 failures in a row.
+    """
+    function: Traced | PythonFunction | None
+    if output_signature is not None:
+        function = PythonFunction(fn, output_signature, num_parallel_calls)
+    else:
+        function = _trace(dataset, fn, num_parallel_calls) or probe(dataset, fn, num_parallel_calls)
+    ledger = Ledger(policy or FaultPolicy(max_fault_fraction=1.0), [as_fault_log(fault_log)])
+    note = GuardNote(dataset, function, ledger)
+    guarded = _build(note)
+    GUARD_NOTES[guarded] = note
+    return guarded
+
+
+def apply_guard(stream: Stream, function: Traced | PythonFunction, ledger: Ledger) -> Stream:
+    """Maps either kind of function over `stream`."""
+    if isinstance(function, PythonFunction):
+        return guard_python(stream.named_by_values(), function, ledger)
+    return guard_functions(stream.named_by_values(), [function], ledger)
+
+
+@tf.autograph.experimental.do_not_convert
+def _build(note: GuardNote) -> Dataset:
+    stream = apply_guard(Stream.of(note.source, fallible=True), note.function, note.ledger)
+    return stream.settled(note.ledger).values()
+
+
+def _trace(dataset: Dataset, fn: Callable[..., Any], calls: int | None) -> Traced | None:
+    try:
+        mapped = dataset.map(fn, num_parallel_calls=calls)
+    except NotImplementedError:  # NumPy was given a symbolic tensor.
+        return None
+    except BUGS:
+        raise
+    except _UNTRACEABLE:
+        return None
+    traced = tf_private.describe(mapped).function
+    # A function that traces without touching its argument has read its name, not its value.
+    if traced and any(tensor.consumers() for tensor in traced.function.graph.inputs):
+        return traced
+    return None

@@ -1,0 +1,93 @@
+"""What can be learnt of a pipeline from its steps, without running it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.guards import tf_private
+from tfrobust.guards.guarded_map import GUARD_NOTES, SOURCE_NOTES, SourceNote
+from tfrobust.guards.keys import is_path
+
+Dataset = tf.data.Dataset
+
+
+def steps_of(dataset: Dataset) -> Iterator[tuple[Dataset, str]]:
+    """Yields each data set of a pipeline with its kind. A `guarded_map` is one step, `guard`."""
+    if (note := GUARD_NOTES.get(dataset)) is not None:
+        yield dataset, "guard"
+        yield from steps_of(note.source)
+        return
+    yield dataset, tf_private.describe(dataset).kind
+    for parent in tf_private.parents(dataset):
+        yield from steps_of(parent)
+
+
+def kinds_in(dataset: Dataset) -> set[str]:
+    """Returns the kinds of step in a pipeline."""
+    return {kind for _, kind in steps_of(dataset)}
+
+
+def batch_size_of(dataset: Dataset) -> int | None:
+    """Returns the size of a pipeline's last `batch`."""
+    batches = (step for step, kind in steps_of(dataset) if kind == "batch")
+    return next((tf_private.describe(step).settings["size"] for step in batches), None)
+
+
+def source_notes(dataset: Dataset) -> list[SourceNote]:
+    """Returns the notes that are attached anywhere in a pipeline."""
+    return [SOURCE_NOTES[step] for step, _ in steps_of(dataset) if step in SOURCE_NOTES]
+
+
+def files_in(dataset: Dataset) -> list[str]:
+    """Returns the files that a pipeline lists."""
+    files = [path for note in source_notes(dataset) for path in note.files]
+    for array in _arrays_in(dataset):
+        if array.dtype == object and array.size and _is_file_name(array.flat[0]):
+            files += [os.fsdecode(name) for name in array.flat]
+    return list(dict.fromkeys(files))
+
+
+def digest_of(dataset: Dataset, *, file_names: bool) -> str:
+    """Returns a digest of what a pipeline holds in memory, with or without its files' paths."""
+    digest = hashlib.sha256()
+    for array in _arrays_in(dataset):
+        if array.dtype != object:
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        elif array.size and (file_names or not _is_file_name(array.flat[0])):
+            digest.update(b"\0".join(array.flat))
+    return digest.hexdigest()
+
+
+def share_a_reshuffled_source(training: Dataset, validation: Dataset) -> bool:
+    """Returns whether two pipelines are cut with `take` and `skip` from one changing order."""
+    first, second = _cut_shuffles(training), _cut_shuffles(validation)
+    return any(first[shuffle] != second[shuffle] for shuffle in first.keys() & second.keys())
+
+
+def _cut_shuffles(dataset: Dataset) -> dict[int, set[int]]:
+    """Maps each reshuffling step to the `take` and `skip` steps that read from it."""
+    cuts: dict[int, set[int]] = {}
+    for cut, kind in steps_of(dataset):
+        if kind in ("take", "skip"):
+            for step, earlier_kind in steps_of(cut):
+                if earlier_kind == "shuffle" and tf_private.describe(step).settings["reshuffles"]:
+                    cuts.setdefault(id(step), set()).add(id(cut))
+    return cuts
+
+
+def _arrays_in(dataset: Dataset) -> Iterator[np.ndarray]:
+    for step, kind in steps_of(dataset):
+        if kind == "memory":
+            for tensor in tf_private.describe(step).settings["tensors"]:
+                if tensor.dtype not in (tf.variant, tf.resource):
+                    array = tensor.numpy()
+                    yield np.asarray(array, dtype=object if isinstance(array, bytes) else None)
+
+
+def _is_file_name(name: bytes) -> bool:
+    return is_path(os.fsdecode(name))

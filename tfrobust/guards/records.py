@@ -1,0 +1,61 @@
+"""Names the TFRecord file behind an error, which TensorFlow leaves unnamed."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.faults import Fault
+from tfrobust.guards.causes import cause_of
+from tfrobust.guards.keys import SampleKey
+from tfrobust.guards.ledger import Finding, Ledger, encode
+
+
+def without_missing_files(names: tf.data.Dataset, ledger: Ledger) -> tf.data.Dataset:
+    """Records and removes the names of absent files, on which a reader would fail for ever."""
+
+    def present(name: bytes) -> np.bool_:
+        if tf.io.gfile.exists(name):
+            return np.True_
+        path = os.fsdecode(name)
+        message = "the file is missing, and all its records are lost"
+        fault = Fault(code="unreadable", stage="read", path=path, message=message)
+        ledger.enter(0, encode([Finding(fault, (SampleKey(0, (path,)),))]))
+        return np.False_
+
+    return names.filter(lambda name: tf.reshape(tf.numpy_function(present, [name], tf.bool), []))
+
+
+@dataclasses.dataclass
+class RecordFiles:
+    """The files that a pipeline may read records from."""
+
+    paths: list[str]
+    compression: str | None = None
+    _damage: list[Fault] | None = None
+
+    def damage(self) -> list[Fault]:
+        """Returns a fault for each damaged file. The files are read through once."""
+        if self._damage is None:
+            self._damage = [fault for path in self.paths if (fault := self._check(path))]
+        return self._damage
+
+    def _check(self, path: str) -> Fault | None:
+        records = 0
+        try:
+            for _ in tf.data.TFRecordDataset(path, self.compression):
+                records += 1
+        except tf.errors.DataLossError as error:
+            cause = cause_of(error).split(" (Is this even")[0]
+            return Fault(
+                code="truncated" if "truncated" in cause else "corrupt",
+                stage="read",
+                path=path,
+                message=f"{cause}; {records:,} records were read, and the rest of the file is lost",
+            )
+        except tf.errors.NotFoundError:
+            pass  # `without_missing_files` names it.
+        return None

@@ -1,0 +1,139 @@
+"""A batch, and the ways in which one is measured and cut."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.guards.keys import SampleKey
+
+
+@dataclasses.dataclass
+class Batch:
+    """The nested tensors of one step, and where its samples came from.
+
+    Attributes:
+        data: What `train_step` is given.
+        positions: Each sample's place in the pass, for a pipeline that carries no keys.
+        key_rows: The key tensor of each sample, for one that does.
+    """
+
+    data: Any
+    positions: Sequence[int]
+    key_rows: Any = None
+
+    @property
+    def size(self) -> int:
+        """The number of samples."""
+        return len(self.positions)
+
+    @functools.cached_property
+    def keys(self) -> list[SampleKey]:
+        """The key of each sample."""
+        if self.key_rows is None or len(self.key_rows) != self.size:
+            return [SampleKey(position) for position in self.positions]
+        return [SampleKey.parse(list(row)) for row in np.asarray(self.key_rows)]
+
+    def cut(self, start: int, stop: int) -> Batch:
+        """Returns the samples from `start` up to `stop`."""
+        data = tf.nest.map_structure(lambda leaf: _cut(leaf, self.size, start, stop), self.data)
+        keyed = self.key_rows is not None and len(self.key_rows) == self.size
+        return Batch(data, self.positions[start:stop], self.key_rows[start:stop] if keyed else None)
+
+    def digest(self) -> int:
+        """Returns a checksum of the values, by which a replayed batch is recognised."""
+        checksum = 0
+        for part in tf.nest.flatten(self.data, expand_composites=True):
+            if part is not None:
+                checksum = zlib.crc32(tf.io.serialize_tensor(part).numpy(), checksum)
+        return checksum
+
+
+def size_of(data: Any) -> int:
+    """Returns the number of samples in nested tensors, as Keras counts it."""
+    sized = (leaf for leaf in tf.nest.flatten(data) if leaf is not None and leaf.shape.rank)
+    first = next(sized, None)
+    return 1 if first is None else _length(first)
+
+
+def has_rows(leaf: Any, size: int) -> bool:
+    """Returns whether a tensor holds one row for each of `size` samples."""
+    return leaf is not None and bool(leaf.shape.rank) and _length(leaf) == size
+
+
+def spec_of(data: Any) -> Any:
+    """Returns the exact spec of nested tensors."""
+    return tf.nest.map_structure(lambda v: None if v is None else tf.type_spec_from_value(v), data)
+
+
+def with_open_batch(spec: Any) -> Any:
+    """Returns `spec` with its batch size left open."""
+
+    def opened(leaf: Any) -> Any:
+        if leaf is None or not leaf.shape.rank:
+            return leaf
+        shape = [None, *leaf.shape[1:]]
+        if isinstance(leaf, tf.RaggedTensorSpec):
+            return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits_dtype)
+        return type(leaf)(shape, leaf.dtype)
+
+    return tf.nest.map_structure(opened, spec)
+
+
+def common_spec(first: Any, second: Any) -> Any:
+    """Returns the narrowest spec that both fit with their ranks, or `None` if there is none."""
+    try:
+        tf.nest.assert_same_structure(first, second)
+    except (TypeError, ValueError):
+        return None
+    leaves = []
+    for one, other in zip(tf.nest.flatten(first), tf.nest.flatten(second), strict=True):
+        both = None if one is None or other is None else one.most_specific_common_supertype([other])
+        if one is not other and (both is None or both.shape.rank != one.shape.rank):
+            return None
+        leaves.append(both)
+    return tf.nest.pack_sequence_as(first, leaves)
+
+
+def fits(spec: Any, data: Any) -> bool:
+    """Returns whether nested tensors have the structure, types and shapes of `spec`."""
+    specs, leaves = tf.nest.flatten(spec), tf.nest.flatten(data)
+    return len(specs) == len(leaves) and all(
+        leaf is None if each is None else leaf is not None and each.is_compatible_with(leaf)
+        for each, leaf in zip(specs, leaves, strict=True)
+    )
+
+
+def as_tensors(batch: Any) -> Any:
+    """Returns what a generator or a `PyDataset` gave as nested tensors."""
+
+    def convert(leaf: Any) -> Any:
+        if leaf is None or tf.is_tensor(leaf):
+            return leaf
+        if type(leaf).__module__.startswith("scipy.sparse"):
+            matrix = leaf.tocoo()
+            indices = np.stack([matrix.row, matrix.col], axis=1)
+            return tf.sparse.reorder(tf.SparseTensor(indices, matrix.data, matrix.shape))
+        return tf.convert_to_tensor(np.asarray(leaf))
+
+    return tf.nest.map_structure(convert, keras.tree.lists_to_tuples(batch))
+
+
+def _length(leaf: Any) -> int:
+    return int(leaf.nrows()) if isinstance(leaf, tf.RaggedTensor) else int(leaf.shape[0])
+
+
+def _cut(leaf: Any, size: int, start: int, stop: int) -> Any:
+    if not has_rows(leaf, size):
+        return leaf
+    if isinstance(leaf, tf.SparseTensor):
+        rest = leaf.shape.as_list()[1:]
+        return tf.sparse.slice(leaf, [start, *[0] * len(rest)], [stop - start, *rest])
+    return leaf[start:stop]

@@ -1,0 +1,213 @@
+"""Batches from a `tf.data.Dataset`, rescued, and from arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.faults import Fault, SampleTally, TooManyFaults, UsageError, watch
+from tfrobust.guards import inspection
+from tfrobust.guards.causes import cause_of, is_bug, python_error_name
+from tfrobust.guards.joins import ZIP_ADVICE
+from tfrobust.guards.rescue import Rescued, Share, needs_rescue, rescue
+from tfrobust.guards.stream import length_of
+from tfrobust.storage import fingerprint_files
+from tfrobust.training.batches import Batch, size_of
+from tfrobust.training.recorder import Recorder
+from tfrobust.training.source import Source
+
+Dataset = tf.data.Dataset
+
+# A second call with the same data set goes on to new orders, and finds its cache filled.
+_RESCUED: weakref.WeakKeyDictionary[Dataset, dict[str, Rescued]] = weakref.WeakKeyDictionary()
+_EXAMPLES_TRIED = 100
+
+
+class DatasetSource(Source):
+    """A pipeline, which is rebuilt with guards unless nothing in it can fail."""
+
+    def __init__(self, dataset: Dataset, recorder: Recorder, *, role: str) -> None:
+        super().__init__(recorder)
+        self.spec = tf.nest.map_structure(_none_if_absent, dataset.element_spec)
+        self.length = length_of(dataset)
+        self.batch_size = inspection.batch_size_of(dataset)
+        self._dataset = self._batches = dataset
+        self._role = role
+        self._kinds = inspection.kinds_in(dataset)
+        self._notes = inspection.source_notes(dataset)
+        self._rescued: Rescued | None = None
+        self._has_absent_parts = any(leaf is None for leaf in tf.nest.flatten(self.spec))
+
+    @contextlib.contextmanager
+    def opened(self, *, seed: int | None, share: Share | None) -> Iterator[None]:
+        for fault in (fault for note in self._notes for fault in note.faults):
+            self._recorder.record(fault, quiet=True)
+        with contextlib.ExitStack() as stack:
+            if (rescued := self._rescue(seed, share)) is not None:
+                self._rescued, self._batches = rescued, rescued.batches
+                self.length, self.divided = rescued.length, rescued.divided
+                self.total = rescued.ledgers[0].total
+                for ledger in rescued.ledgers:
+                    stack.enter_context(ledger.reporting_to(self._report, self._recorder.policy))
+            yield
+
+    def read(self, number: int) -> Iterator[Batch]:
+        for note in self._notes:
+            if note.set_epoch is not None:
+                note.set_epoch(number)
+        iterator = iter(self._batches)
+        tally = SampleTally(self._recorder.policy, self.total)
+        samples = tried = 0
+        keyed = self._rescued is not None and self._rescued.keyed
+        while True:
+            try:
+                element = next(iterator)
+            except StopIteration:
+                self._raise_if_halted()
+                return
+            except tf.errors.OpError as error:
+                self._raise_if_halted()
+                fault = self._explain(error, tried, keyed)
+                if reason := tally.failed(tried, fault, tried):
+                    raise TooManyFaults(reason) from None
+                tried += 1
+                continue
+            keys, data = (None, element) if self._rescued is None else element
+            if self._has_absent_parts:
+                data = tf.nest.map_structure(_none_if_absent, data)
+            size = size_of(data)
+            if size:
+                yield Batch(data, range(samples, samples + size), keys if keyed else None)
+            samples += size
+            tried += size if keyed else 1
+
+    def example(self) -> Batch | None:
+        iterator = iter(self._dataset)
+        for _ in range(_EXAMPLES_TRIED):
+            with contextlib.suppress(tf.errors.OpError, StopIteration):
+                data = tf.nest.map_structure(_none_if_absent, next(iterator))
+                return Batch(data, range(size_of(data)))
+        return None
+
+    def identity(self) -> str:
+        sharding = self._dataset.options().experimental_distribute.auto_shard_policy
+        if sharding == tf.data.experimental.AutoShardPolicy.OFF or "shard" in self._kinds:
+            return ""
+        digest = inspection.digest_of(self._dataset, file_names=True)
+        files = inspection.files_in(self._dataset)
+        if "flat_map" in self._kinds and not files:  # A generator holds nothing to compare.
+            example = self.example()
+            digest += str(example and example.digest())
+        return digest + hashlib.sha256(repr(sorted(files)).encode()).hexdigest()
+
+    def fingerprint(self) -> str:
+        files = fingerprint_files(inspection.files_in(self._dataset))
+        return files + inspection.digest_of(self._dataset, file_names=False)
+
+    def skip(self, number: int) -> bool:
+        if any(note.set_epoch for note in self._notes):
+            return True
+        if self._kinds & {"repeat", "cache", "opaque", "concatenate"}:
+            return False
+        if "shuffle" in self._kinds:
+            next(self.read(number), None)
+        return True
+
+    def abandon_pass(self, *, length_was_known: bool) -> None:
+        # Each iterator moves a seeded shuffle on by one order, and ours must be those of `fit`.
+        if "shuffle" in self._kinds and (length_was_known or length_of(self._dataset)):
+            iter(self._batches)
+
+    def _rescue(self, seed: int | None, share: Share | None) -> Rescued | None:
+        must_replay = seed is not None and "shuffle" in self._kinds
+        if not (must_replay or needs_rescue(self._dataset)):
+            return None
+        with watch.patient():
+            if seed is not None or share is not None or self._kinds == {"opaque"}:
+                return rescue(self._dataset, seed=seed, share=share)
+            built = _RESCUED.setdefault(self._dataset, {})
+            if self._role not in built:
+                built[self._role] = rescue(self._dataset)
+            return built[self._role]
+
+    def _report(self, fault: Fault, dropped: int) -> None:
+        self.dropped += dropped
+        self._recorder.record(fault)
+
+    def _raise_if_halted(self) -> None:
+        for ledger in self._rescued.ledgers if self._rescued else ():
+            if ledger.stop is not None:
+                if python_error_name(ledger.stop) == "KeyboardInterrupt":
+                    raise KeyboardInterrupt
+                raise ledger.stop from None
+
+    def _explain(self, error: tf.errors.OpError, tried: int, keyed: bool) -> Fault:
+        """Records an error that no guard caught, or raises it if going on is not safe."""
+        if python_error_name(error) == "KeyboardInterrupt":
+            raise KeyboardInterrupt from None
+        if is_bug(error):
+            raise error
+        cause, rescued = cause_of(error), self._rescued
+        if rescued is not None and isinstance(error, tf.errors.DataLossError):
+            damage = [fault for files in rescued.record_files for fault in files.damage()]
+        else:
+            damage = []
+        if "generator_py_func" in error.message:
+            lost = "a generator raised, and what it had left to give is lost"
+        else:
+            lost = "a sample is lost" if keyed else "a batch is lost"
+        place = f"after {tried:,} {'samples' if keyed else 'batches'}"
+        stage = "read" if keyed else "batch"
+        faults = damage or [
+            Fault(code="input_error", stage=stage, message=f"{place}, {lost}: {cause}")
+        ]
+        for fault in faults:
+            self._recorder.record(fault)
+        self.dropped += keyed
+        if rescued is not None and rescued.fragile_zip:
+            raise UsageError(f"One side of a zip has failed: {cause}\n{ZIP_ADVICE}") from None
+        if rescued is not None and rescued.unguarded:
+            self._recorder.say_once(
+                f"this pipeline cannot be rewritten before its {rescued.unguarded[0]} step, so it "
+                f"falls back to skipping {'samples' if keyed else 'whole batches'} without naming "
+                "their files. To name them, load the files with guarded_map."
+            )
+        return faults[0]
+
+
+class ArraySource(DatasetSource):
+    """Arrays, batched by Keras. Nothing in its pipeline can fail."""
+
+    def __init__(self, dataset: Dataset, arrays: Any, recorder: Recorder) -> None:
+        super().__init__(dataset, recorder, role="arrays")
+        self._arrays = [leaf for leaf in keras.tree.flatten(arrays) if leaf is not None]
+        self.total = self._arrays[0].shape[0]
+
+    def identity(self) -> str:
+        return self.fingerprint()
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for array in self._arrays:
+            digest.update(repr(tuple(array.shape)).encode())
+            if isinstance(array, (np.ndarray, tf.Tensor)) and np.asarray(array).dtype != object:
+                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        return digest.hexdigest()
+
+    def skip(self, number: int) -> bool:
+        return True
+
+    def _rescue(self, seed: int | None, share: Share | None) -> None:
+        return None
+
+
+def _none_if_absent(leaf: Any) -> Any:
+    absent = (tf.OptionalSpec, tf.experimental.Optional, type(tf.type_spec_from_value(None)))
+    return None if isinstance(leaf, absent) else leaf

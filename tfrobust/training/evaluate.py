@@ -1,0 +1,179 @@
+"""`evaluate_robust` and `predict_robust`."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from tfrobust.faults import Fault, FaultLog, FaultPolicy, UsageError, counted, watch
+from tfrobust.training.evaluator import Evaluator
+from tfrobust.training.feed import Feed
+from tfrobust.training.inputs import either, open_source
+from tfrobust.training.logs import as_python
+from tfrobust.training.recorder import Recorder
+from tfrobust.training.replicas import Replicas
+from tfrobust.training.samples import SampleResult, samples_of
+
+# Workers that divide a shuffled data set must all see it in one order.
+_CLUSTER_SEED = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate_robust` returns.
+
+    Attributes:
+        metrics: The compiled loss and metrics, and whatever `compute_metrics` returned.
+        faults: What was left out, and why.
+        samples: How many samples the scores are of.
+        dropped: How many were left out.
+    """
+
+    metrics: dict[str, float]
+    faults: list[Fault]
+    samples: int
+    dropped: int
+
+
+def evaluate_robust(
+    model: keras.Model,
+    dataset: Any = None,
+    y: Any = None,
+    *,
+    compute_metrics: Callable[[Iterable[SampleResult]], Mapping[str, Any]] | None = None,
+    policy: FaultPolicy | None = None,
+    fault_log: FaultLog | str | os.PathLike[str] | None = None,
+    x: Any = None,
+    batch_size: int | None = None,
+    verbose: int | str = "auto",
+    sample_weight: Any = None,
+    steps: int | None = None,
+    callbacks: Sequence[keras.callbacks.Callback] | None = None,
+) -> Evaluation:
+    """Scores a model as `Model.evaluate` does, without the samples that fail.
+
+    ```python
+    def exact_matches(samples):
+        return {"exact": sum(s.outputs.argmax() == s.labels for s in samples)}
+
+    result = evaluate_robust(model, dataset, compute_metrics=exact_matches)
+    print(result.metrics, result.dropped)
+    ```
+
+    Args:
+        model: A model. It need not be compiled if `compute_metrics` is given.
+        dataset: Any input that `Model.evaluate` takes.
+        y: The targets, for arrays.
+        compute_metrics: Gets the samples as a stream of `SampleResult`, which can be read once,
+            and returns a dict that is merged into the metrics.
+        policy: The limits on faults.
+        fault_log: A `FaultLog`, or the path of a JSON Lines file.
+        x, batch_size, verbose, sample_weight, steps, callbacks: As for `Model.evaluate`.
+
+    Raises:
+        TooManyFaults: Past a limit of `policy`, or if no sample could be scored.
+    """
+    has_own_step = type(model).test_step is not keras.Model.test_step
+    scores = model.compiled and (compute_metrics is None or model.loss is not None or has_own_step)
+    if not scores and compute_metrics is None:
+        raise UsageError("There is nothing to score. Compile the model, or pass compute_metrics.")
+    replicas = Replicas(model)
+    recorder = Recorder(fault_log, policy, replicas.cluster)
+    feed = _feed(either(dataset, x), y, sample_weight, batch_size, steps, recorder)
+    predicts = compute_metrics is not None
+    seed = _CLUSTER_SEED if replicas.cluster.size > 1 else None
+    with feed.opened(replicas.cluster, seed=seed, divide=not predicts), watch.watching():
+        evaluator = Evaluator(model, replicas, feed, recorder, scores=scores, predicts=predicts)
+        hooks = keras.callbacks.CallbackList(
+            callbacks,
+            add_progbar=verbose != 0 and scores,
+            model=model,
+            verbose=verbose,
+            epochs=1,
+            steps=feed.length,
+        )
+        hooks.on_test_begin()
+        batches = evaluator.run(hooks, lambda: False)
+        finished: list[dict[str, Any]] = []
+
+        def stream() -> Iterator[SampleResult]:
+            for batch, outputs in batches:
+                yield from samples_of(batch, outputs) if predicts else ()
+            finished.append(evaluator.finish())
+
+        samples = stream()
+        own = {} if compute_metrics is None else as_python(dict(compute_metrics(samples)))
+        collections.deque(samples, maxlen=0)
+        hooks.on_test_end(finished[0])
+    if recorder.faults and replicas.cluster.is_chief:
+        recorder.summarise(
+            f"Scored {counted(evaluator.samples, 'sample')}, and dropped {evaluator.dropped:,}."
+        )
+    return Evaluation({**finished[0], **own}, recorder.faults, evaluator.samples, evaluator.dropped)
+
+
+def predict_robust(
+    model: keras.Model,
+    dataset: Any = None,
+    *,
+    policy: FaultPolicy | None = None,
+    fault_log: FaultLog | str | os.PathLike[str] | None = None,
+    x: Any = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+) -> Iterator[SampleResult]:
+    """Yields the model's outputs for each sample that survives, in order.
+
+    ```python
+    for sample in predict_robust(model, dataset, fault_log="faults.jsonl"):
+        print(sample.key, sample.outputs.argmax())
+    ```
+
+    Args:
+        model: A model, compiled or not.
+        dataset: Any input that `Model.predict` takes. Labels in it are passed on.
+        policy: The limits on faults.
+        fault_log: A `FaultLog`, or the path of a JSON Lines file.
+        x, batch_size, steps: As for `Model.predict`.
+
+    Raises:
+        TooManyFaults: Past a limit of `policy`, or if no sample could be predicted.
+    """
+    replicas = Replicas(model)
+    recorder = Recorder(fault_log, policy, replicas.cluster)
+    feed = _feed(either(dataset, x), None, None, batch_size, steps, recorder)
+
+    def stream() -> Iterator[SampleResult]:
+        with feed.opened(replicas.cluster, seed=None, divide=False):
+            evaluator = Evaluator(model, replicas, feed, recorder, scores=False, predicts=True)
+            for batch, outputs in evaluator.run(keras.callbacks.CallbackList(), lambda: False):
+                yield from samples_of(batch, outputs)
+            evaluator.finish(was_cut_short=not recorder.faults)
+
+    return stream()
+
+
+def _feed(
+    x: Any,
+    y: Any,
+    sample_weight: Any,
+    batch_size: int | None,
+    steps: int | None,
+    recorder: Recorder,
+) -> Feed:
+    source = open_source(
+        x,
+        y,
+        sample_weight,
+        batch_size=batch_size,
+        steps=steps,
+        shuffle=False,
+        recorder=recorder,
+        role="evaluation",
+    )
+    return Feed(source, recorder, steps=steps, continues=False)

@@ -1,0 +1,142 @@
+"""Cuts a source into epochs, and finds its place again after a restart."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from tfrobust.faults import watch
+from tfrobust.guards.rescue import Share
+from tfrobust.training.batches import Batch
+from tfrobust.training.cluster import Cluster
+from tfrobust.training.recorder import Recorder
+from tfrobust.training.source import Source
+
+
+@dataclasses.dataclass
+class _Epoch:
+    """How far one epoch read, and whether it met the end of its pass."""
+
+    batches: int = 0
+    ended: bool = False
+
+
+class Feed:
+    """The batches of each epoch, for this worker.
+
+    Args:
+        source: The input.
+        recorder: Where notices go.
+        steps: The most batches in an epoch. Without it, an epoch is one pass.
+        continues: Whether an epoch of `steps` batches goes on where the last one stopped.
+    """
+
+    def __init__(
+        self, source: Source, recorder: Recorder, *, steps: int | None, continues: bool
+    ) -> None:
+        self.source = source
+        self.is_shared = False
+        self._recorder = recorder
+        self._steps = steps
+        self._continues = continues and steps is not None
+        self._remembers_length = continues
+        self._share: Share | None = None
+        self._epochs: list[_Epoch] = []
+        self._batches: Iterator[Batch] | None = None
+        self._last: Batch | None = None
+        self.passes = 0
+
+    @property
+    def length(self) -> int | None:
+        """The number of batches that an epoch should have, where it is known."""
+        return self._steps or self.source.length
+
+    @contextlib.contextmanager
+    def opened(self, cluster: Cluster, *, seed: int | None, divide: bool = True) -> Iterator[None]:
+        """Opens the source. Workers that hold the same data `divide` it among them."""
+        if cluster.size > 1:
+            identities = set(cluster.gather_bytes(self.source.identity().encode()))
+            self.is_shared = len(identities) == 1 and identities != {b""}
+            if self.is_shared and divide:
+                self._share = Share(cluster.index, cluster.size)
+            elif len(identities) > 1 and cluster.is_chief:
+                self._recorder.say_once(
+                    "the workers hold different data, so each reads all its own"
+                )
+        with self.source.opened(seed=seed, share=self._share):
+            try:
+                yield
+            finally:
+                self._batches = None
+
+    def begin_epoch(self) -> None:
+        """Starts an epoch."""
+        self.source.begin_epoch()
+        self._epochs.append(_Epoch())
+        if not self._continues:
+            self._batches = None
+
+    def end_epoch(self) -> None:
+        """Ends an epoch."""
+        if self._epochs[-1].ended and self._steps is None:
+            self.source.abandon_pass(
+                length_was_known=self._remembers_length and len(self._epochs) > 1
+            )
+        self.source.end_epoch()
+
+    def next(self) -> Batch | None:
+        """Returns the next batch, or `None` at the end of the epoch. A share may be empty."""
+        epoch = self._epochs[-1]
+        if epoch.ended or epoch.batches == self._steps:
+            return None
+        batch = None if self._batches is None else next(self._batches, None)
+        if batch is None and epoch.batches == 0:
+            self._batches = self.source.read(self.passes)
+            self.passes += 1
+            batch = next(self._batches, None)
+        if batch is None:
+            epoch.ended, self._batches = True, None
+            if self._steps is not None and epoch.batches:
+                self._recorder.say_once(
+                    f"the data ran out after {epoch.batches:,} of {self._steps:,} steps, so the "
+                    "epoch ends there. Add repeat() to a data set to fill every epoch."
+                )
+            return None
+        epoch.batches += 1
+        self._last = batch
+        if self._share is None or self.source.divided:
+            return batch
+        index, count = self._share.index, self._share.count
+        return batch.cut(-(-batch.size * index // count), -(-batch.size * (index + 1) // count))
+
+    def position(self) -> dict[str, Any]:
+        """Returns what `replay` needs."""
+        epochs = [[epoch.batches, epoch.ended] for epoch in self._epochs]
+        return {"epochs": epochs, "digest": self._last and self._last.digest()}
+
+    def rewind(self, position: dict[str, Any]) -> None:
+        """Forgets the epochs after `position`, so that a checkpoint does not hold them."""
+        del self._epochs[len(position["epochs"]) :]
+
+    def replay(self, position: dict[str, Any], *, within_epoch: bool) -> bool:
+        """Reads up to a saved position. Returns whether the same batch was found there."""
+        epochs = position["epochs"]
+        skipped = False
+        for number, (batches, ended) in enumerate(epochs, 1):
+            is_open = within_epoch and number == len(epochs)
+            self.begin_epoch()
+            skipped = not (is_open or self._continues) and self.source.skip(self.passes)
+            if skipped:
+                self.passes += 1
+                self._epochs[-1] = _Epoch(batches, ended)
+            else:
+                for _ in range(batches + ended):
+                    self.next()
+                    watch.beat()
+            if not is_open:
+                self.end_epoch()
+        if skipped or position["digest"] is None:
+            return True
+        return self._last is not None and self._last.digest() == position["digest"]

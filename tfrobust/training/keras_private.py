@@ -1,0 +1,67 @@
+"""Every private Keras name that tfrobust uses, each with a fallback."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfrobust.faults import say
+
+ADAPTERS_MODULE = "keras.src.trainers.data_adapters"
+
+# What Keras's callbacks remember from one batch or epoch to the next.
+CALLBACK_STATE: dict[type, tuple[str, ...]] = {
+    keras.callbacks.EarlyStopping: ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
+    keras.callbacks.ReduceLROnPlateau: ("wait", "cooldown_counter", "best"),
+    keras.callbacks.ModelCheckpoint: (
+        "best",
+        "_batches_seen_since_last_saving",
+        "_last_batch_seen",
+    ),
+    keras.callbacks.TensorBoard: ("_global_train_batch", "_global_test_batch"),
+}
+
+
+def adapt(
+    x: Any, y: Any, sample_weight: Any, *, batch_size: int | None, steps: int | None, shuffle: Any
+) -> tf.data.Dataset:
+    """Returns the batches that `Model.fit` would make of arrays, or of another library's loader."""
+    try:
+        get_data_adapter = importlib.import_module(ADAPTERS_MODULE).get_data_adapter
+    except (ImportError, AttributeError):
+        _say_missing("its data adapters", "arrays are shuffled in another order than by fit")
+        data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+        dataset = tf.data.Dataset.from_tensor_slices(keras.tree.lists_to_tuples(data))
+        size = batch_size or (-(-len(dataset) // steps) if steps else 32)
+        return (dataset.shuffle(len(dataset)) if shuffle else dataset).batch(size)
+    adapter = get_data_adapter(
+        x, y, sample_weight, batch_size=batch_size, steps_per_epoch=steps, shuffle=shuffle
+    )
+    dataset = adapter.get_tf_dataset()
+    if adapter.num_batches is None:
+        return dataset
+    return dataset.apply(tf.data.experimental.assert_cardinality(adapter.num_batches))
+
+
+def build_symbolically(model: keras.Model, spec: Any) -> None:
+    """Creates the variables of a compiled model, its metrics and its optimizer, without a step."""
+    if build := getattr(model, "_symbolic_build", None):
+        build(data_batch=spec)
+    else:
+        _say_missing("_symbolic_build", "variables are created while the first step is traced")
+
+
+def take_initial_epoch(model: keras.Model) -> int | None:
+    """Returns the epoch that `BackupAndRestore` asked for, and clears it for later runs."""
+    epoch = getattr(model, "_initial_epoch", None)
+    model._initial_epoch = None
+    return epoch
+
+
+@functools.cache
+def _say_missing(name: str, consequence: str) -> None:
+    say(f"Keras {keras.__version__} has moved {name}, so {consequence}")

@@ -1,0 +1,189 @@
+"""Batches from a `PyDataset` or a generator, read in Python so that their errors can be caught."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from tfrobust.faults import Fault, SampleTally, TooManyFaults, UsageError, commonest_cause, watch
+from tfrobust.guards.causes import cause_of, is_bug
+from tfrobust.training.batches import (
+    Batch,
+    as_tensors,
+    common_spec,
+    size_of,
+    spec_of,
+    with_open_batch,
+)
+from tfrobust.training.recorder import Recorder
+from tfrobust.training.source import Source
+
+_FIRST_BATCHES_TRIED = 100
+
+
+class PyDatasetSource(Source):
+    """A `PyDataset`, indexed directly: a batch that raises costs itself alone."""
+
+    def __init__(
+        self, dataset: keras.utils.PyDataset, recorder: Recorder, *, shuffle: bool
+    ) -> None:
+        super().__init__(recorder)
+        self._dataset = dataset
+        self._shuffle = shuffle
+        self.length = dataset.num_batches
+        if self.length == 0:
+            raise UsageError("The PyDataset has no batches. Check that it finds its files.")
+        self._tally = SampleTally(recorder.policy, self.length)
+        tried = range(min(self.length or _FIRST_BATCHES_TRIED, _FIRST_BATCHES_TRIED))
+        self._first = _first_batches(self._accepted(enumerate(map(self._load, tried)), tried))
+        if not self._first:
+            cause = commonest_cause(recorder.faults)
+            recorder.stop(f"Stopped: no batch of the PyDataset could be loaded.\n{cause}")
+        self.spec = _spec_of_most(self._first)
+        self._epochs_ended = 0
+
+    def read(self, number: int) -> Iterator[Batch]:
+        indices: Sequence[int] = range(self.length or 2**62)
+        if self._shuffle and self.length:
+            indices = list(indices)
+            random.Random(self._epochs_ended).shuffle(indices)  # The order of `Model.fit`.
+        return self._accepted(enumerate(self._loaded(indices)), indices)
+
+    def example(self) -> Batch:
+        return self._first[0]
+
+    def identity(self) -> str:
+        return f"{self.length} {self._first[0].digest()}"
+
+    def skip(self, number: int) -> bool:
+        return True
+
+    def begin_epoch(self) -> None:
+        self._dataset.on_epoch_begin()
+
+    def end_epoch(self) -> None:
+        self._dataset.on_epoch_end()
+        self._epochs_ended += 1
+
+    def _loaded(self, indices: Iterable[int]) -> Iterator[Any]:
+        """Yields each batch or its fault, loading ahead in threads if the data set asks for it."""
+        if self._dataset.workers <= 1:
+            yield from map(self._load, indices)
+            return
+        pool = concurrent.futures.ThreadPoolExecutor(self._dataset.workers)
+        ahead: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
+        try:
+            for index in indices:
+                ahead.append(pool.submit(self._load, index))
+                if len(ahead) > self._dataset.max_queue_size:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _load(self, index: int) -> Any:
+        try:
+            return as_tensors(self._dataset[index])
+        except Exception as error:
+            if is_bug(error):
+                raise
+            message = f"batch {index} of the PyDataset is lost: {cause_of(error)}"
+            return Fault(code="input_error", stage="batch", path=_file_of(error), message=message)
+
+    def _accepted(
+        self, loaded: Iterable[tuple[int, Any]], indices: Sequence[int]
+    ) -> Iterator[Batch]:
+        samples = size = 0
+        for position, data in loaded:
+            if isinstance(data, Fault):
+                self._recorder.record(data)
+                # Its size is not known, so it is taken to be like its neighbour.
+                self.dropped += size
+                samples += size
+                watch.beat()
+                if reason := self._tally.failed(indices[position], data, position):
+                    raise TooManyFaults(
+                        reason.replace("samples", "batches", 1), self._recorder.faults
+                    )
+            elif size := size_of(data):
+                yield Batch(data, range(samples, samples + size))
+                samples += size
+
+
+class GeneratorSource(Source):
+    """A generator. Once it has raised it cannot go on, and the log says so."""
+
+    def __init__(self, generator: Iterator[Any], recorder: Recorder) -> None:
+        super().__init__(recorder)
+        rest = self._guarded(generator)
+        self._first = _first_batches(rest)
+        if not self._first:
+            cause = commonest_cause(recorder.faults) or "Pass a generator that is not used up."
+            recorder.stop(f"Stopped: the generator gave no batch.\n{cause}")
+        self.spec = _spec_of_most(self._first)
+        self._batches = itertools.chain(self._first, rest)
+
+    def read(self, number: int) -> Iterator[Batch]:
+        return self._batches
+
+    def example(self) -> Batch:
+        return self._first[0]
+
+    def identity(self) -> str:
+        return str(self._first[0].digest())
+
+    def _guarded(self, generator: Iterator[Any]) -> Iterator[Batch]:
+        samples = 0
+        for number in itertools.count():
+            try:
+                data = as_tensors(next(generator))
+            except StopIteration:
+                return
+            except Exception as error:
+                if is_bug(error):
+                    raise
+                message = (
+                    f"after {number:,} batches the generator raised, and what it had left to give "
+                    f"is lost: {cause_of(error)}"
+                )
+                fault = Fault(
+                    code="input_error", stage="read", path=_file_of(error), message=message
+                )
+                self._recorder.record(fault)
+                return
+            if size := size_of(data):
+                yield Batch(data, range(samples, samples + size))
+                samples += size
+
+
+def _first_batches(batches: Iterator[Batch]) -> list[Batch]:
+    """Reads two batches, as `Model.fit` does, and a third if they disagree in shape."""
+    first = list(itertools.islice(batches, 2))
+    if len({repr(with_open_batch(spec_of(batch.data))) for batch in first}) > 1:
+        first += itertools.islice(batches, 1)
+    return first
+
+
+def _spec_of_most(batches: list[Batch]) -> Any:
+    """Returns the spec that two of the first batches share, or else one that all fit."""
+    specs = [with_open_batch(spec_of(batch.data)) for batch in batches]
+    for one, other in itertools.combinations(specs, 2):
+        if one == other:
+            return one
+    spec = specs[0]
+    for other in specs[1:]:
+        spec = common_spec(spec, other) or spec
+    return spec
+
+
+def _file_of(error: Exception) -> str | None:
+    return (
+        error.filename if isinstance(error, OSError) and isinstance(error.filename, str) else None
+    )

@@ -1,0 +1,75 @@
+"""What the loops need from any kind of input."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from tfrobust.guards.rescue import Share
+from tfrobust.training.batches import Batch
+from tfrobust.training.recorder import Recorder
+
+
+class Source(abc.ABC):
+    """Batches from one of the inputs that `Model.fit` takes, without those that fail to load.
+
+    Attributes:
+        spec: The nested spec of a batch.
+        length: The number of batches in a pass, where it is known.
+        total: The number of distinct samples, where it is known.
+        batch_size: The size of a full batch, where it is known.
+        dropped: How many samples have been left out so far.
+        divided: Whether the batches hold only this worker's share.
+    """
+
+    spec: Any
+    length: int | None = None
+    total: int | None = None
+    batch_size: int | None = None
+    dropped = 0
+    divided = False
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    @abc.abstractmethod
+    def read(self, number: int) -> Iterator[Batch]:
+        """Yields the batches of the pass with this number."""
+
+    @abc.abstractmethod
+    def example(self) -> Batch | None:
+        """Returns any batch, without disturbing the passes."""
+
+    @abc.abstractmethod
+    def identity(self) -> str:
+        """Returns a text that is equal on workers that were given the same data."""
+
+    def fingerprint(self) -> str:
+        """Returns a text that changes when the data does, and survives a move of its folder."""
+        return str(self.length)
+
+    def opened(
+        self, *, seed: int | None, share: Share | None
+    ) -> contextlib.AbstractContextManager[object]:
+        """Returns the block in which the source may be read.
+
+        Args:
+            seed: If given, the order must be one that this seed gives again.
+            share: The part of each batch that this worker needs. See `divided`.
+        """
+        return contextlib.nullcontext()
+
+    def skip(self, number: int) -> bool:
+        """Leaves the source as a whole pass would, if that can be done without reading it."""
+        return False
+
+    def begin_epoch(self) -> None:  # noqa: B027
+        """Called before each epoch."""
+
+    def end_epoch(self) -> None:  # noqa: B027
+        """Called after each epoch."""
+
+    def abandon_pass(self, *, length_was_known: bool) -> None:  # noqa: B027
+        """Called where `Model.fit` starts a pass that it never reads, after a whole one."""

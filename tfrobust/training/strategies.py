@@ -1,0 +1,63 @@
+"""Chooses a distribution strategy."""
+
+from __future__ import annotations
+
+import json
+import os
+
+import tensorflow as tf
+
+from tfrobust.faults import UsageError
+
+STRATEGIES = ("auto", "one", "mirrored", "multi-worker", "tpu")
+
+
+def create_strategy(name: str = "auto") -> tf.distribute.Strategy:
+    """Returns the strategy called `name`. Call it before any other TensorFlow operation.
+
+    `auto` is `multi-worker` if `TF_CONFIG` lists several workers, `mirrored` if there are several
+    GPUs, and else `one`. It never looks for a TPU, since looking may contact a cloud service.
+    """
+    if name not in STRATEGIES:
+        raise UsageError(f"There is no strategy {name!r}. Choose from {', '.join(STRATEGIES)}.")
+    if name == "auto" and _workers_in_environment() > 1:
+        name = "multi-worker"
+    elif name == "auto":
+        name = "mirrored" if len(tf.config.list_physical_devices("GPU")) > 1 else "one"
+    if name == "multi-worker":
+        if not _workers_in_environment():
+            raise UsageError("multi-worker needs a cluster. Set TF_CONFIG, or pass --workers N.")
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    if name == "mirrored":
+        devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+        return tf.distribute.MirroredStrategy([device.name for device in devices])
+    return _tpu_strategy() if name == "tpu" else tf.distribute.get_strategy()
+
+
+def worker_index(strategy: tf.distribute.Strategy) -> int:
+    """Returns this process's place in the cluster. The chief's is 0."""
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return 0
+    resolver = strategy.cluster_resolver
+    has_chief = "chief" in resolver.cluster_spec().jobs
+    return int(resolver.task_id or 0) + (has_chief and resolver.task_type != "chief")
+
+
+def _workers_in_environment() -> int:
+    try:
+        cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+        return sum(len(cluster.get(job, ())) for job in ("chief", "worker"))
+    except (ValueError, AttributeError, TypeError) as error:
+        raise UsageError(f"TF_CONFIG cannot be read ({error}). Correct it, or unset it.") from error
+
+
+def _tpu_strategy() -> tf.distribute.Strategy:
+    try:
+        address = os.environ.get("TPU_NAME", "local")
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(address)
+        tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+    except (ValueError, RuntimeError, ImportError, tf.errors.OpError) as error:
+        cause = str(error).splitlines()[0]
+        raise UsageError(f"No TPU answered ({cause}). Set TPU_NAME, or drop --strategy.") from error
+    return tf.distribute.TPUStrategy(resolver)
