@@ -12,9 +12,8 @@ X = np.float32([[-1, 2, 3]])
 
 
 def model_of(body="y = Relu(x)", kind="float", opset=17):
-    return onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["": {opset}]> g ({kind}[n, 3] x) => ({kind}[n, 3] y) {{ {body} }}'
-    )
+    graph = f"g ({kind}[n, 3] x) => ({kind}[n, 3] y) {{ {body} }}"
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {graph}')
 
 
 def test_the_node_cases_of_onnx():

@@ -8,7 +8,8 @@ import tensorflow as tf
 import tf2onnx
 from keras import layers
 
-from tfrobust import UsageError, export_onnx, onnx_backend
+from tfrobust import UsageError, create_model, export_onnx, onnx_backend
+from tfrobust.models import with_input_scaling
 from tfrobust.serving.engines import dimensions
 
 
@@ -124,6 +125,22 @@ def test_common_layers(shape, build, tmp_path):
     inputs = np.random.default_rng(1).normal(size=[2, *(n or 9 for n in shape)]).astype("float32")
     got = onnx_backend.run_model(exported(model, tmp_path), inputs, runtime="onnxruntime")
     np.testing.assert_allclose(got[0], model(inputs), atol=1e-4)
+
+
+def test_nearest_resizing_by_any_factor_is_standard_onnx(tmp_path):
+    resizing = layers.Resizing(50, 24, interpolation="nearest")
+    proto = exported(keras.Sequential([keras.Input((None, None, 1)), resizing]), tmp_path)
+    assert b"tf_half_pixel_for_nn" not in proto.SerializeToString()
+
+
+def test_the_zoo_exports_to_the_fast_kernels(tmp_path):
+    network = create_model("light_unet", num_classes=2, filters=2, depth=2)
+    nodes = exported(
+        with_input_scaling(network, mean=[1, 2, 3], std=[4, 5, 6]), tmp_path
+    ).graph.node
+    kinds = [node.op_type for node in nodes]
+    assert kinds.count("Transpose") == 2 and kinds.index("Transpose") < kinds.index("Sub")
+    assert [len(node.input) for node in nodes if node.op_type == "Resize"] == [3, 3]
 
 
 def change_a_weight(graph):

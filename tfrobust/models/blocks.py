@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import TypeAlias
 
 import keras
 
@@ -11,7 +12,7 @@ from tfrobust.models.convolution import FastConv2D
 from tfrobust.models.normalization import FusedBatchNormalization
 from tfrobust.models.resampling import MaxPool
 
-Tensor = keras.KerasTensor
+Tensor: TypeAlias = keras.KerasTensor
 Block = Callable[[Tensor, int], Tensor]
 
 # Runs may last only a few hundred steps. Under Keras's default of 0.99 the moving statistics

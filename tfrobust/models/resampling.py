@@ -12,6 +12,9 @@ from tfrobust.models.convolution import on_cpu
 
 Shape = tuple[int | None, ...]
 
+# The name by which the ONNX export knows a resize to be an exact doubling.
+DOUBLED_SIZE = "tfrobust_doubled_size"
+
 
 @keras.saving.register_keras_serializable("tfrobust")
 class MaxPool(keras.layers.MaxPooling2D):
@@ -52,7 +55,10 @@ class Upsample(keras.layers.Layer):
 
 def _doubled(images: tf.Tensor, method: str) -> tf.Tensor:
     known = images.shape[1:3]
-    size = [2 * side for side in known] if known.is_fully_defined() else 2 * tf.shape(images)[1:3]
+    if known.is_fully_defined():
+        size = [2 * side for side in known]
+    else:
+        size = tf.multiply(tf.shape(images)[1:3], 2, name=DOUBLED_SIZE)
     return tf.cast(tf.image.resize(images, size, method), images.dtype)
 
 

@@ -115,7 +115,7 @@ class Backend(onnx.backend.base.Backend):
         return cls.prepare(model, device, runtime=runtime).run(inputs)
 
     @classmethod
-    def run_node(
+    def run_node(  # type: ignore[override]
         cls,
         node: onnx.NodeProto,
         inputs: Any,

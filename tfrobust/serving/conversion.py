@@ -13,6 +13,7 @@ import tensorflow as tf
 import tf2onnx
 
 from tfrobust.serving.errors import ExportError, first_line
+from tfrobust.serving.rewrites import rewrite
 
 Forward = Callable[..., dict[str, tf.Tensor]]
 
@@ -50,6 +51,7 @@ def convert(forward: Forward, specs: list[tf.TensorSpec], opset: int) -> onnx.Mo
         graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
         graph.input.remove(value)
     graph.output.sort(key=lambda output: order.index(output.name))
+    rewrite(graph)
     return converted
 
 

@@ -147,7 +147,7 @@ def _classes(
 ) -> np.ndarray:
     """Returns the class of each pixel, and streams the probabilities to `scores`."""
     classes = np.empty(image.shape[:2], labels.dtype)
-    shape = (*classes.shape, max(labels.num_classes, 2))
+    shape = (image.shape[0], image.shape[1], max(labels.num_classes, 2))
     with contextlib.ExitStack() as stack:
         scratch = None if scores is None else stack.enter_context(atomic_path(scores))
         if scratch is not None:

@@ -47,7 +47,7 @@ class Predictor:
         self._runtime = runtime
         self._resize = resize
         self._tile_size = tile_size
-        self._strides = _STRIDES
+        self._strides: tuple[int, ...] = _STRIDES
 
     @classmethod
     def from_keras(
@@ -172,7 +172,9 @@ def _resized(image: np.ndarray, size: Size) -> np.ndarray:
     if image.shape[:2] == tuple(size):
         return image
     bands = (Image.fromarray(band.astype(np.float32)) for band in np.moveaxis(image, -1, 0))
-    return np.dstack([band.resize((size[1], size[0]), Image.Resampling.BILINEAR) for band in bands])
+    return np.dstack(
+        [np.asarray(band.resize(size[::-1], Image.Resampling.BILINEAR)) for band in bands]
+    )
 
 
 def _require_finite(values: np.ndarray, message: str) -> None:

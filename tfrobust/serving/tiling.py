@@ -82,8 +82,9 @@ def blended_blocks(
             for part in _parts(row, len(column.positions) * classes):
                 block = interpolate(logits, row.positions[part], column.positions)
                 if column.fade_in:
-                    shared = block[:, : column.fade_in]
-                    shared[...] = _mix(left[part], shared, _ramp(column.fade_in)[:, None])
+                    shared, own = np.split(block, [column.fade_in], axis=1)
+                    shared = _mix(left[part], shared, _ramp(column.fade_in)[:, None])
+                    block = np.concatenate([shared, own], axis=1)
                 right[part], block = block[:, done:], block[:, :done]
                 if part.start < row.fade_in:
                     block = _mix(strips[number][part], block, _ramp(row.fade_in)[part, None, None])
@@ -100,15 +101,15 @@ def blended_blocks(
 
 
 def interpolate(values: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Returns a new array of `values` sampled bilinearly at fractional rows and columns."""
+    """Returns `values` sampled bilinearly at fractional rows and columns."""
     for axis, positions in enumerate((rows, columns)):
         before = positions.astype(np.intp)
         fractions = (positions - before).astype(np.float32)
-        sampled = values.take(before, axis)
-        if fractions.any():
-            after = values.take(before + 1, axis, mode="clip")
-            sampled = _mix(sampled, after, fractions.reshape(-1, *[1] * (2 - axis)))
-        values = sampled
+        if len(before) and not fractions.any() and (np.diff(before) == 1).all():
+            values = np.split(values, [before[0], before[-1] + 1], axis)[1]
+        else:
+            first, second = (values.take(i, axis, mode="clip") for i in (before, before + 1))
+            values = _mix(first, second, fractions.reshape(-1, *[1] * (2 - axis)))
     return values
 
 
