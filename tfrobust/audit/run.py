@@ -17,7 +17,7 @@ from tfrobust.corpus import (
     describe_splits,
     discover,
     hold_out,
-    scan,
+    scan_corpus,
 )
 from tfrobust.storage import local_copy
 
@@ -65,7 +65,7 @@ def audit_dataset(
     labels = LabelOptions(classes=classes, ignore_label=ignore_label, binary=binary)
     corpus = discover(root, images=images, masks=masks, mask_suffix=mask_suffix)
     with progress_bar("Decoding") as progress:
-        result = scan(corpus, labels=labels, limits=limits, jobs=jobs, progress=progress)
+        result = scan_corpus(corpus, labels=labels, limits=limits, jobs=jobs, progress=progress)
 
     scheme = result.scheme
     paired = [each for each in result.verdicts if each.pair.mask]

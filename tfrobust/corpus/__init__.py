@@ -21,7 +21,7 @@ from tfrobust.corpus.options import (
 )
 from tfrobust.corpus.preview import read_preview
 from tfrobust.corpus.reader import LoneImage, Sample, read_image, read_pair
-from tfrobust.corpus.scan import Progress, Verdict, scan
+from tfrobust.corpus.scan import Progress, Verdict, scan_corpus
 from tfrobust.corpus.scheme import LabelScheme
 from tfrobust.corpus.survey import Survey, SurveyedPair, describe_splits, survey_corpus
 from tfrobust.corpus.vocabulary import Split
@@ -56,7 +56,7 @@ __all__ = [
     "read_image",
     "read_pair",
     "read_preview",
-    "scan",
+    "scan_corpus",
     "survey_corpus",
     "write_mask",
 ]

@@ -66,17 +66,19 @@ def read_class_list(path: PathLike) -> ClassList:
     """Reads one name to a line, or a table of names with values, `r,g,b` or hex colours."""
     path = os.fspath(path)
     rows = _split(_read_text(path))
-    columns: dict[str, int] = {}
-    for position, (_, cells) in enumerate(rows):
-        if columns := _header(cells, is_first=position == 0):
-            rows = [row for row in rows[position + 1 :] if row[1] != cells]
-            break
+    headers = [_header(cells, is_first=i == 0) for i, (_, cells) in enumerate(rows)]
+    columns = max(headers, key=len, default={})
+    if columns:
+        position = headers.index(columns)
+        rows = [row for row in rows[position + 1 :] if row[1] != rows[position][1]]
     parsed = [(line, _entry(cells, columns)) for line, cells in rows]
-    if any(entry and _gives(entry) != (False, False) for _, entry in parsed):
-        # Lines of words alone above or below a table are titles and notes.
-        filled = [i for i, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1]
-        given = [i for i, (_, e) in enumerate(parsed) if e and any(_gives(e))]
-        parsed = parsed[0 if columns else given[0] : max(filled + given) + 1]
+    if given := [i for i, (_, entry) in enumerate(parsed) if entry and any(_gives(entry))]:
+        # Words alone above a table are its title; below it and apart from it, they are notes.
+        below = rows[given[-1] + 1 :]
+        are_notes = all(sum(map(bool, cells)) == 1 for _, cells in below)
+        if below and are_notes and below[0][0] > rows[given[-1]][0] + 1:
+            parsed = parsed[: given[-1] + 1]
+        parsed = parsed[0 if columns else given[0] :]
     entries = [entry for _, entry in parsed if entry]
     for line, entry in parsed:
         if entry is None or _gives(entry) != _gives(entries[0]):
@@ -137,8 +139,12 @@ def _split(text: str) -> list[_Row]:
             for _, cells in rows
         )
 
-    best = max((by(separator) for separator in "\t;,|:="), key=score)
-    if score(best) * 2 >= len(lines) or any(len(_header(c, is_first=False)) > 1 for _, c in best):
+    tables = [by(separator) for separator in "\t;,|:="]
+    for table in tables:
+        if any(len(_header(cells, is_first=False)) > 1 for _, cells in table):
+            return table
+    best = max(tables, key=score)
+    if score(best) * 2 >= len(lines):
         return best
     spaced = by(" ")
     # "class 1" and "class 2" are names: in a table the names differ.

@@ -7,7 +7,7 @@ import dataclasses
 import os
 
 from tfrobust.corpus.class_list import FILE_NAMES
-from tfrobust.corpus.layout import Group, find_groups, one_folder_group
+from tfrobust.corpus.layout import Group, find_groups, images_beside, one_folder_group
 from tfrobust.corpus.options import PathLike
 from tfrobust.corpus.pairing import pair_groups
 from tfrobust.corpus.tree import Folder, read_tree, stem_of
@@ -72,12 +72,12 @@ def discover(
     """
     if (val_images is None) != (val_masks is None):
         raise UsageError("Give --val-images and --val-masks together.")
+    if images is None and masks is not None:
+        images = images_beside(_folder(masks, root))
     if images is not None:
         trees, groups = _given_folders(images, masks, root, mask_suffix)
         top = os.path.commonpath([tree.path for tree in trees])
         top = top if root is None else _folder(root, None)
-    elif masks is not None:
-        raise UsageError("--masks needs --images. Give both.")
     elif root is not None:
         top = _folder(root, None)
         trees = [read_tree(top)]
@@ -92,8 +92,9 @@ def discover(
     if not any(group.masks for group in groups) or not any(group.images for group in groups):
         return _without_masks(top, trees, groups, faults, masks_given=masks is not None)
 
-    passed_over = [g for g in groups if images is None and not _lacks_partners(g, top)]
-    groups = [group for group in groups if not any(group is each for each in passed_over)]
+    groups = [part for group in groups for part in _apart_from_unlabelled_test(group)]
+    passed_over = [group for group in groups if not _is_labelled_data(group, top)]
+    groups = [group for group in groups if _is_labelled_data(group, top)]
     pairing = pair_groups([_as_masks(group, top) for group in groups], mask_suffix)
     pairs = []
     for group, image, mask in pairing.pairs:
@@ -186,7 +187,25 @@ def _without_masks(
     return Corpus(root=top, unlabelled=tuple(files), faults=tuple(faults), lines=(line,))
 
 
-def _lacks_partners(group: Group, top: str) -> bool:
+def _apart_from_unlabelled_test(group: Group) -> list[Group]:
+    """Makes `images/test` a group of its own where there is no `masks/test`."""
+
+    def in_test(paths: list[str], top: str) -> set[str]:
+        return {path for path in paths if _split_of(_relative(path, top)) == "test"}
+
+    test = in_test(group.images, group.image_folder)
+    if not test or not group.masks or in_test(group.masks, group.mask_folder):
+        return [group]
+    stems = {stem_of(os.path.basename(path)) for path in group.masks}
+    is_flat = not any(_split_of(_relative(path, group.mask_folder)) for path in group.masks)
+    if is_flat and any(stem_of(os.path.basename(path)) in stems for path in test):
+        return [group]
+    folder = os.path.commonpath([os.path.dirname(path) for path in test])
+    rest = [path for path in group.images if path not in test]
+    return [dataclasses.replace(group, images=rest), Group(folder, folder, sorted(test), [])]
+
+
+def _is_labelled_data(group: Group, top: str) -> bool:
     """Returns whether a group belongs to the labelled data, unlike a test set or a figure."""
     if group.masks or group.split:
         return True

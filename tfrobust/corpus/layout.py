@@ -12,7 +12,7 @@ from tfrobust.corpus.tree import Folder, stem_of
 from tfrobust.corpus.vocabulary import Split, meaning_of, names_a_mask, normal
 from tfrobust.faults import UsageError
 
-_FLAGS = "--images DIR --masks DIR"
+_VOC_EXTRAS = ("segmentationobject", "segmentationclassnpy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,8 @@ def find_groups(root: Folder, mask_suffix: str | None) -> list[Group]:
         for child in root.children
         if child.has_images and (meaning_of(child.name).role != "preview" or _is_whole_set(child))
     ]
+    if any(child.name.lower() == "segmentationclass" for child in children):
+        children = [each for each in children if not each.name.lower().startswith(_VOC_EXTRAS)]
     partners = _partners(root, children)
     groups = []
     for images, masks in partners.items():
@@ -44,6 +46,17 @@ def find_groups(root: Folder, mask_suffix: str | None) -> list[Group]:
         if child not in partners and child not in partners.values():
             groups += find_groups(child, mask_suffix)
     return groups
+
+
+def images_beside(masks: str) -> str:
+    """Returns the one folder of images that lies beside a folder of masks."""
+    parent, split = os.path.dirname(masks), meaning_of(os.path.basename(masks)).split
+    meanings = {os.path.join(parent, name): meaning_of(name) for name in os.listdir(parent)}
+    named = [path for path, each in meanings.items() if (each.role, each.split) == ("image", split)]
+    folders = [path for path in named if os.path.isdir(path)]
+    if len(folders) != 1:
+        raise UsageError(f"Cannot tell which images go with {masks}. Pass --images DIR too.")
+    return folders[0]
 
 
 def one_folder_group(folder: Folder, mask_suffix: str | None) -> Group:
@@ -117,10 +130,6 @@ def _image_candidates(masks: Folder, others: list[Folder]) -> list[Folder]:
 
 
 def _choose_masks(candidates: list[Folder]) -> Folder:
-    for folder in candidates:
-        if folder.name.lower() == "segmentationclass":  # VOC keeps objects and copies beside it.
-            extras = ("segmentationobject", "segmentationclassnpy")
-            candidates = [c for c in candidates if not c.name.lower().startswith(extras)]
     if len(candidates) > 1:
         raise _undecided(candidates, "masks")
     return candidates[0]
@@ -128,7 +137,7 @@ def _choose_masks(candidates: list[Folder]) -> Folder:
 
 def _undecided(folders: list[Folder], what: str) -> UsageError:
     names = " and ".join(folder.path for folder in folders[:4])
-    return UsageError(f"{names} could each be the {what}. Choose with {_FLAGS}.")
+    return UsageError(f"{names} could each be the {what}. Choose with --images DIR --masks DIR.")
 
 
 def _is_whole_set(folder: Folder) -> bool:

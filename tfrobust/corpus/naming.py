@@ -71,7 +71,7 @@ def infer_rule(images: Collection[Key], masks: Collection[Key], mask_suffix: str
     ]
     mask_cores = {each: _cores(masks, each) for each in mask_affixes}
     rules = itertools.product(image_cores, mask_cores)
-    for image, mask in sorted(rules, key=lambda rule: len(rule[0]) + len(rule[1])):
+    for image, mask in sorted(rules, key=_plainness):
         shared = image_cores[image] & mask_cores[mask]
         if not names_a_mask(f"{mask.prefix} {mask.suffix}"):
             shared = {key for key in shared if key[1].strip("_-. ")}
@@ -82,6 +82,13 @@ def infer_rule(images: Collection[Key], masks: Collection[Key], mask_suffix: str
         if len(shared) > most:
             best, most = Rule(image, mask), len(shared)
     return best
+
+
+def _plainness(rule: tuple[Affixes, Affixes]) -> tuple[int, int]:
+    """Orders rules by the letters and digits that they take off. Separators go with those."""
+    text = "".join(each.prefix + each.suffix for each in rule)
+    letters = sum(map(str.isalnum, text))
+    return letters, -len(text) if letters else len(text)
 
 
 def _cores(keys: Collection[Key], affixes: Affixes) -> set[Key]:

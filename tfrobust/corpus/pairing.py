@@ -142,8 +142,7 @@ def _masks_of_each_image(group: Group, images: _Files, masks: _Files) -> Iterato
         return
     strays = [key for key in masks if key not in images]
     # Names such as a_leftImg8bit and a_gtFine_color share only their beginning.
-    ending = os.path.commonprefix([stem[::-1] for _, stem in images])[::-1] if strays else ""
-    ending = ending if len(images) > 1 and any(map(str.isalpha, ending)) else ""
+    ending = _common_ending([stem for _, stem in images]) if strays else ""
     owners = {(place, stem.removesuffix(ending)): (place, stem) for place, stem in images}
     owners |= {key: key for key in images}
     by_stem = {stem: (place, stem) for place, stem in images}
@@ -158,3 +157,9 @@ def _masks_of_each_image(group: Group, images: _Files, masks: _Files) -> Iterato
             if found := by_stem.get(folder) or owner:
                 owned.setdefault(found, []).append(path)
     yield from owned.values()
+
+
+def _common_ending(stems: list[str]) -> str:
+    endings = suffixes_of(stems[0]) if len(stems) > 1 else []
+    shared = [end for end in endings if all(stem.endswith(end) for stem in stems)]
+    return max((end for end in shared if any(map(str.isalpha, end))), key=len, default="")

@@ -47,7 +47,7 @@ class Scan:
     faults: list[Fault]
 
 
-def scan(
+def scan_corpus(
     corpus: Corpus,
     *,
     labels: LabelOptions,

@@ -17,7 +17,7 @@ from tfrobust.corpus.holdout import hold_out, lot
 from tfrobust.corpus.images import ImageFormat, as_picture, check_format, convert
 from tfrobust.corpus.options import DEFAULT_LABELS, DEFAULT_LIMITS, LabelOptions, ReadLimits
 from tfrobust.corpus.raster import Refusal
-from tfrobust.corpus.scan import Progress, scan
+from tfrobust.corpus.scan import Progress, scan_corpus
 from tfrobust.corpus.scheme import LabelScheme
 from tfrobust.corpus.stored import VERSION, check_version
 from tfrobust.corpus.vocabulary import Split
@@ -159,7 +159,7 @@ def survey_corpus(
     # The lowest lots are held out first, and the highest stay in training.
     sampled = {*training[-_SAMPLED_IMAGES:], *training[:_CHECKED_FOR_VALIDATION]}
     sampled.update([pair for pair in by_lot if pair.split == "val"][:_CHECKED_FOR_VALIDATION])
-    result = scan(
+    result = scan_corpus(
         dataclasses.replace(corpus, pairs=kept),
         labels=labels,
         limits=limits,
@@ -170,6 +170,8 @@ def survey_corpus(
         image_format=image_format,
     )
     verdicts = [v for v in result.verdicts if v.pair.slice is None or not is_excluded(v.pair)]
+    left_out = [v for v in result.verdicts if v.pair.slice is not None and is_excluded(v.pair)]
+    silenced = {fault for each in left_out for fault in each.found.faults}
     usable = [each for each in verdicts if each.usable]
     if not any(each.found.image for each in usable):
         cause = commonest_cause([fault for fault in result.faults if fault.severity == "error"])
@@ -188,13 +190,13 @@ def survey_corpus(
             for pair, each in zip(pairs, usable, strict=True)
         ),
         rejected=tuple(each.pair for each in verdicts if not each.usable),
-        excluded=len(corpus.pairs) - len(kept) + len(result.verdicts) - len(verdicts),
+        excluded=len(corpus.pairs) - len(kept) + len(left_out),
         scheme=result.scheme,
         image_format=result.image_format,
         mean=mean,
         std=std,
         held_out=pairs != found,
-        faults=tuple(result.faults),
+        faults=tuple(fault for fault in result.faults if fault not in silenced),
         lines=(
             *corpus.lines,
             f"Images: {result.image_format}",

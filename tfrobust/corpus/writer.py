@@ -86,4 +86,4 @@ def _georeferencing(path: PathLike) -> list[tuple[Any, ...]]:
 
     with tifffile.TiffFile(path) as tiff:
         tags = tiff.pages.first.tags.values()
-        return [tag.astuple() for tag in tags if tag.code in _GEO_TAGS]
+        return [(t.code, t.dtype, t.count, t.value, True) for t in tags if t.code in _GEO_TAGS]

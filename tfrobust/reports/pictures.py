@@ -13,7 +13,7 @@ IGNORED_COLOUR = (255, 255, 255)
 
 
 def displayable(image: np.ndarray) -> np.ndarray:
-    """Returns the first three bands, or the first as grey. Depths other than 8 bits are stretched."""
+    """Returns the first three bands, or the first as grey. Other depths are stretched to 8 bits."""
     bands = image[..., :3] if image.shape[-1] >= 3 else image[..., :1].repeat(3, axis=-1)
     if bands.dtype == np.uint8:
         return bands

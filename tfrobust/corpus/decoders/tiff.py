@@ -9,14 +9,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import tifffile
-from tifffile import PHOTOMETRIC
+from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from tfrobust.corpus.decoders.exif import ORIENTATION_TAG
 from tfrobust.corpus.raster import Raster, Refusal, check_size
 
 _NODATA_TAG = 42113
 _JPEG_COMPRESSIONS = (6, 7, 34892)
-_ALPHA_SAMPLES = (1, 2)
 _BROKEN_CHAIN = ("invalid page offset", "invalid offset to", "corrupted tag list")
 
 
@@ -105,7 +104,7 @@ def _read(tiff: tifffile.TiffFile, pages: list[Any], count: int, max_pixels: int
             pixels.dtype
         )
     extra = key.extrasamples
-    alpha = pixels.shape[-1] in (2, 4) and len(extra) == 1 and extra[0] in _ALPHA_SAMPLES
+    alpha = pixels.shape[-1] in (2, 4) and len(extra) == 1 and extra[0] != EXTRASAMPLE.UNSPECIFIED
     orientation = key.tags.valueof(ORIENTATION_TAG, 1)
     return Raster(
         pixels=pixels,

@@ -1,0 +1,112 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from tests.corpus.builders import disc, make_set, paletted, photo, save, stripes
+from tfrobust.audit import audit_dataset
+from tfrobust.corpus import (
+    LabelScheme,
+    Survey,
+    discover,
+    read_exclusions,
+    read_pair,
+    survey_corpus,
+    write_mask,
+)
+from tfrobust.faults import UsageError
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+def test_the_survey_outlives_json(tmp_path):
+    survey = survey_corpus(discover(make_set(tmp_path, [stripes(0, 1, 2)] * 5 + [b""])))
+    assert [each.class_pixels for each in survey.pairs] == [{0: 512, 1: 512, 2: 512}] * 5
+    assert len(survey.rejected) == 1
+    stored = json.loads(json.dumps(survey.to_dict()))
+    assert Survey.from_dict(stored) == survey
+    with pytest.raises(UsageError, match="newer"):
+        LabelScheme.from_dict(stored["scheme"] | {"version": 2})
+
+
+def test_statistics_come_from_the_training_images(tmp_path):
+    for split, level in (("train", 10), ("val", 200)):
+        save(tmp_path / split / "images/a.png", stripes(level, level + 4))
+        save(tmp_path / split / "masks/a.png", disc())
+    survey = survey_corpus(discover(tmp_path))
+    assert (survey.mean, survey.std, survey.held_out) == ((12,), (2,), False)
+
+
+def test_a_stored_scheme_is_not_inferred_again(tmp_path):
+    trained = survey_corpus(discover(make_set(tmp_path / "a", [stripes(0, 5, 9)] * 3)))
+    corpus = discover(make_set(tmp_path / "b", [stripes(0, 9), stripes(0, 9), stripes(0, 7)]))
+    survey = survey_corpus(corpus, scheme=trained.scheme, image_format=trained.image_format)
+    assert [set(each.class_pixels) for each in survey.pairs] == [{0, 2}] * 2
+    assert [fault.code for fault in survey.faults] == ["label_out_of_range"]
+
+
+def test_no_usable_pair_names_the_commonest_cause(tmp_path):
+    with pytest.raises(UsageError, match=r"no usable pair.*\n2 are size_mismatch"):
+        survey_corpus(discover(make_set(tmp_path, [disc(size=(9, 9))] * 2 + [b""])))
+
+
+def test_an_audit_excludes_its_errors_from_anywhere(tmp_path, monkeypatch):
+    make_set(tmp_path / "data", [b"", stripes(0), disc(), disc()])
+    save(tmp_path / "data/images/stack.tif", np.stack([photo(), photo()]))
+    save(tmp_path / "data/masks/stack.tif", np.stack([disc(), disc(99)]))
+    monkeypatch.chdir(tmp_path)
+    save("audit.json", json.dumps(audit_dataset("data").to_dict()).encode())
+    shutil.copytree("data", "moved")
+    monkeypatch.chdir(tmp_path / "data")
+    for root in (".", "../moved"):
+        survey = survey_corpus(discover(root), exclude=read_exclusions("../audit.json"))
+        assert (len(survey.pairs), survey.excluded, survey.rejected) == (4, 2, ())
+        assert all(fault.severity == "warning" for fault in survey.faults)
+
+
+@pytest.mark.parametrize("content", [b"", b"[]", b'{"version": 1}', b'{"version": 2}'])
+def test_exclusions_need_an_audit(tmp_path, content):
+    with pytest.raises(UsageError, match=r"not an audit|newer"):
+        read_exclusions(save(tmp_path / "a.json", content))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        disc(),
+        stripes(0, 1, 2, 255),
+        stripes(0, 300, dtype=np.uint16),
+        stripes((0, 0, 0), (0, 1, 0), (0, 2, 0)),
+        stripes((9, 80, 7), (200, 1, 100)),
+        paletted(stripes(0, 2), [[0, 0, 0], [1, 2, 3], [200, 9, 9]]),
+    ],
+)
+def test_masks_are_written_as_they_were_read(tmp_path, mask):
+    survey = survey_corpus(discover(make_set(tmp_path, [mask] * 2)))
+    pair = survey.pairs[0].pair
+    indices = read_pair(pair, survey.scheme, survey.image_format).mask
+    path = write_mask(tmp_path / "out/a.1", indices, survey.scheme, like=pair.image)
+    assert path.name == "a.1.png"
+    with Image.open(path) as written, Image.open(pair.mask) as original:
+        np.testing.assert_array_equal(written, original)
+        np.testing.assert_array_equal(written.convert("RGB"), original.convert("RGB"))
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_geotiff_gets_a_tiff_with_its_georeferencing(tmp_path, order):
+    tags = {
+        33550: ("d", (10.0, 10.0, 0.0)),
+        33922: ("d", (0, 0, 0, 5e5, 4e6, 0)),
+        34735: ("H", (1, 1, 0, 1, 3072, 0, 1, 32633)),
+        34737: ("s", "WGS 84|"),
+    }
+    extra = [(code, kind, len(value), value, True) for code, (kind, value) in tags.items()]
+    scene = save(tmp_path / "scene.tif", photo(), extratags=extra, byteorder=order)
+    scheme = LabelScheme(names=("a", "b"), labels=(0, 255))
+    with tifffile.TiffFile(write_mask(tmp_path / "out", disc(1), scheme, like=scene)) as tiff:
+        np.testing.assert_array_equal(tiff.asarray(), disc())
+        for code, (_, value) in tags.items():
+            assert tiff.pages.first.tags[code].value == value

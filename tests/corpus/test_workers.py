@@ -1,0 +1,46 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.corpus.builders import make_set, save
+from tests.corpus.hazards import inspect_or_crash, obey
+from tfrobust.audit import audit_dataset
+from tfrobust.corpus import Crash, map_isolated
+from tfrobust.reports import audit_page
+
+
+def test_a_crash_or_a_hang_costs_only_its_item(tmp_path):
+    crashes_once = tmp_path / "marker"
+    items = [*range(10), "crash", crashes_once, *range(10), "hang", *range(10)]
+    results = dict(map_isolated(obey, items, timeout=1, jobs=2))
+    assert "crashes" in results.pop(10).reason
+    assert results.pop(22) == Crash("decoding takes longer than 1 s (--decode-timeout)")
+    assert crashes_once.exists()
+    assert results == {i: item for i, item in enumerate(items) if i not in (10, 22)}
+
+
+def test_a_bug_is_not_a_fault():
+    with pytest.raises(RuntimeError, match="KeyError: 'bug'"):
+        list(map_isolated(obey, [1, "bug"], timeout=60))
+
+
+def test_the_audit_names_the_file_that_crashes_and_goes_on(tmp_path, monkeypatch):
+    make_set(tmp_path)
+    bad = [save(tmp_path / name, b"crash") for name in ("images/01.png", "masks/02.png")]
+    monkeypatch.setattr("tfrobust.corpus.scan.inspect", inspect_or_crash)
+    report = audit_dataset(tmp_path)
+    assert [(f.code, f.path) for f in report.findings] == [("decoder_crash", str(p)) for p in bad]
+    assert report.usable == 2
+    assert "images/01.png" in audit_page(report)
+
+
+def test_a_script_needs_no_main_guard_and_loads_no_tensorflow(tmp_path):
+    make_set(tmp_path / "data")
+    (tmp_path / "script.py").write_text(
+        "import sys, tfrobust\n"
+        "print(tfrobust.audit_dataset('data').usable, 'tensorflow' in sys.modules)\n"
+    )
+    command = [sys.executable, "script.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert (result.stdout, result.stderr) == ("4 False\n", "")
