@@ -5,13 +5,16 @@ import re
 import shutil
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from tests.corpus.builders import disc, make_set, save, stripes
 from tfrobust.audit import audit_dataset
 from tfrobust.cli.main import main
+from tfrobust.corpus import discover, read_exclusions
 from tfrobust.faults import Fault
 from tfrobust.faults.remedies import REMEDIES
+from tfrobust.storage import local_copy
 
 REPOSITORY = Path(__file__).parents[2]
 SAMPLE = REPOSITORY / "samples/nuclei"
@@ -97,6 +100,17 @@ def test_ten_thousand_findings_fit_on_one_screen(tmp_path):
     text = str(dataclasses.replace(report, findings=findings))
     assert len(text.splitlines()) <= 50
     assert all(f"{name} (1,250): {REMEDIES[name]}" in text for name in names)
+
+
+def test_a_remote_folder_is_named_by_url_and_can_be_excluded(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    local, url = make_set(tmp_path / "data", [b"", disc(), disc()]), f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").put(str(local), url, recursive=True)
+    stored = audit_dataset(url).to_dict()
+    assert [each["path"] for each in stored["findings"]] == [f"{url}/masks/00.png"]
+    exclusions = read_exclusions(save(tmp_path / "a.json", json.dumps(stored).encode()))
+    corpus = discover(local_copy(url))
+    assert [exclusions.covers(pair, corpus.root) for pair in corpus.pairs] == [True, False, False]
 
 
 def test_the_manual_lists_every_fault_code():

@@ -47,6 +47,8 @@ def found(root, corpus=None):
         ("segmentation/images", "segmentation/masks"),
         ("Crack Segmentation Dataset/data/images", "Crack Segmentation Dataset/data/masks"),
         ("data", "data/masks"),
+        ("segmentation_images", "segmentation_masks"),
+        ("original_images", "label_images_semantic"),
     ],
 )
 def test_folder_names(tmp_path, images, masks):
@@ -271,6 +273,24 @@ def test_a_fifth_is_held_out_and_stays_as_files_come_and_go():
     assert 160 < len(everything) < 240
     assert held_out(pairs[::2]) == {key for key in everything if int(key[0][7:]) % 2 == 0}
     assert all(len(held_out(pairs[start : start + 2])) == 1 for start in range(50))
+
+
+def test_the_split_is_the_same_however_the_folders_are_named(tmp_path):
+    lay_out(tmp_path, "train/images/{}.png", "train/masks/{}.png", range(50))
+    named = discover(images=tmp_path / "train/images", masks=tmp_path / "train/masks")
+    first, second = (hold_out(corpus.pairs) for corpus in (discover(tmp_path), named))
+    assert [pair.split for pair in first] == [pair.split for pair in second]
+
+
+def test_a_wrapping_folder_is_not_a_split(tmp_path):
+    lay_out(tmp_path, "my_test/images/{}.png", "my_test/masks/{}.png")
+    assert {pair.split for pair in discover(tmp_path).pairs} == {"train"}
+
+
+def test_masks_that_fit_no_image_folder_are_named(tmp_path):
+    touch(tmp_path, "train/a.png", "val/b.png", "masks/a.png", "masks/b.png")
+    with pytest.raises(UsageError, match=r"which images go with .*masks"):
+        discover(tmp_path)
 
 
 def test_slices_stay_together_unless_there_is_one_stack():

@@ -185,6 +185,17 @@ def test_blended_masks_of_many_classes_are_errors(tmp_path, mask, extension, cle
     assert len(report.classes) <= 4
 
 
+def test_a_picture_is_never_hundreds_of_classes(tmp_path):
+    waves = np.sin(np.indices((HEIGHT, WIDTH)).sum(axis=0) / 9) * 50 + 50
+    report = audit(make_set(tmp_path, [waves.astype(np.uint8) + photo(1, top=9) for _ in range(3)]))
+    assert (codes(report), report.classes) == ({"blended_mask": 3}, [])
+
+
+def test_a_grey_file_among_black_and_white_palette_files(tmp_path):
+    report = audit(make_set(tmp_path, [disc()] + [paletted(disc(1), [BLACK, WHITE])] * 3))
+    np.testing.assert_array_equal(read(report).mask, disc(1))
+
+
 def test_small_values_saved_as_jpeg_are_errors(tmp_path):
     report = audit(make_set(tmp_path, [disc(1) + stripes(0, 2)] * 3, mask_extension=".jpg"))
     assert codes(report) == {"blended_mask": 3}

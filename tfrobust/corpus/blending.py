@@ -12,6 +12,7 @@ _LEAST_CONTRAST = 32
 _EDGE_REACH = 8
 _ON_EDGE_SHARE = 0.9
 _MOST_SOLID_LISTED = 1024
+_FEWEST_TONES = 24
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -21,12 +22,14 @@ class Blend:
     Attributes:
         distinct: How many labels it has.
         solid: The labels that fill areas, where the others form only lines and specks.
+        photographic: Whether its values drift from pixel to pixel, as those of a picture do.
         poles: The two labels between which all others lie along edges, if that is so.
         pole_pixels: The number of pixels that thresholding gives to each of the two.
     """
 
     distinct: int
     solid: tuple[int, ...]
+    photographic: bool = False
     poles: tuple[int, ...] = ()
     pole_pixels: tuple[int, ...] = ()
 
@@ -38,7 +41,9 @@ def measure_blend(
     corner = ranks[:-1, :-1]
     flat = (corner == ranks[1:, :-1]) & (corner == ranks[:-1, 1:]) & (corner == ranks[1:, 1:])
     solid = np.bincount(corner[flat], minlength=len(labels)) >= _SOLID_SHARE * pixels
-    blend = Blend(len(labels), () if lossy else tuple(labels[solid][:_MOST_SOLID_LISTED].tolist()))
+    listed = () if lossy else tuple(labels[solid][:_MOST_SOLID_LISTED].tolist())
+    is_patchy = len(labels) >= _FEWEST_TONES and pixels[solid].sum() * 2 < ranks.size
+    blend = Blend(len(labels), listed, bool(is_patchy and _drifts(ranks, len(labels))))
 
     first = int(pixels.argmax())
     gaps = np.abs(colours - colours[first]).max(axis=1)
@@ -66,6 +71,14 @@ def nearer_second_pole(labels: np.ndarray, colours: np.ndarray, blend: Blend) ->
     """Returns, for each label, whether thresholding gives it to the second pole."""
     low, high = np.searchsorted(labels, blend.poles)
     return _project(colours, int(low), int(high))[0] >= 0.5
+
+
+def _drifts(ranks: np.ndarray, distinct: int) -> bool:
+    """Returns whether neighbours mostly differ by small steps, both up and down."""
+    steps = np.diff(ranks, axis=1)
+    small = np.abs(steps) <= distinct // 12
+    rising, falling = (np.count_nonzero(small & side) for side in (steps > 0, steps < 0))
+    return bool(min(rising, falling) * 4 > np.count_nonzero(steps))
 
 
 def _project(colours: np.ndarray, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:

@@ -48,7 +48,8 @@ def take_census(summaries: list[MaskSummary], encoding: LabelScheme) -> Census:
             shown = tuple(_settled(colour, tones) for colour in shown_colours(summary))
             labels = translate(MaskSummary("colour", (), ()), shown, encoding)
         elif blend is not None and not blend.poles and is_blended(summary):
-            labels = translate(summary, blend.solid if len(blend.solid) <= 32 else (), encoding)
+            is_drawn = len(blend.solid) <= 32 and not blend.photographic
+            labels = translate(summary, blend.solid if is_drawn else (), encoding)
         else:
             labels = translate(summary, main_labels(summary), encoding)
         if not labels or None in labels:

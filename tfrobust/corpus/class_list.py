@@ -23,7 +23,7 @@ _HEADINGS = {
     "g": r"g|green",
     "b": r"b|blue",
 }
-_NUMBER = re.compile(r"'?([-+]?\d+)([.,]0*)?")
+_NUMBER = re.compile(r"'?([-+]?\d+([.,]\d*)?(e\+?\d\d?)?)", re.IGNORECASE)
 _HEX = re.compile(r"(?:#|0x)([0-9a-f]{6})(?:ff)?", re.IGNORECASE)
 _TRIPLE = re.compile(r"(?:rgb)?[(\[]?\s*(\d+)[,;\s]+(\d+)[,;\s]+(\d+)\s*[)\]]?", re.IGNORECASE)
 
@@ -71,6 +71,8 @@ def read_class_list(path: PathLike) -> ClassList:
     if columns:
         position = headers.index(columns)
         rows = [row for row in rows[position + 1 :] if row[1] != rows[position][1]]
+    if len(columns) > 1 and rows and rows[-1][1][0].lower() == "total":
+        rows.pop()
     parsed = [(line, _entry(cells, columns)) for line, cells in rows]
     if given := [i for i, (_, entry) in enumerate(parsed) if entry and any(_gives(entry))]:
         # Words alone above a table are its title; below it and apart from it, they are notes.
@@ -123,7 +125,8 @@ def _split(text: str) -> list[_Row]:
     lines = [
         (number, line)
         for number, line in enumerate(text.splitlines(), 1)
-        if line.strip(' \t,;|"') and not re.match(r"\s*(sep=.\s*$|# |#(?![0-9a-fA-F]{6}))", line)
+        if line.strip(' \t,;|"')
+        and not re.match(r"\s*(```|sep=.\s*$|# |#(?![0-9a-fA-F]{6}))", line)
     ]
 
     def by(separator: str) -> list[_Row]:
@@ -207,7 +210,8 @@ def _gives(entry: Entry) -> tuple[bool, bool]:
 
 def _number(text: str) -> int | None:
     found = _NUMBER.fullmatch(text.replace("\u2212", "-"))
-    return int(found[1]) if found and len(text) < 20 else None
+    value = float(found[1].replace(",", ".")) if found else None
+    return int(value) if value is not None and value.is_integer() else None
 
 
 def _colour(text: str) -> int | None:

@@ -106,6 +106,8 @@ def discover(
             relative = os.path.join("val", _relative(image, group.image_folder))
         name = normal(stem_of(relative)).replace(os.sep, "/")
         pairs.append(Pair(name, image, mask, split or "train"))
+    if _is_named_by_chance(pairs):
+        pairs = [dataclasses.replace(pair, split="train") for pair in pairs]
     rules = "; ".join(map(str, pairing.rules)) or "no rule pairs these names"
     lines = [f"Layout: {_describe([g for g in groups if g.masks], top)}", f"Pairing: {rules}"]
     if passed_over:
@@ -175,6 +177,12 @@ def _without_masks(
         raise UsageError(f"There are no images in {trees[0].path}{reason}. Check the path.")
     if masks_given:
         raise UsageError("There are no masks in the --masks folder. Check it, or --mask-suffix.")
+    alone = [group for group in groups if _as_masks(group, top).masks]
+    if 0 < len(alone) < len(groups):
+        raise UsageError(
+            f"Cannot tell which images go with {alone[0].image_folder}. "
+            "Say so with --images DIR --masks DIR."
+        )
     if len(groups) == 2 and not any(_split_of(_relative(g.images[0], top)) for g in groups):
         first, second = ({stem_of(os.path.basename(p)) for p in g.images} for g in groups)
         is_named = any(meaning_of(os.path.basename(g.image_folder)).role for g in groups)
@@ -233,6 +241,13 @@ def _split_of(relative: str) -> Split | None:
     meanings = [meaning_of(part) for part in reversed(relative.split(os.sep)[:-1])]
     named = sorted((each for each in meanings if each.split), key=lambda each: bool(each.rest))
     return named[0].split if named else None
+
+
+def _is_named_by_chance(pairs: list[Pair]) -> bool:
+    """Returns whether all pairs lie in a folder such as `my_test`, which is then not a split."""
+    if {pair.split for pair in pairs} not in ({"val"}, {"test"}):
+        return False
+    return all(each.rest for each in map(meaning_of, pairs[0].name.split("/")[:-1]) if each.split)
 
 
 def _describe(groups: list[Group], top: str) -> str:

@@ -7,12 +7,19 @@ import hashlib
 from collections.abc import Sequence
 
 from tfrobust.corpus.discovery import Pair
+from tfrobust.corpus.vocabulary import meaning_of
 
 HELD_OUT = 0.2
 
 
 def lot(name: str) -> float:
-    """Returns a number from 0 to 1 that depends on the name alone."""
+    """Returns a number from 0 to 1 that depends on the name alone.
+
+    Folders such as `train` and `images` do not count, so that naming the root and naming the
+    image folder give one split.
+    """
+    *folders, stem = name.split("/")
+    name = "/".join([*(folder for folder in folders if meaning_of(folder).rest), stem])
     digest = hashlib.sha256(name.encode("utf-8", "surrogatepass")).digest()
     return int.from_bytes(digest[:8], "big") / 2**64
 

@@ -38,9 +38,12 @@ def translate(
     summary: MaskSummary, labels: tuple[int, ...], scheme: LabelScheme
 ) -> list[int | None]:
     """Returns a file's labels in the scheme's terms, or `None` for one that has no such form."""
-    if summary.kind == "grey" and not scheme.by_colour:
+    if summary.kind == "grey" and not scheme.by_colour and not scheme.has_grey_palette:
         return list(labels)
     colours = [summary.colour_of(label) for label in labels]
+    if summary.kind == "grey" and not scheme.by_colour:
+        as_shown = [scheme.value_of_colour.get(colour) for colour in colours]
+        return list(labels) if None in as_shown else as_shown
     if scheme.by_colour:
         pairs = zip(labels, colours, strict=True)
         return [NODATA if label == NODATA else None if c < 0 else c for label, c in pairs]
@@ -96,6 +99,8 @@ def is_blended(summary: MaskSummary) -> bool:
     blend = summary.blend
     if blend is None:
         return False
+    if blend.photographic:
+        return True
     thin = blend.distinct - len(blend.solid)
     if not summary.labels or (thin > 160 and (summary.kind != "grey" or summary.labels[-1] < 256)):
         return True
@@ -185,7 +190,8 @@ def _refusal(summary: MaskSummary, indices: list[int | None], scheme: LabelSchem
 
     found = [f"{name(label)} ({counted(count, 'pixel')})" for count, label in unknown[:3]]
     more = f" and {len(unknown) - 3:,} more" if len(unknown) > 3 else ""
-    message = f"the mask holds {', '.join(found)}{more}, outside the {scheme}"
+    classes = scheme if scheme.labels else "classes"
+    message = f"the mask holds {', '.join(found)}{more}, outside the {classes}"
     return Refusal("label_out_of_range", message, "check")
 
 

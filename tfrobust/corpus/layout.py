@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import os
+import re
 
 from tfrobust.corpus.formats import FORMAT_OF_EXTENSION
 from tfrobust.corpus.naming import suffixes_of
@@ -40,8 +41,10 @@ def find_groups(root: Folder, mask_suffix: str | None) -> list[Group]:
     for images, masks in partners.items():
         files = _loose_files(root) if images is root else images.files()
         groups.append(Group(images.path, masks.path, files, masks.files()))
-    if root.images and root not in partners:
+    if root.images and not partners:
         groups.append(one_folder_group(root, mask_suffix))
+    elif root.images and root not in partners:  # Figures and legends.
+        groups.append(Group(root.path, root.path, _loose_files(root), []))
     for child in children:
         if child not in partners and child not in partners.values():
             groups += find_groups(child, mask_suffix)
@@ -99,7 +102,9 @@ def _partners(parent: Folder, children: list[Folder]) -> dict[Folder, Folder]:
     """Returns the mask folder of each image folder among `children`, or of `parent` itself."""
     siblings = [child for child in children if not _is_whole_set(child)]
     masks = [child for child in siblings if meaning_of(child.name).role == "mask"]
-    others = [child for child in siblings if child not in masks] if masks else siblings
+    if len(masks) == len(siblings):  # As in "segmentation_images" beside "segmentation_masks".
+        masks = [each for each in masks if not re.search("(?i)image|img", each.name)] or masks
+    others = [child for child in siblings if child not in masks]
     claims: dict[Folder, list[Folder]] = collections.defaultdict(list)
     for folder in masks:
         candidates = _image_candidates(folder, others) or ([parent] if parent.images else [])

@@ -142,8 +142,8 @@ def blame(pair: Pair, path: str) -> Iterator[None]:
     except Refusal as refusal:
         raise FaultError(fault_of(pair, path, refusal)) from None
     except FaultError as error:
-        refusal = Refusal(error.fault.code, error.fault.message, error.fault.stage)
-        raise FaultError(fault_of(pair, path, refusal)) from None
+        cause = Refusal(error.fault.code, error.fault.message, error.fault.stage)
+        raise FaultError(fault_of(pair, path, cause)) from None
 
 
 def fault_of(pair: Pair, path: str, refusal: Refusal) -> Fault:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrobust.corpus.colours import Colour, unpack
+from tfrobust.corpus.colours import Colour, is_grey, unpack
 from tfrobust.corpus.stored import VERSION, check_version
 
 Source = int | list[int]
@@ -84,11 +84,18 @@ class LabelScheme:
         order = sorted(range(len(self.palette)), key=lambda v: (v in self.index_of, -v))
         return {self.palette[value]: value for value in order}
 
+    @functools.cached_property
+    def has_grey_palette(self) -> bool:
+        """Whether the masks share a palette of greys, in which a grey file may show the same."""
+        return bool(self.palette) and all(map(is_grey, self.palette))
+
     def source_of(self, label: int) -> Source:
         """Returns a label as users know it."""
         return list(unpack(label)) if self.by_colour else label
 
     def __str__(self) -> str:
+        if not self.labels:
+            return "no mask could be read as classes"
         if self.binary:
             reading = "0 is background, and every other value is foreground"
         elif self.by_colour:

@@ -21,7 +21,7 @@ REMEDIES = {
     "no_valid_pixels": "Label the pair, or remove it.",
     "size_mismatch": "Save each mask at the size of its image.",
     "blended_mask": "Export the masks again as PNG, resized by nearest neighbour only.",
-    "label_out_of_range": "Pass the value as --ignore-label, or list it in --classes if it is a class.",
+    "label_out_of_range": "Pass the value as --ignore-label, or list it as a class in --classes.",
     "wrong_extension": "Rename the file if other programs must read it.",
     "jpeg_padding": "Nothing to do: the pixels are whole.",
     "exif_orientation": "Check that the mask lines up with the image.",

@@ -171,5 +171,5 @@ def _views(data: bytes) -> int:
     from PIL import JpegImagePlugin
 
     picture = JpegImagePlugin.jpeg_factory(io.BytesIO(data))
-    entries = picture.mpinfo[0xB002] if picture.format == "MPO" else []  # type: ignore[union-attr]
+    entries = picture.mpinfo[0xB002] if picture.format == "MPO" else []  # type: ignore[attr-defined]
     return 1 + sum("Multi-Frame" in entry["Attribute"]["MPType"] for entry in entries[1:])

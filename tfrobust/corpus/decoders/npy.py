@@ -27,7 +27,7 @@ def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
         raise Refusal("not_an_image", f"the array holds {dtype} values, not plain numbers")
     if not 2 <= len(shape) <= 4:
         raise Refusal("not_an_image", f"the array has the shape {shape}")
-    leading = len(shape) == 4 or (len(shape) == 3 and shape[2] > 4 and shape[0] <= shape[2])
+    leading = len(shape) == 4 or (len(shape) == 3 and _ends_in_width(shape, page is not None))
     height, width, *bands = shape[1:] if leading else shape
     check_size(height, width, max_pixels, bands=math.prod(bands))
     start = file.tell()
@@ -44,3 +44,11 @@ def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
     if dtype.kind == "b":
         return Raster(pixels=(pixels != 0) * np.uint8(255), one_bit=True, pages=pages)
     return Raster(pixels=pixels, pages=pages)
+
+
+def _ends_in_width(shape: tuple[int, ...], is_stack: bool) -> bool:
+    """Tells CHW and stacks from HWC: by which two sides are equal, else by which end is shorter."""
+    first, middle, last = shape
+    if last <= 4 or (first == middle and not is_stack):
+        return False
+    return first <= last or (last > _MOST_LEADING_BANDS and (is_stack or middle == last))
