@@ -1,4 +1,3 @@
-import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
@@ -36,9 +35,9 @@ def test_each_runtime_runs_models_and_nodes(runtime):
 
 
 def test_the_reference_takes_over_only_when_allowed():
-    model, inputs = model_of("y = Neg(x)", "bfloat16"), X.astype(ml_dtypes.bfloat16)
+    model, inputs = model_of("y = Sinh(x)", "double"), X.astype("float64")
     prepared = onnx_backend.prepare(model)
-    np.testing.assert_array_equal(prepared.run(inputs)[0].astype("f"), -X)
+    np.testing.assert_allclose(prepared.run(inputs)[0], np.sinh(inputs))
     assert prepared.runtime == "reference"
     assert onnx_backend.is_compatible(model)
     assert not onnx_backend.is_compatible(model, runtime="onnxruntime")

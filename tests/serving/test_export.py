@@ -64,6 +64,12 @@ def test_a_subclassed_model_keeps_open_what_it_can(kind, shape, tmp_path):
     assert shapes(exported(model, tmp_path).graph.input) == {"input": shape}
 
 
+def test_a_sequential_model_is_not_tied_to_its_first_batch(tmp_path):
+    model = keras.Sequential([layers.Conv2D(2, 3), layers.BatchNormalization()])
+    model(np.ones((1, 8, 8, 3), "float32"))
+    assert shapes(exported(model, tmp_path).graph.input) == {"input": (None, None, None, 3)}
+
+
 def test_a_given_signature(tmp_path):
     signature = [tf.TensorSpec((1, None, 5, 3), name="pixels")]
     proto = exported(Subclassed(), tmp_path, input_signature=signature)

@@ -200,7 +200,8 @@ def _checked(value: Any, declared: onnx.ValueInfoProto) -> Any:
         value = onnx.numpy_helper.to_array(value)
     if not declared.type.HasField("tensor_type"):
         return value
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
+    kind = declared.type.tensor_type.elem_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind)
     is_typed = isinstance(value, np.ndarray | np.generic) and dtype.kind != "O"
     array = np.asarray(value, None if is_typed else dtype)
     shape = engines.dimensions(declared)
@@ -208,7 +209,8 @@ def _checked(value: Any, declared: onnx.ValueInfoProto) -> Any:
         len(shape) == array.ndim
         and all(size in (None, given) for size, given in zip(shape, array.shape, strict=True))
     )
-    if not fits or array.dtype != dtype:
+    # Releases of onnx differ in how they hold the types that NumPy lacks, which start at bfloat16.
+    if not fits or (array.dtype != dtype and kind < onnx.TensorProto.BFLOAT16):
         raise UsageError(
             f"The input {declared.name!r} must be {dtype} of shape {shape}, "
             f"and is {array.dtype} of shape {array.shape}."

@@ -99,9 +99,8 @@ def _element_type(value: onnx.ValueInfoProto) -> np.dtype | None:
 
 def _viewed(output: Any, dtype: np.dtype | None) -> Any:
     """Restores a float8 output, which ONNX Runtime returns as its bytes."""
-    if dtype is not None and isinstance(output, np.ndarray) and output.dtype == np.uint8:
-        return output.view(dtype)
-    return output
+    is_bytes = isinstance(output, np.ndarray) and output.dtype == np.uint8
+    return output.view(dtype) if is_bytes and dtype is not None and dtype.itemsize == 1 else output
 
 
 def _zeros(value: onnx.ValueInfoProto) -> np.ndarray:

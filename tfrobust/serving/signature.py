@@ -24,7 +24,9 @@ def input_signature(model: keras.Model, given: Any = None) -> Any:
             given = given[0]
         return keras.tree.map_structure(_as_spec, given)
     if model.built and isinstance(model, keras.Sequential):
-        return _as_spec(model.inputs[0])
+        spec = _as_spec(model.inputs[0])
+        # One with no Input layer holds the shape of the first batch that it happened to see.
+        return spec if spec.shape[0] is None else _opened(model, spec)
     if isinstance(model, keras.Function):
         return keras.tree.map_structure(_as_spec, model.input)
     built_with = model.get_build_config() if model.built else None
@@ -59,11 +61,12 @@ def trial_inputs(model: keras.Model, specs: Sequence[tf.TensorSpec]) -> Iterator
 
 
 def _as_spec(tensor: Any) -> tf.TensorSpec:
-    return tf.TensorSpec(tensor.shape, tensor.dtype or "float32", name=tensor.name)
+    is_named = tensor.name and not tensor.name.startswith("keras_tensor")
+    return tf.TensorSpec(tensor.shape, tensor.dtype or "float32", tensor.name if is_named else None)
 
 
 def _opened(model: keras.Model, specs: Any) -> Any:
-    """Opens each axis along which a subclassed model also works at another size."""
+    """Opens each axis along which a model that declares no inputs also works at another size."""
     flat = keras.tree.flatten(specs)
     for axis in range(max(len(spec.shape) for spec in flat)):
         having = [index for index, spec in enumerate(flat) if len(spec.shape) > axis]
@@ -73,7 +76,8 @@ def _opened(model: keras.Model, specs: Any) -> Any:
             for index in group:
                 doubled[index][axis] *= 2
                 shape = flat[index].shape.as_list()
-                opened[index] = tf.TensorSpec([*shape[:axis], None, *shape[axis + 1 :]])
+                shape[axis] = None
+                opened[index] = tf.TensorSpec(shape, flat[index].dtype, flat[index].name)
             if _accepts(model, specs, opened, doubled):
                 flat = opened
                 if group is having:
@@ -88,7 +92,7 @@ def _accepts(
         return model(keras.tree.pack_sequence_as(structure, inputs), training=False)
 
     try:
-        outputs = call(*map(tf.ones, shapes))
+        outputs = call(*map(tf.ones, shapes, [spec.dtype for spec in specs]))
         tf.function(call).get_concrete_function(*specs)
     except (ValueError, TypeError, tf.errors.OpError):
         return False
