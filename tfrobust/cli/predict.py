@@ -1,0 +1,55 @@
+"""`tfrobust predict`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import typer
+
+from tfrobust.cli import label_options as shared
+from tfrobust.cli.evaluate import Model
+from tfrobust.faults import counted, printable
+
+
+def predict(
+    model: Model,
+    images: Annotated[str, typer.Argument(metavar="IMAGES", help="An image, or a folder of them.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder or URL for the masks.")],
+    runtime: Annotated[
+        Literal["keras", "onnx"], typer.Option(help="onnx is faster, and never loads TensorFlow.")
+    ] = "keras",
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Also write each class's, as a .npy file.")
+    ] = False,
+    max_pixels: shared.MaxPixels = None,
+) -> None:
+    """Write a mask for each image."""
+    import rich.console
+    import rich.progress
+
+    from tfrobust.corpus import ReadLimits
+    from tfrobust.learner import toml_file
+    from tfrobust.serving import predict_folder, read_bundle
+
+    bundle = read_bundle(model)
+    tile_size = toml_file.parse(bundle.config.encode(), origin=model).get("tile_size")
+    console = rich.console.Console(stderr=True)
+    predictor = bundle.predictor(runtime, tile_size=tile_size)
+    with rich.progress.Progress(
+        console=console, transient=True, disable=not console.is_interactive
+    ) as bar:
+        task = bar.add_task("Predicting")
+        result = predict_folder(
+            predictor,
+            images,
+            out,
+            labels=bundle.labels,
+            image_format=bundle.image_format,
+            probabilities=probabilities,
+            limits=None if max_pixels is None else ReadLimits(max_pixels=max_pixels),
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    print(printable(f"Wrote {counted(len(result.written), 'mask')} to {out}"))
+    if result.failed:
+        print(f"{counted(result.failed, 'image')} could not be used: see faults.jsonl there")
+        raise typer.Exit(1)

@@ -1,0 +1,32 @@
+"""Prints the table of scores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tfrobust.faults import counted, printable
+
+_COLUMNS = {"iou": "IoU", "precision": "Precision", "recall": "Recall", "f1": "F1"}
+
+
+def print_scores(metrics: Mapping[str, Any]) -> None:
+    """Writes the split that was scored, and a line for each class, to standard output."""
+    split = {"all": "all of the data"}.get(metrics["split"], f"the {metrics['split']} split")
+    names = [printable(each["name"]) for each in metrics["classes"]]
+    width = max(len("Pixel accuracy"), *map(len, names))
+
+    def line(name: str, *cells: str) -> None:
+        print(f"{name:<{width}}" + "".join(f"{cell:>11}" for cell in cells))
+
+    samples = counted(metrics["samples"], "sample")
+    print(f"Scores on {split}: {samples}, {metrics['dropped']:,} dropped")
+    line("Class", *_COLUMNS.values())
+    for name, scores in zip(names, metrics["classes"], strict=True):
+        line(name, *(_fraction(scores[key]) for key in _COLUMNS))
+    line("Mean", _fraction(metrics["mean_iou"]))
+    line("Pixel accuracy", _fraction(metrics["pixel_accuracy"]))
+
+
+def _fraction(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"

@@ -1,0 +1,120 @@
+"""`segmentation_dataset`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+import tensorflow as tf
+
+from tfrobust.corpus import LabelOptions, PathLike, ReadLimits, discover, survey_corpus
+from tfrobust.faults import FaultLog, FaultPolicy, UsageError, as_fault_log, say
+from tfrobust.inputs.augmentation import Augmentation, Size
+from tfrobust.inputs.loader import Loader, as_given, rejections, typical_size
+from tfrobust.inputs.pipeline import Feed, Recipe
+from tfrobust.storage import local_copy
+
+_SPLITS = ("train", "val", "test", "all")
+_MILD = Augmentation(flip_horizontal=True, scale=(0.8, 1.25), colour=0.15)
+
+
+def segmentation_dataset(
+    root: PathLike | None = None,
+    *,
+    images: PathLike | None = None,
+    masks: PathLike | None = None,
+    batch_size: int = 8,
+    split: Literal["train", "val", "test", "all"] | None = None,
+    resize: int | Size | None = None,
+    crop_size: int | Size | None = None,
+    augment: bool = False,
+    shuffle: bool = True,
+    seed: int = 0,
+    classes: PathLike | None = None,
+    ignore_label: int | None = None,
+    binary: bool = False,
+    mask_suffix: str | None = None,
+    cache_megabytes: int = 1024,
+    fault_log: FaultLog | str | os.PathLike[str] | None = None,
+    policy: FaultPolicy | None = None,
+) -> tf.data.Dataset:
+    """Returns guarded batches of images and masks. A bad pair costs that pair alone.
+
+    ```python
+    train = segmentation_dataset("samples/nuclei", split="train", crop_size=128, augment=True)
+    history = fit_robust(model, train, epochs=20)
+    ```
+
+    Images are float32 (N, H, W, channels), with their raw values. Masks are int32 (N, H, W) class
+    numbers, where ignored pixels hold 255 (65535 past 255 classes). Each pass reads every pair
+    once, in a new order and with new crops, which `seed` replays.
+
+    Args:
+        root: A folder or URL, whose layout is detected.
+        images: The folder of images, in place of `root`.
+        masks: The folder of masks.
+        batch_size: The most samples in a batch.
+        split: Which pairs. Where the folder has no validation split, `train` and `val` hold out a
+            fifth. By default, all that the folder does not mark as validation or test.
+        resize: The height and width that every pair is given. Without this or `crop_size`, pairs
+            of mixed sizes are given the median size.
+        crop_size: The size of a random window to cut from each pair, after any resizing.
+        augment: Whether to mirror, scale and recolour the samples at random.
+        shuffle: Whether to shuffle, rather than go by name.
+        seed: Where the order, the crops and the augmentation come from.
+        classes: A class list.
+        ignore_label: The mask value that means unlabelled.
+        binary: Whether every non-zero mask value is foreground.
+        mask_suffix: What a mask's name adds to its image's.
+        cache_megabytes: The memory for decoded pixels, which later passes reuse.
+        fault_log: A `FaultLog` or a path. `fit_robust` sees the faults without it.
+        policy: The limits outside `fit_robust`. By default, only 100 failures in a row.
+
+    Raises:
+        UsageError: If the folder cannot be used, or has no usable pair.
+    """
+    if split not in (None, *_SPLITS):
+        raise UsageError(f"There is no split {split!r}. Choose from {', '.join(_SPLITS)}.")
+    if batch_size < 1:
+        raise UsageError(f"batch_size is {batch_size}. Give 1 or more.")
+    size, window = _as_size(resize, "resize"), _as_size(crop_size, "crop_size")
+    root, images, masks, classes = (p and local_copy(p) for p in (root, images, masks, classes))
+    survey = survey_corpus(
+        discover(root, images=images, masks=masks, mask_suffix=mask_suffix),
+        labels=LabelOptions(classes=classes, ignore_label=ignore_label, binary=binary),
+        validation=split in ("train", "val"),
+    )
+    for line in survey.lines:
+        say(line)
+    log = as_fault_log(fault_log)
+    for fault in survey.faults:
+        log.record(as_given(fault))
+
+    chosen = split or ("train" if survey.split("train") else "all")
+    pairs = [each for each in survey.pairs if chosen in ("all", each.pair.split)]
+    if not pairs:
+        raise UsageError(f"There is no usable pair in the {chosen} split. {survey.lines[-1]}.")
+    if size is None and window is None:
+        size = typical_size(pairs)
+        if any((each.height, each.width) != size for each in pairs):
+            say(f"Sizes are mixed: each pair is resized to {size[0]}x{size[1]} (resize, crop_size)")
+    recipe = Recipe(
+        window=window or size or typical_size(pairs),
+        resize=size,
+        augmentation=_MILD if augment else Augmentation(),
+        shuffle=shuffle,
+        seed=seed,
+    )
+    rejected = {p: fault for p, fault in rejections(survey).items() if chosen in ("all", p.split)}
+    loader = Loader(survey, limits=ReadLimits(), cache_megabytes=cache_megabytes)
+    return Feed(loader, pairs, recipe, rejected).batches(batch_size, fault_log=log, policy=policy)
+
+
+def _as_size(given: int | Sequence[int] | None, name: str) -> Size | None:
+    if given is None:
+        return None
+    sides = list(given) if isinstance(given, Sequence) else [given, given]
+    if len(sides) != 2 or isinstance(given, str) or min(sides) < 1:
+        raise UsageError(f"{name} is {given!r}. Give one side, or (height, width), of 1 or more.")
+    return int(sides[0]), int(sides[1])

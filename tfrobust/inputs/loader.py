@@ -1,0 +1,96 @@
+"""Reads the pairs of a survey, through a cache."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfrobust.corpus import Pair, ReadLimits, Sample, Survey, SurveyedPair, read_pair
+from tfrobust.corpus.holdout import HELD_OUT, lot
+from tfrobust.faults import Fault, FaultError
+from tfrobust.inputs.augmentation import Size, resized
+from tfrobust.inputs.cache import PixelCache
+from tfrobust.storage import original_path
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded(Sample):
+    """A sample as the cache holds it."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its pixels take."""
+        return self.image.nbytes + self.mask.nbytes
+
+
+class Loader:
+    """Turns pairs into pixels, which callers must not change. Thread-safe.
+
+    Attributes:
+        failures: The fault of each pair that could not be read.
+    """
+
+    def __init__(self, survey: Survey, *, limits: ReadLimits, cache_megabytes: int) -> None:
+        self.survey = survey
+        self.failures: dict[Pair, Fault] = {}
+        self._limits = limits
+        self._cache: PixelCache[Loaded] = PixelCache(cache_megabytes * 2**20)
+
+    def load(self, pair: Pair, size: Size | None = None) -> Sample:
+        """Returns a pair at its own size, or at `size`.
+
+        Raises:
+            FaultError: The pair cannot be used.
+        """
+        return self._cache.get((pair, size), lambda: self.read(pair, size))
+
+    def read(self, pair: Pair, size: Size | None = None) -> Loaded:
+        """Does what `load` does, and keeps nothing."""
+        try:
+            sample = read_pair(pair, self.survey.scheme, self.survey.image_format, self._limits)
+        except FaultError as error:
+            self.failures[pair] = as_given(error.fault)
+            raise FaultError(self.failures[pair]) from None
+        image, mask = resized(sample.image, sample.mask, size or sample.mask.shape)
+        return Loaded(image, mask, tuple(map(as_given, sample.warnings)))
+
+
+def as_given(fault: Fault) -> Fault:
+    """Returns `fault` with URLs in place of the local copies of remote files."""
+    path = fault.path and original_path(fault.path)
+    return dataclasses.replace(fault, path=path, related=tuple(map(original_path, fault.related)))
+
+
+def rejections(survey: Survey) -> dict[Pair, Fault]:
+    """Returns each rejected pair, in the split that it would have had, with its error."""
+    errors: dict[str | None, Fault] = {}
+    for fault in survey.faults:
+        if fault.severity == "error":
+            errors.setdefault(fault.path, fault)
+            if fault.code == "missing_decoder":
+                errors.update(dict.fromkeys(fault.related, fault))
+
+    def placed(pair: Pair) -> Pair:
+        is_held_out = survey.held_out and pair.split == "train" and lot(pair.name) < HELD_OUT
+        return dataclasses.replace(pair, split="val") if is_held_out else pair
+
+    return {placed(p): as_given(errors.get(p.image) or errors[p.mask]) for p in survey.rejected}
+
+
+def typical_size(pairs: Sequence[SurveyedPair]) -> Size:
+    """Returns the median height and width."""
+    sizes = [(each.height, each.width) for each in pairs]
+    height, width = np.sort(sizes, axis=0)[len(sizes) // 2].tolist()
+    return height, width
+
+
+def class_pixels(pairs: Sequence[SurveyedPair], num_classes: int) -> np.ndarray:
+    """Returns a row for each pair, of its pixels in each class."""
+    counts = np.zeros((len(pairs), num_classes), np.int64)
+    for row, each in zip(counts, pairs, strict=True):
+        for label, pixels in each.class_pixels.items():
+            if label < num_classes:
+                row[label] = pixels
+    return counts

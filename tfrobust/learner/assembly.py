@@ -1,0 +1,168 @@
+"""Builds the model, the loss, the optimizer and the input that a configuration asks for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import keras
+import numpy as np
+
+from tfrobust.faults import UsageError, counted, say
+from tfrobust.inputs import Augmentation, Feed, Recipe, typical_size
+from tfrobust.learner.config import LearnerConfig
+from tfrobust.learner.data import Basis, Data
+from tfrobust.models import create_loss, create_model, input_scaling, with_input_scaling
+from tfrobust.serving import load_model
+from tfrobust.serving.keras_file import CustomObjects
+from tfrobust.storage import local_copy
+
+_SMALLEST_CROP, _LARGEST_CROP, _CROP_STEP = 128, 256, 32
+_LEAST_SHARE = 0.001
+
+
+def build_model(
+    config: LearnerConfig, basis: Basis, own: keras.Model | None, custom_objects: CustomObjects
+) -> keras.Model:
+    """Returns a model from raw pixels to logits: the user's `own`, or one of the zoo."""
+    classes, channels = basis.scheme.num_classes, basis.image_format.channels
+    if classes < 2:
+        raise UsageError(f"The masks hold {basis.scheme}. Training needs two: check the masks.")
+    initial, trained = config.initial_weights, None
+    if initial is not None and not initial.endswith(".h5"):
+        trained = load_model(initial, custom_objects=custom_objects)
+    scaling = trained and input_scaling(trained)
+    if not scaling or len(scaling["mean"]) != channels:
+        scaling = {"mean": list(basis.mean), "std": list(basis.std)}
+    if not config.standardize:
+        scaling = {"mean": [0.0] * channels, "std": [1.0] * channels}
+    with _as_usage_error():
+        inner = own if own is not None else _from_zoo(config, classes, channels)
+        model = inner
+        if input_scaling(inner) is None:
+            model = with_input_scaling(
+                inner, mean=scaling["mean"], std=scaling["std"], logits_output=config.logits_output
+            )
+    if model.output.shape[-1] not in (None, classes):
+        raise UsageError(
+            f"The model gives {counted(model.output.shape[-1], 'logit')} for each pixel, and the "
+            f"masks hold {basis.scheme}. Build it with one output channel for each class."
+        )
+    if initial is not None and trained is None:
+        with _as_usage_error():
+            inner.load_weights(local_copy(initial))
+    elif trained is not None:
+        _copy_weights(trained, model, str(initial))
+    return model
+
+
+def build_loss(config: LearnerConfig, data: Data) -> keras.losses.Loss:
+    """Returns the configured loss, with its class weights."""
+    weights: Sequence[float] | None = None
+    if config.class_weights == "auto":
+        pixels = np.array(data.basis.class_pixels)
+        shares = np.maximum(pixels / max(pixels.sum(), 1), _LEAST_SHARE)
+        weights = np.round((shares / shares.max()) ** -config.class_balance, 4).tolist()
+    elif not isinstance(config.class_weights, str):
+        weights = config.class_weights
+    with _as_usage_error():
+        return create_loss(
+            config.loss,
+            num_classes=data.basis.scheme.num_classes,
+            class_weights=weights,
+            ignore_index=data.ignore_index,
+        )
+
+
+def peak_rate(config: LearnerConfig, *, is_trained: bool) -> float:
+    """Returns the learning rate after warm-up. Weights that are worth keeping get a lower one."""
+    is_pretrained = config.encoder is not None and config.encoder_weights != "none"
+    rate = 0.05 if config.optimizer == "sgd" else 0.003
+    keeps = is_trained or is_pretrained or config.initial_weights
+    return config.learning_rate or round(rate / 3 if keeps else rate, 4)
+
+
+def build_optimizer(
+    config: LearnerConfig, rate: float | keras.optimizers.schedules.LearningRateSchedule
+) -> keras.optimizers.Optimizer:
+    """Returns the configured optimizer. Biases and normalisation are spared its weight decay."""
+    if config.optimizer == "sgd":
+        optimizer = keras.optimizers.SGD(rate, 0.9, True, weight_decay=config.weight_decay)
+    else:
+        optimizer = keras.optimizers.AdamW(rate, weight_decay=config.weight_decay)
+    optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma"])
+    return optimizer
+
+
+def build_feed(config: LearnerConfig, data: Data, model: keras.Model) -> Feed:
+    """Returns the training samples of the folder, at a size that `model` takes."""
+    data.require("train")
+    assert data.loader is not None
+    pairs = data.pairs("train")
+    wanted = config.crop_size or config.resize or _default_window(typical_size(pairs))
+    height, width = (fixed or n for fixed, n in zip(model.input.shape[1:3], wanted, strict=True))
+    recipe = Recipe(
+        window=(height, width),
+        resize=config.resize,
+        crops=config.crops_per_image,
+        rare_share=config.rare_class_share,
+        augmentation=Augmentation(
+            flip_horizontal=config.flip_horizontal,
+            flip_vertical=config.flip_vertical,
+            rotation=config.rotation,
+            scale=config.scale,
+            colour=config.colour,
+        ),
+        seed=config.seed,
+    )
+    rejected = {pair: fault for pair, fault in data.rejected.items() if pair.split == "train"}
+    return Feed(data.loader, pairs, recipe, rejected)
+
+
+def _default_window(size: tuple[int, int]) -> tuple[int, int]:
+    """Returns half of the shorter side, within limits. A user's own model may need a round size."""
+    side = min(max(min(size) / 2, _SMALLEST_CROP), _LARGEST_CROP)
+    height, width = (max(round(min(side, n) / _CROP_STEP), 1) * _CROP_STEP for n in size)
+    return height, width
+
+
+def _from_zoo(config: LearnerConfig, classes: int, channels: int) -> keras.Model:
+    needs_weights = config.encoder_weights != "none" and config.initial_weights is None
+    return create_model(
+        config.model,
+        num_classes=classes,
+        in_channels=channels,
+        encoder=config.encoder,
+        encoder_weights=_encoder_weights(config.encoder_weights) if needs_weights else None,
+        frozen_levels=config.frozen_levels,
+        filters=config.filters,
+        depth=config.depth,
+        dropout=config.dropout,
+    )
+
+
+def _encoder_weights(given: str) -> str:
+    return given if given == "imagenet" else str(local_copy(given))
+
+
+def _copy_weights(source: keras.Model, target: keras.Model, name: str) -> None:
+    """Copies every weight but those that differ with the number of classes or of bands."""
+    pairs = list(zip(source.weights, target.weights, strict=False))
+    fitting = [(old, new) for old, new in pairs if old.shape == new.shape]
+    if len(source.weights) != len(target.weights) or len(fitting) < len(pairs) - 4:
+        raise UsageError(
+            f"{name} holds another architecture. Set model, encoder, filters and depth as it "
+            "was trained with, or use Learner.from_bundle."
+        )
+    for old, new in fitting:
+        new.assign(old.numpy())
+    if fresh := len(pairs) - len(fitting):
+        say(f"{counted(fresh, 'weight')} of {name} fit other classes or bands, and start afresh")
+
+
+@contextlib.contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise UsageError(str(error)) from error

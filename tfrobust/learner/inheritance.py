@@ -1,0 +1,35 @@
+"""What a new job takes over from the configuration in a bundle."""
+
+from __future__ import annotations
+
+import os
+
+from tfrobust.learner import toml_file
+from tfrobust.learner.config import DATA_KEYS, LABEL_KEYS, LearnerConfig
+from tfrobust.serving import Bundle
+
+# These belong to the run that made the bundle, and to its machine.
+_LEFT_BEHIND = (
+    *DATA_KEYS,
+    *LABEL_KEYS,
+    *("out", "exclude", "initial_weights", "encoder_weights", "strategy", "workers"),
+)
+_OF_THE_FOLDER = ("mask_suffix", "val_images", "val_masks")
+
+
+def inherited_config(bundle: Bundle, given: LearnerConfig, *, origin: str) -> LearnerConfig:
+    """Returns the bundle's settings, changed by those that are set in `given`."""
+    stored = toml_file.parse(bundle.config.encode(), origin=origin)
+    kept = {key: value for key, value in stored.items() if key not in _LEFT_BEHIND}
+    if is_same_data(bundle, given):
+        kept |= {key: stored[key] for key in _OF_THE_FOLDER if key in stored}
+    config = LearnerConfig.from_settings({**kept, "resize": bundle.resize}, origin=origin)
+    return config.replace(**given.model_dump(exclude_unset=True))
+
+
+def is_same_data(bundle: Bundle, config: LearnerConfig) -> bool:
+    """Returns whether `config` names the folder that the bundle's model was trained on."""
+    stored = toml_file.parse(bundle.config.encode(), origin="the bundle")
+    config = config.with_absolute_paths()
+    before, now = stored.get("images") or stored.get("data"), config.images or config.data
+    return bool(before and now) and os.path.realpath(before) == os.path.realpath(str(now))

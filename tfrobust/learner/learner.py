@@ -1,0 +1,327 @@
+"""`Learner`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.corpus import read_image
+from tfrobust.faults import FaultError, FaultLog, UsageError, say
+from tfrobust.learner import assembly, folders, run_folder
+from tfrobust.learner.config import LearnerConfig
+from tfrobust.learner.data import Data, check_dataset
+from tfrobust.learner.inheritance import inherited_config, is_same_data
+from tfrobust.learner.job import Job, KerasSchedule, OwnParts
+from tfrobust.learner.samples import training_examples
+from tfrobust.learner.schedule import Decay
+from tfrobust.learner.scoring import Loss, Prediction, Scorer
+from tfrobust.reports import plots
+from tfrobust.reports.examples import Example
+from tfrobust.serving import Bundle, Predictor, export_onnx, read_bundle
+from tfrobust.serving.keras_file import CustomObjects
+from tfrobust.storage import local_copy, output_file, write_bytes
+from tfrobust.training import RobustHistory, create_strategy
+from tfrobust.training.cluster import Cluster
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Split = Literal["train", "val", "test", "all"]
+
+
+class Learner:
+    """Trains, scores and uses a segmentation model, through whatever is wrong with the data.
+
+    ```python
+    learner = Learner(LearnerConfig(data="samples/nuclei", out="runs/nuclei", minutes=2))
+    learner.train()
+    classes = learner.predict(image)
+    ```
+
+    Each keyword takes the place of what the configuration would build.
+
+    Args:
+        config: The settings.
+        model: From NHWC images to logits. It is given standardised pixels.
+        loss: Of int32 (N, H, W) class numbers, where ignored pixels hold 255, and logits.
+        optimizer: Its learning rate is the peak of the schedule, unless it is a schedule itself.
+        schedule: A function from the share of the run that is done to a factor of the learning
+            rate, or a Keras `LearningRateSchedule`.
+        callbacks: Keras callbacks. They see `val_loss`, `val_mean_iou` and `val_pixel_accuracy`.
+        train_data: Batches of (images, masks), used as they are.
+        validation_data: Likewise.
+        test_data: Likewise.
+        class_names: The classes of these data sets, where there is no folder to tell them.
+        custom_objects: Your own layers, to load `initial_weights` or a bundle.
+
+    Attributes:
+        config: The settings.
+        faults: Every fault so far.
+        metrics: The document of `metrics.json`, after training or from a bundle.
+    """
+
+    def __init__(
+        self,
+        config: LearnerConfig,
+        *,
+        model: keras.Model | None = None,
+        loss: Loss | None = None,
+        optimizer: keras.optimizers.Optimizer | None = None,
+        schedule: Decay | KerasSchedule | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] = (),
+        train_data: tf.data.Dataset | None = None,
+        validation_data: tf.data.Dataset | None = None,
+        test_data: tf.data.Dataset | None = None,
+        class_names: Sequence[str] | None = None,
+        custom_objects: CustomObjects = None,
+    ) -> None:
+        if optimizer is not None and isinstance(schedule, KerasSchedule):
+            raise UsageError("Give the schedule to your optimizer, as its learning_rate.")
+        given = {"train": train_data, "val": validation_data, "test": test_data}
+        self._datasets = {split: each for split, each in given.items() if each is not None}
+        for split, dataset in self._datasets.items():
+            check_dataset(dataset, f"The {split} data")
+        self.config = config.with_absolute_paths()
+        self.faults = FaultLog()
+        self.metrics: dict[str, Any] | None = None
+        self._own = OwnParts(
+            model=model, loss=loss, optimizer=optimizer, schedule=schedule, callbacks=callbacks
+        )
+        self._class_names = class_names
+        self._custom_objects = custom_objects
+        self._bundle: Bundle | None = None
+        self._found: Data | None = None
+        self._model: keras.Model | None = None
+        self._predictors: dict[str, Predictor] = {}
+
+    @classmethod
+    def from_bundle(
+        cls,
+        source: str | os.PathLike[str],
+        config: LearnerConfig | None = None,
+        *,
+        loss: Loss | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] = (),
+        custom_objects: CustomObjects = None,
+    ) -> Learner:
+        """Returns a learner with the model and labels of a bundle or a run folder.
+
+        The keys that are set in `config` change the bundle's: give it `data` to validate, and
+        `out` as well to train further.
+        """
+        bundle = read_bundle(source)
+        merged = inherited_config(bundle, config or LearnerConfig(), origin=os.fspath(source))
+        learner = cls(merged, loss=loss, callbacks=callbacks, custom_objects=custom_objects)
+        learner._bundle, learner.metrics = bundle, bundle.metrics
+        return learner
+
+    @property
+    def model(self) -> keras.Model:
+        """The model, from raw pixel values to logits. After `train` it has the best weights."""
+        if self._model is None:
+            with self._strategy.scope():
+                keras.utils.set_random_seed(self.config.seed)
+                if self._bundle is not None:
+                    self._model = self._bundle.keras_model(custom_objects=self._custom_objects)
+                else:
+                    basis, own = self._data.basis, self._own.model
+                    self._model = assembly.build_model(
+                        self.config, basis, own, self._custom_objects
+                    )
+        return self._model
+
+    @property
+    def class_names(self) -> list[str]:
+        """The name of each class, in the order of the logits."""
+        return list((self._bundle.labels if self._bundle else self._data.basis.scheme).names)
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this process writes the run folder. In a cluster, only one does."""
+        return self._cluster.is_chief
+
+    def train(self) -> RobustHistory:
+        """Trains, or goes on with the run in `config.out`, and writes its files.
+
+        Raises:
+            TooManyFaults: Past the fault limit.
+            UsageError: If the data, the settings or the folder cannot be used.
+        """
+        config, cluster = self.config, self._cluster
+        if config.out is None:
+            raise UsageError("Training needs a folder to write in. Set out, or pass --out RUN.")
+        if config.workers > 1 and cluster.size == 1:
+            raise UsageError("For several workers, run this under tfrobust supervise --workers N.")
+        if config.deterministic:
+            tf.config.experimental.enable_op_determinism()
+        with run_folder.opened(config) if self.is_chief else contextlib.nullcontext() as folder:
+            self._enter(folder)
+            self._data.enforce_limit(self.faults)
+            history, self.metrics = Job(
+                config=config,
+                own=self._own,
+                model=self.model,
+                is_trained=self._bundle is not None,
+                predictor=self._predictor("keras"),
+                data=self._data,
+                cluster=cluster,
+                folder=folder,
+                log=self.faults,
+            ).run()
+        self._predictors.pop("onnx", None)
+        cluster.gather(0)  # A worker that left before the chief had written would look lost.
+        history.faults = list(self.faults)
+        return history
+
+    def validate(self, split: Split | None = "val") -> dict[str, Any]:
+        """Returns the metrics of a split, as `metrics.json` holds them.
+
+        `None` chooses as `tfrobust evaluate` does: the test split, else a validation split that
+        the model has not been trained on, else everything.
+        """
+        scorer = Scorer(self.model, self._predictor("keras"), self._data)
+        return scorer.score(split or self._default_split(), self.faults).metrics
+
+    def statistics(self) -> dict[str, Any]:
+        """Returns the pairs in each split, and the training images' and classes' statistics."""
+        data, basis = self._data, self._data.basis
+        return {
+            "pairs": {split: len(data.pairs(split)) for split in ("train", "val", "test")},
+            "rejected": len(data.rejected),
+            "mean": list(basis.mean),
+            "std": list(basis.std),
+            "class_pixels": dict(zip(basis.scheme.names, basis.class_pixels, strict=True)),
+        }
+
+    def predict(
+        self,
+        images: np.ndarray | str | os.PathLike[str],
+        *,
+        probabilities: bool = False,
+        output_size: tuple[int, int] | None = None,
+        runtime: Literal["keras", "onnx"] = "keras",
+    ) -> np.ndarray:
+        """Returns the class of each pixel, or the probability of each class along a last axis.
+
+        Args:
+            images: An image file, or raw pixels: (H, W), (H, W, C) or a batch (N, H, W, C).
+            probabilities: Whether to return probabilities.
+            output_size: The height and width of the result. By default, those of the image.
+            runtime: What runs the model.
+        """
+        try:
+            if isinstance(images, str | os.PathLike):
+                form = (self._bundle or self._data.basis).image_format
+                images = read_image(local_copy(images), form, folders.limits_of(self.config)).image
+            predictor = self._predictor(runtime)
+            return predictor.predict(images, probabilities=probabilities, output_size=output_size)
+        except FaultError as error:
+            raise UsageError(f"Cannot predict: {error.fault}") from None
+
+    def predict_dataset(
+        self, split: Split = "val", *, runtime: Literal["keras", "onnx"] = "keras"
+    ) -> Iterator[Prediction]:
+        """Yields the `key`, `image`, `mask` and predicted `classes` of each readable sample."""
+        scorer = Scorer(self.model, self._predictor(runtime), self._data)
+        return scorer.predictions(split, self.faults.record)
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model, with its input scaling and class names, as a verified ONNX file."""
+        with output_file(path) as scratch:
+            export_onnx(self.model, scratch, class_names=self.class_names)
+
+    def plot_batch(self, count: int = 8) -> Figure:
+        """Returns a figure of augmented training samples and their masks."""
+        data = self._data
+        is_own = "train" in data.datasets
+        feed = None if is_own else assembly.build_feed(self.config, data, self.model)
+        examples = training_examples(data, feed, count=count)
+        return plots.examples_figure(examples, self.class_names, data.basis.scheme.colours)
+
+    def plot_predictions(self, split: Split = "val", count: int = 4) -> Figure:
+        """Returns a figure of the first images of a split, with their masks and predictions."""
+        examples = [
+            Example.of(str(each.key), each.image, each.mask, each.classes)
+            for each in itertools.islice(self.predict_dataset(split), count)
+        ]
+        return plots.examples_figure(examples, self.class_names, self._data.basis.scheme.colours)
+
+    @functools.cached_property
+    def _strategy(self) -> tf.distribute.Strategy:
+        own = self._own.model
+        return create_strategy(self.config.strategy) if own is None else own.distribute_strategy
+
+    @functools.cached_property
+    def _cluster(self) -> Cluster:
+        return Cluster(self._strategy)
+
+    @property
+    def _data(self) -> Data:
+        return self._found or self._find_data(b"")
+
+    def _find_data(self, stored: bytes) -> Data:
+        is_chief, earlier = self.is_chief, self._found
+        self._found = data = Data(
+            self.config,
+            self._datasets,
+            class_names=self._class_names,
+            bundle=self._bundle,
+            stored=stored,
+        )
+        if earlier is not None and earlier.basis != data.basis:
+            self._model, self._predictors = None, {}
+        for line in data.loader.survey.lines if data.loader and is_chief and not earlier else ():
+            say(line)
+        for fault in data.faults():
+            self.faults.record(fault)
+        return data
+
+    def _enter(self, folder: run_folder.RunFolder | None) -> None:
+        """Takes up the log and the survey that the folder keeps, or starts them."""
+        stored, earlier = b"", list(self.faults)
+        if folder is None:
+            self.faults = FaultLog(echo=False)
+        else:
+            self.faults = FaultLog(folder.path / run_folder.FAULTS)
+            with contextlib.suppress(OSError):
+                (folder.path / run_folder.FAULTS).touch()
+                stored = (folder.path / run_folder.DATA).read_bytes()
+        for fault in earlier:
+            self.faults.record(fault, quiet=True)
+        stored = self._cluster.from_chief(stored)
+        data = self._find_data(stored) if stored else self._data
+        if folder is not None:
+            with folder.writing(run_folder.DATA) as path:
+                write_bytes(path, data.to_bytes())
+
+    def _predictor(self, runtime: str) -> Predictor:
+        if runtime not in ("keras", "onnx"):
+            raise UsageError(f"There is no runtime {runtime!r}. Choose keras or onnx.")
+        if runtime not in self._predictors:
+            resize, tile_size = self.config.resize, self.config.tile_size
+            if runtime == "keras":
+                made = Predictor.from_keras(self.model, resize=resize, tile_size=tile_size)
+            else:
+                with tempfile.TemporaryDirectory(prefix="tfrobust-") as scratch:
+                    self.export_onnx(path := Path(scratch, "model.onnx"))
+                    made = Predictor.from_onnx(path, resize=resize, tile_size=tile_size)
+            self._predictors[runtime] = made
+        return self._predictors[runtime]
+
+    def _default_split(self) -> str:
+        data = self._data
+        is_made_up = data.loader is not None and data.loader.survey.held_out
+        is_foreign = self._bundle is not None and not is_same_data(self._bundle, self.config)
+        if data.has("test"):
+            return "test"
+        return "val" if data.has("val") and not (is_made_up and is_foreign) else "all"

@@ -1,0 +1,140 @@
+"""The folder of a run: what may be written there, and by whom. Nothing here loads TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tfrobust.faults import UsageError, say
+from tfrobust.learner import toml_file
+from tfrobust.learner.config import DEFAULT_EPOCHS, LearnerConfig
+from tfrobust.storage import LOCK_NAME, PARTIAL_PREFIX, FolderLock, working_folder, write_bytes
+
+CONFIG = "config.toml"
+DATA = "data.json"
+FAULTS = "faults.jsonl"
+HISTORY = "history.csv"
+METRICS = "metrics.json"
+MODEL = "model.keras"
+CHECKPOINTS = "checkpoints"
+TENSORBOARD = "tensorboard"
+REPORT = "report.html"
+BUNDLE = "bundle.zip"
+
+_HEADER = b"# The configuration of a tfrobust run.\n"
+_FIRST_FILES = (DATA, FAULTS, HISTORY, TENSORBOARD)
+# The supervisor's files, and what a file system or a desktop puts in an empty folder.
+_HARMLESS = (LOCK_NAME, "restarts.jsonl", "crashes.json", "lost+found", ".DS_Store", "Thumbs.db")
+_FREE_KEYS = frozenset(
+    {"out", "exclude", "max_pixels", "cache_megabytes", "tile_size", "validate_every"}
+    | {"max_fault_fraction", "checkpoint_every", "strategy", "max_restarts"}
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    """A folder that this process holds.
+
+    Attributes:
+        path: Where it is on this machine.
+        sync: Starts an upload, if it stands for a remote folder.
+    """
+
+    path: Path
+    sync: Callable[[], None]
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """Yields the path of a file that training can do without, as when the disk is full."""
+        try:
+            yield self.path / name
+        except OSError as error:
+            say(f"warning: cannot write {name} ({error.strerror or error}); training goes on")
+
+
+@contextlib.contextmanager
+def opened(config: LearnerConfig) -> Iterator[RunFolder]:
+    """Holds `config.out` for a new run or for the same run again, and writes `config.toml`."""
+    assert config.out is not None
+    with working_folder(config.out) as folder:
+        check(folder.path, config)
+        with FolderLock(folder.path):
+            if (folder.path / CONFIG).exists() and not _has_progress(folder.path):
+                _clear(folder.path)
+            run = RunFolder(folder.path, folder.sync)
+            with run.writing(CONFIG) as path:
+                write_bytes(path, config_text(config).encode())
+            yield run
+
+
+def config_text(config: LearnerConfig) -> str:
+    """Returns the content of `config.toml`."""
+    return (_HEADER + toml_file.render(config.to_settings())).decode()
+
+
+def check(path: Path, config: LearnerConfig) -> None:
+    """Refuses a folder that holds something else, or a run that was configured otherwise."""
+    if not path.is_dir():
+        return
+    try:
+        names = {each.name for each in path.iterdir() if not each.name.startswith(PARTIAL_PREFIX)}
+        stored = (path / CONFIG).read_bytes() if (path / CONFIG).is_file() else b""
+    except OSError as error:
+        raise UsageError(f"Cannot read {config.out}: {error.strerror}. Choose another.") from error
+    is_run = stored.startswith(_HEADER.strip())
+    if is_run and _has_progress(path):
+        _refuse_changes(stored, config)
+    elif foreign := names - {*_HARMLESS, *((CONFIG, CHECKPOINTS, *_FIRST_FILES) if is_run else ())}:
+        raise UsageError(
+            f"{config.out} holds something other than a run ({min(foreign)}). "
+            "Choose a new or empty folder for --out."
+        )
+
+
+def _has_progress(path: Path) -> bool:
+    saved = (each.name for each in (path / CHECKPOINTS).glob("*"))
+    return (path / MODEL).exists() or any(not name.startswith(".") for name in saved)
+
+
+def _clear(path: Path) -> None:
+    """Removes what a start that saved nothing has left, which may be about other data."""
+    shutil.rmtree(path / TENSORBOARD, ignore_errors=True)
+    for name in set(_FIRST_FILES) - {TENSORBOARD}:
+        (path / name).unlink(missing_ok=True)
+
+
+def _refuse_changes(stored: bytes, config: LearnerConfig) -> None:
+    origin = f"{config.out}/{CONFIG}"
+    before, after = (
+        _comparable(
+            LearnerConfig.from_settings(toml_file.parse(text, origin=origin), origin=origin)
+        )
+        for text in (stored, config_text(config).encode())
+    )
+    changed = [key for key in before if before[key] != after[key]]
+    for key in {"epochs", "minutes"}.intersection(changed):
+        old, new = before[key], after[key]
+        if isinstance(old, int | float) and isinstance(new, int | float) and new > old:
+            changed.remove(key)
+    if changed:
+        changes = (
+            f"{key} was {_shown(before[key])} and is {_shown(after[key])}" for key in changed
+        )
+        raise UsageError(
+            f"{config.out} holds a run with another configuration: {'; '.join(changes)}. "
+            "Give the same settings to resume it, more epochs or minutes to extend it, "
+            "or another --out."
+        )
+
+
+def _comparable(config: LearnerConfig) -> dict[str, object]:
+    values = config.model_dump(exclude=set(_FREE_KEYS))
+    return values | {"epochs": None if config.minutes else config.epochs or DEFAULT_EPOCHS}
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,34 @@
+"""Training samples as the model gets them, to look at."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.faults import FaultError, watch
+from tfrobust.inputs import Feed
+from tfrobust.learner.data import Data
+from tfrobust.reports.examples import Example
+
+_MOST_TRIED = 100
+
+
+def training_examples(data: Data, feed: Feed | None, *, count: int) -> list[Example]:
+    """Returns the first samples that can be read: of `feed`, or else of the user's data set."""
+    examples: list[Example] = []
+    if feed is not None:
+        for draw in itertools.takewhile(lambda _: len(examples) < count, feed.draws(0)):
+            pair = feed.pair_of(draw)
+            with contextlib.suppress(FaultError), watch.reading([pair.image, pair.mask]):
+                examples.append(Example.of(pair.name, *feed.sample(draw).value))
+        return examples
+    batches = iter(data.datasets["train"])
+    for _ in itertools.takewhile(lambda _: len(examples) < count, range(_MOST_TRIED)):
+        with contextlib.suppress(tf.errors.OpError, StopIteration):
+            for image, mask in zip(*map(np.asarray, next(batches)[:2]), strict=True):
+                name = f"sample {len(examples)}"
+                examples.append(Example.of(name, image, mask.reshape(image.shape[:2])))
+    return examples[:count]

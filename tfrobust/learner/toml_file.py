@@ -1,0 +1,48 @@
+"""Reads TOML however an editor saved it, and writes it."""
+
+from __future__ import annotations
+
+import codecs
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from tfrobust.faults import UsageError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Returns the document at `path`."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Name a TOML file.") from None
+    return parse(data, origin=str(path))
+
+
+def parse(data: bytes, *, origin: str) -> dict[str, Any]:
+    """Returns the document in `data`. Errors name `origin`."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
+    try:
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except tomllib.TOMLDecodeError as error:
+        advice = "Write each line as key = value, with text in straight quotes."
+        if "\\" in text:
+            advice = "Put a path that has backslashes in single quotes."
+        raise UsageError(f"{origin} is not valid TOML: {error}. {advice}") from None
+
+
+def render(document: Mapping[str, Any]) -> bytes:
+    """Returns `document` as a file. Bytes of a path that are not UTF-8 become question marks."""
+    return tomli_w.dumps(document).encode(errors="replace")

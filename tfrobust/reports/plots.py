@@ -1,0 +1,111 @@
+"""Matplotlib figures of a run. They use no global state, and show themselves in a notebook."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from tfrobust.faults import printable
+from tfrobust.reports.examples import Colours, Example
+
+Curve = tuple[Sequence[float], Sequence[float]]
+
+_PANELS = ("image", "mask", "prediction")
+_MOST_NAMED = 30
+_MARK_STYLES = {"fault": ("#b42318", ":"), "restart": ("#8a5a00", "--")}
+
+
+class NotebookFigure(Figure):
+    """A figure that a notebook can show, though pyplot has never been imported."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            self.savefig(buffer, format="png", dpi=110)
+        return buffer.getvalue()
+
+    def data_uri(self) -> str:
+        """Returns the figure as text for the `src` of an `img`."""
+        return "data:image/png;base64," + base64.b64encode(self._repr_png_()).decode()
+
+
+def examples_figure(
+    examples: Sequence[Example], names: Sequence[str], colours: Colours
+) -> NotebookFigure:
+    """Returns a column for each example, and a row for each of its panels."""
+    rows = max((len(each.panels(colours)) for each in examples), default=1)
+    columns = max(len(examples), 1)
+    figure = NotebookFigure((max(2 * columns, 5), 2 * rows + 0.8), layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False)
+    for column, example in zip(grid.T, examples, strict=False):
+        column[0].set_title(_plain(os.path.basename(example.name)[-24:]), fontsize=8)
+        for axes, panel in zip(column, example.panels(colours), strict=False):
+            axes.imshow(panel, interpolation="nearest")
+            axes.set(xticks=[], yticks=[])
+    for axes, label in zip(grid[:, 0], _PANELS, strict=False):
+        axes.set_ylabel(label)
+    keys = [
+        Patch(facecolor=(red / 255, green / 255, blue / 255), edgecolor="grey")
+        for red, green, blue in colours[:_MOST_NAMED]
+    ]
+    labels = [_plain(name) for name in names[:_MOST_NAMED]]
+    figure.legend(keys, labels, loc="outside lower center", ncols=max(columns, 3), frameon=False)
+    return figure
+
+
+def curves_figure(
+    panels: Mapping[str, Mapping[str, Curve]], marks: Mapping[str, Sequence[float]]
+) -> NotebookFigure:
+    """Returns a plot against the step for each panel, with a line at each `fault` and `restart`."""
+    figure = NotebookFigure((11, 3.2), layout="constrained")
+    for axes, (title, curves) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        for label, (steps, values) in curves.items():
+            if len(steps):
+                axes.plot(
+                    steps, values, "o-" if len(steps) < 40 else "-", markersize=3, label=label
+                )
+        for label, places in marks.items():
+            colour, style = _MARK_STYLES[label]
+            for number, step in enumerate(sorted(set(places))[:200]):
+                axes.axvline(step, c=colour, ls=style, lw=1, label=None if number else label)
+        axes.set(title=title, xlabel="step")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    figure.axes[0].legend(frameon=False)
+    return figure
+
+
+def confusion_figure(counts: Sequence[Sequence[int]], names: Sequence[str]) -> NotebookFigure:
+    """Returns the share of each true class that went to each predicted one."""
+    matrix = np.array(counts, float)
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    side = min(2.6 + 0.3 * len(names), 9)
+    figure = NotebookFigure((side, side), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set(xlabel="predicted", ylabel="true")
+    if len(names) <= _MOST_NAMED:
+        labels = [_plain(name[:20]) for name in names]
+        axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", fontsize=8)
+        axes.set_yticks(range(len(names)), labels, fontsize=8)
+        for (row, column), share in np.ndenumerate(shares):
+            if percent := math.floor(share * 100 + 0.5):
+                ink = "white" if share > 0.5 else "black"
+                axes.text(column, row, f"{percent}", ha="center", va="center", c=ink, size=8)
+    return figure
+
+
+def _plain(text: str) -> str:
+    """Keeps Matplotlib from reading a name as mathematics."""
+    return printable(text).replace("$", r"\$")
