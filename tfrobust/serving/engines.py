@@ -25,6 +25,7 @@ def onnxruntime_engine(model: onnx.ModelProto, device: str = "CPU") -> Engine:
     """Runs `model` in ONNX Runtime, on `CPU`, `CUDA` or `CUDA:1`."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # Errors are raised, and need not be printed too.
+    options.enable_mem_pattern = False  # It takes a second block of memory for each input size.
     kind, _, index = device.partition(":")
     providers: list[Any] = [(_CUDA, {"device_id": int(index or 0)})] if kind == "CUDA" else []
     session = onnxruntime.InferenceSession(

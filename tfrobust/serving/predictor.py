@@ -33,7 +33,7 @@ class Predictor:
     Args:
         runtime: What runs the model.
         resize: The height and width that training resized its images to, if it did.
-        tile_size: The longest side that the model is given at once. By default 1024, or 512 for
+        tile_size: The longest side that the model is given at once. By default 768, or 512 for
             more than 32 classes. A model with a fixed input size gets tiles of that size.
     """
 
@@ -41,7 +41,7 @@ class Predictor:
         self, runtime: Runtime, *, resize: Size | None = None, tile_size: int | None = None
     ) -> None:
         if tile_size is None:
-            tile_size = 512 if (runtime.output_shape[-1] or 0) > _MANY_CLASSES else 1024
+            tile_size = 512 if (runtime.output_shape[-1] or 0) > _MANY_CLASSES else 768
         if tile_size < 1:
             raise UsageError(f"tile_size is {tile_size}. Give 1 or more.")
         self._runtime = runtime
