@@ -65,7 +65,7 @@ def as_picture(raster: Raster) -> Picture:
     if raster.palette is not None:
         palette = full_palette(raster)
         grey = bool((palette == palette[:, :1]).all())
-        pixels = (palette[:, :1] if grey else palette).take(pixels[..., 0], axis=0)
+        pixels = (palette[:, :1] if grey else palette)[pixels[..., 0]]
     elif raster.alpha_may_be_data:
         last = pixels[..., -1]
         opaque = np.iinfo(last.dtype).max if last.dtype.kind in "iu" else 1

@@ -75,7 +75,8 @@ def _label_pixels(indices: np.ndarray, scheme: LabelScheme) -> np.ndarray:
         table = (labels[:, None] * (np.arange(3) == scheme.channel)).astype(np.uint8)
     else:
         table = labels.astype(np.uint8)
-    return table.take(indices, axis=0, mode="clip")
+    # Indexing, unlike `take`, makes no 64-bit copy of a large scene.
+    return table[np.minimum(indices, min(len(table) - 1, np.iinfo(indices.dtype).max))]
 
 
 def _georeferencing(path: PathLike) -> list[tuple[Any, ...]]:

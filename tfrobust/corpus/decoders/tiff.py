@@ -36,7 +36,8 @@ logging.getLogger("tifffile").addFilter(_complaints)
 
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
     """Decodes one slice. Pages declared as channels are its bands; overviews are passed over."""
-    _complaints.lines = lines = []
+    lines: list[str] = []
+    _complaints.lines = lines
     try:
         # OME metadata may point at other files, which are samples of their own.
         with tifffile.TiffFile(file, _multifile=False) as tiff:
