@@ -29,13 +29,20 @@ def test_bad_first_middle_and_last_batches_leave_no_trace(reference, kind):
     model = make_model(**options)
     history = fit_robust(model, dataset_of([bad, *good[:3], bad, *good[3:], bad]), verbose=0)
 
-    assert [(fault.stage, fault.step) for fault in history.faults] == [("step", n) for n in (0, 4, 8)]
+    assert [(fault.stage, fault.step) for fault in history.faults] == [
+        ("step", n) for n in (0, 4, 8)
+    ]
     raises = kind == "label" and not options.get("jit_compile")
     assert {fault.code for fault in history.faults} == {"step_error" if raises else "non_finite"}
     assert_same_state(model, expected_model)
     assert_same_history(history, expected_history)
     counts = history.counts[0]
-    assert (counts.steps, counts.skipped_steps, counts.samples, counts.dropped_samples) == (6, 3, 24, 12)
+    assert (counts.steps, counts.skipped_steps, counts.samples, counts.dropped_samples) == (
+        6,
+        3,
+        24,
+        12,
+    )
 
 
 def test_fit_dies_on_data_that_fit_robust_finishes(tmp_path, capsys):
@@ -45,7 +52,9 @@ def test_fit_dies_on_data_that_fit_robust_finishes(tmp_path, capsys):
         make_model().fit(dataset_of(data), shuffle=False, verbose=0)
     capsys.readouterr()
 
-    history = fit_robust(make_model(), dataset_of(data), fault_log=tmp_path / "log.jsonl", verbose=0)
+    history = fit_robust(
+        make_model(), dataset_of(data), fault_log=tmp_path / "log.jsonl", verbose=0
+    )
 
     (stored,) = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())
     assert stored == history.faults[0].to_dict()
@@ -118,7 +127,9 @@ def test_a_rollback_keeps_what_a_callback_changed_and_callbacks_see_no_nan():
     data[0], data[3] = builders.spoil(data[0], "nan"), builders.spoil(data[3], "nan")
     model, losses = make_model(), []
     callback = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda step, logs: step == 3 and model.optimizer.learning_rate.assign(0.5),
+        on_train_batch_begin=lambda step, logs: (
+            step == 3 and model.optimizer.learning_rate.assign(0.5)
+        ),
         on_train_batch_end=lambda step, logs: losses.append((step, logs["loss"])),
     )
     history = fit_robust(model, dataset_of(data), callbacks=[callback], verbose=0)
@@ -138,7 +149,9 @@ def test_a_variable_that_keras_does_not_track_is_rolled_back():
 
     data = builders.batches()
     data[1] = builders.spoil(data[1], "nan")
-    history = fit_robust(builders.compiled(Counting(builders.layers())), dataset_of(data), verbose=0)
+    history = fit_robust(
+        builders.compiled(Counting(builders.layers())), dataset_of(data), verbose=0
+    )
     assert (len(history.faults), int(seen)) == (1, 5)
 
 
@@ -164,7 +177,9 @@ def test_a_model_that_expects_nan_inputs_trains_on_them():
 def test_a_run_that_is_mostly_faults_stops_with_the_cause_and_remedy():
     good = builders.batches()
     data = [good[0], builders.spoil(good[1], "nan")] * 20
-    with pytest.raises(TooManyFaults, match=r"(?s)10 of 20 steps.*25%.*non_finite.*lower the") as stop:
+    with pytest.raises(
+        TooManyFaults, match=r"(?s)10 of 20 steps.*25%.*non_finite.*lower the"
+    ) as stop:
         fit_robust(make_model(), dataset_of(data), verbose=0)
     assert len(stop.value.faults) == 10
     with pytest.raises(TooManyFaults, match="1 of 2 steps"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +15,7 @@ from tfrobust.guards.keys import SampleKey
 from tfrobust.guards.ledger import Finding, Ledger, encode
 from tfrobust.guards.stream import Stream, box, contents, empty_box, flatten
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 
 # How many samples vote on the right shape, at least.
 _FEWEST_VOTERS = 16

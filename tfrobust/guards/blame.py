@@ -78,7 +78,9 @@ def _evaluate(target: tf.Tensor, fed: dict[str, tf.Tensor]) -> list[str]:
         inputs = {name: tf.identity(value) for name, value in used.items()}
         return tf.graph_util.import_graph_def(part, inputs, [target.name])[0]
 
-    return [os.fsdecode(tf.compat.v1.wrap_function(compute, [])().numpy())]
+    # Run on this thread, for the reason that `Traced.run_apart` gives.
+    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+        return [os.fsdecode(tf.compat.v1.wrap_function(compute, [])().numpy())]
 
 
 def _culprit(paths: list[str], cause: str) -> str:

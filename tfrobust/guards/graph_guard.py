@@ -196,8 +196,7 @@ class _Guard:
         """Runs the functions from Python. Returns the key, findings and box that result."""
         value = pack(self._spec, list(parts))
         try:
-            # This thread may be one of the few that run graphs, so it must not wait for another.
-            with tf.device("CPU"), tf.experimental.function_executor_type(_INLINE):
+            with tf.device("CPU"):
                 if self._batched:
                     return self._diagnose_batch(key, value)
                 sample = SampleKey.parse(list(key.numpy()))
@@ -236,7 +235,7 @@ class _Guard:
         given, read = value, []
         for function in self._functions:
             try:
-                result = function(value)
+                result = function.run_apart(value)
             except tf.errors.OpError as error:
                 if is_bug(error):
                     raise
@@ -245,9 +244,6 @@ class _Guard:
             read += files_read(function, value)
             value = result
         return value, None
-
-
-_INLINE = "SINGLE_THREADED_EXECUTOR"
 
 
 def _is_ragged(batch: Any) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -19,7 +19,7 @@ from tfrobust.guards.python_guard import PythonFunction, guard_python, probe
 from tfrobust.guards.stream import Stream
 from tfrobust.guards.tf_private import Traced
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 
 # What a function that needs real values raises when it is handed symbolic tensors.
 _UNTRACEABLE = (TypeError, AttributeError, ValueError, OSError, LookupError, RuntimeError)
@@ -43,11 +43,13 @@ class SourceNote:
         set_epoch: Called before each pass with its number, from 0. A data set that has this must
             depend on that number alone, so a resume need not replay earlier passes.
         files: The files that it reads, by which a resume notices that the data changed.
+        samples: How many distinct samples it has, if a pass draws some of them several times.
     """
 
     faults: Sequence[Fault] = ()
     set_epoch: Callable[[int], None] | None = None
     files: Sequence[str] = ()
+    samples: int | None = None
 
 
 GUARD_NOTES: weakref.WeakKeyDictionary[Dataset, GuardNote] = weakref.WeakKeyDictionary()
@@ -55,7 +57,7 @@ SOURCE_NOTES: weakref.WeakKeyDictionary[Dataset, SourceNote] = weakref.WeakKeyDi
 
 
 def note_source(dataset: Dataset, note: SourceNote) -> Dataset:
-    """Attaches `note` to `dataset`, for the runs that read it or a pipeline built on it."""
+    """Attaches `note` to a source that cannot fail, for the runs that read from it."""
     SOURCE_NOTES[dataset] = note
     return dataset
 

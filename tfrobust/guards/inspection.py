@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +14,7 @@ from tfrobust.guards import tf_private
 from tfrobust.guards.guarded_map import GUARD_NOTES, SOURCE_NOTES, SourceNote
 from tfrobust.guards.keys import is_path
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 
 
 def steps_of(dataset: Dataset) -> Iterator[tuple[Dataset, str]]:
@@ -57,7 +58,7 @@ def digest_of(dataset: Dataset, *, file_names: bool) -> str:
     digest = hashlib.sha256()
     for array in _arrays_in(dataset):
         if array.dtype != object:
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         elif array.size and (file_names or not _is_file_name(array.flat[0])):
             digest.update(b"\0".join(array.flat))
     return digest.hexdigest()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -31,10 +32,10 @@ def without_missing_files(names: tf.data.Dataset, ledger: Ledger) -> tf.data.Dat
 
 @dataclasses.dataclass
 class RecordFiles:
-    """The files that a pipeline may read records from."""
+    """The files that a pipeline may read records from, and how it opens one."""
 
     paths: list[str]
-    compression: str | None = None
+    open: Callable[[tf.Tensor], tf.data.Dataset]
     _damage: list[Fault] | None = None
 
     def damage(self) -> list[Fault]:
@@ -46,7 +47,7 @@ class RecordFiles:
     def _check(self, path: str) -> Fault | None:
         records = 0
         try:
-            for _ in tf.data.TFRecordDataset(path, self.compression):
+            for _ in self.open(tf.constant(os.fsencode(path))):
                 records += 1
         except tf.errors.DataLossError as error:
             cause = cause_of(error).split(" (Is this even")[0]
@@ -56,6 +57,6 @@ class RecordFiles:
                 path=path,
                 message=f"{cause}; {records:,} records were read, and the rest of the file is lost",
             )
-        except tf.errors.NotFoundError:
-            pass  # `without_missing_files` names it.
+        except tf.errors.OpError:
+            pass  # The pipeline meets this error itself.
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -11,7 +12,7 @@ from tfrobust.faults import FaultPolicy, UsageError
 from tfrobust.guards import tf_private
 from tfrobust.guards.batching import batch_stream
 from tfrobust.guards.graph_guard import guard_functions, is_infallible, is_stateful
-from tfrobust.guards.guarded_map import GUARD_NOTES, apply_guard
+from tfrobust.guards.guarded_map import GUARD_NOTES, SOURCE_NOTES, apply_guard
 from tfrobust.guards.inspection import files_in, kinds_in, steps_of
 from tfrobust.guards.joins import ZIP_ADVICE, common_batch, concatenate_streams, zip_streams
 from tfrobust.guards.keys import count_names
@@ -20,7 +21,7 @@ from tfrobust.guards.records import RecordFiles, without_missing_files
 from tfrobust.guards.stream import Stream, is_full, length_of, unbox
 from tfrobust.guards.tf_private import Node
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 
 _SAFE_KINDS = frozenset(
     [
@@ -128,7 +129,7 @@ class _Builder:
         if (note := GUARD_NOTES.get(dataset)) is not None:
             self.ledger.logs += note.ledger.logs
             return apply_guard(self.build(note.source, share), note.function, self.ledger)
-        node = tf_private.describe(dataset)
+        node = Node("noted") if dataset in SOURCE_NOTES else tf_private.describe(dataset)
         # These keep each element in its place, so a worker need not decode the others' samples.
         if node.kind == "map":
             return self._map(node, share)
@@ -138,6 +139,7 @@ class _Builder:
             return self.build(node.inputs[0], share).then(node.rebuild)
         steps: dict[str, Callable[[Dataset, Node], Stream]] = {
             "memory": lambda dataset, _: Stream.of(dataset, fallible=False),
+            "noted": self._noted,
             "tfrecord": self._tfrecord,
             "shuffle": self._shuffle,
             "repeat": self._repeat,
@@ -153,6 +155,12 @@ class _Builder:
         if share is None:
             return stream
         return stream.then(lambda elements: elements.shard(share.count, share.index))
+
+    def _noted(self, dataset: Dataset, _node: Node) -> Stream:
+        stream = Stream.of(dataset, fallible=False)
+        return dataclasses.replace(
+            stream, total=SOURCE_NOTES[dataset].samples or stream.total, repeated=True
+        )
 
     def _opaque(self, dataset: Dataset, _node: Node | None = None) -> Stream:
         """Reads `dataset` as it was built."""
@@ -243,8 +251,8 @@ class _Builder:
         source = node.inputs[0]
         if tf_private.describe(source).kind == "memory" and not count_names(source.element_spec):
             return Stream.of(dataset, fallible=True)  # `from_generator` is built this way.
-        if any("TFRecord" in op.type for op in node.function.function.graph.get_operations()):
-            self.record_files.append(RecordFiles(files_in(source)))
+        if source.element_spec == tf.TensorSpec((), tf.string):
+            self.record_files.append(RecordFiles(files_in(source), node.function))
         inner = guard_functions(self.build(source).named_by_values(), [node.function], self.ledger)
         return self._rekeyed(dataset, node, inner)
 
@@ -260,7 +268,7 @@ class _Builder:
 
     def _tfrecord(self, _dataset: Dataset, node: Node) -> Stream:
         names = node.inputs[0]
-        self.record_files.append(RecordFiles(files_in(names), node.settings["compression"]))
+        self.record_files.append(RecordFiles(files_in(names), node.rebuild))
         present = without_missing_files(
             self.build(names).settled(self.ledger).values(), self.ledger
         )

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -18,7 +18,7 @@ import tensorflow as tf
 from tfrobust.guards.keys import MOST_NAMES, count_names, make_key, names_in
 from tfrobust.guards.ledger import Ledger
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 
 
 def flatten(value: Any) -> list[tf.Tensor]:

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.python.data.util import structure
 from tensorflow.python.framework import config
 from tensorflow.python.ops import resource_variable_ops
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 Rebuild = Callable[[Dataset], Dataset]
 
 
@@ -30,6 +30,32 @@ class Traced:
 
     def __call__(self, value: Any) -> Any:
         outputs = self.function(*self.arguments(value))
+        return structure.from_compatible_tensor_list(self.output_spec, list(outputs))
+
+    def run_apart(self, value: Any) -> Any:
+        """Calls the function now, on a thread of its own.
+
+        The caller may itself be on one of the few threads that run graphs. If it waited for
+        another of them, two faults at once could deadlock the pipeline.
+        """
+        arguments = self.arguments(value)
+        flat = structure.get_flat_tensor_specs(self.output_spec)
+        variant = tf.raw_ops.MapDataset(
+            input_dataset=tf.data.experimental.to_variant(Dataset.from_tensors(tuple(arguments))),
+            other_arguments=self.function.captured_inputs,
+            f=self.function,
+            output_types=[spec.dtype for spec in flat],
+            output_shapes=[tf.TensorShape(None)] * len(flat),
+            preserve_cardinality=True,
+        )
+        vague = tuple(tf.TensorSpec(None, spec.dtype) for spec in flat)
+        options = tf.data.Options()
+        options.threading.private_threadpool_size = 1
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        outputs = next(
+            iter(tf.data.experimental.from_variant(variant, vague).with_options(options))
+        )
         return structure.from_compatible_tensor_list(self.output_spec, list(outputs))
 
     def arguments(self, value: Any) -> list[tf.Tensor]:
@@ -189,7 +215,6 @@ def _records(dataset: Any) -> Node:
         "tfrecord",
         (dataset._filenames,),
         lambda names: tf.data.TFRecordDataset(names, *arguments),
-        settings={"compression": dataset._compression_type},
     )
 
 

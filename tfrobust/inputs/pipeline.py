@@ -15,6 +15,7 @@ from tfrobust.guards import SourceNote, Warned, guarded_map, note_source
 from tfrobust.inputs.augmentation import Augmentation, Size, cut_window
 from tfrobust.inputs.loader import Loader, as_given, class_pixels
 from tfrobust.inputs.sampling import ANY_CLASS, Sampler
+from tfrobust.inputs.shutdown import before_exit
 
 _MOST_THREADS = 16
 
@@ -87,9 +88,9 @@ class Feed:
     ) -> tf.data.Dataset:
         """Returns float32 images and int32 masks. Each pass over them is the next epoch."""
         survey, window = self._loader.survey, self.recipe.window
-        samples = guarded_map(
+        samples: tf.data.Dataset = guarded_map(
             self._source(),
-            lambda _image, _mask, draw: self.sample(draw),
+            before_exit()(lambda _image, _mask, draw: self.sample(draw)),
             output_signature=(
                 tf.TensorSpec((*window, survey.image_format.channels), self._dtype),
                 tf.TensorSpec(window, survey.scheme.dtype),
@@ -151,6 +152,7 @@ class Feed:
         note = SourceNote(
             faults=[as_given(fault) for fault in self._loader.survey.faults],
             set_epoch=self._set_epoch,
+            samples=len(self._pairs),
             files=list(dict.fromkeys(path for each in files for path in each)),
         )
         return note_source(source.apply(tf.data.experimental.assert_cardinality(length)), note)

@@ -73,18 +73,21 @@ def spec_of(data: Any) -> Any:
     return tf.nest.map_structure(lambda v: None if v is None else tf.type_spec_from_value(v), data)
 
 
-def with_open_batch(spec: Any) -> Any:
-    """Returns `spec` with its batch size left open."""
+def with_shapes(spec: Any, shapes: Sequence[Any]) -> Any:
+    """Returns `spec` with another shape for each of its tensors."""
 
-    def opened(leaf: Any) -> Any:
-        if leaf is None or not leaf.shape.rank:
-            return leaf
-        shape = [None, *leaf.shape[1:]]
+    def reshaped(leaf: Any, shape: Any) -> Any:
         if isinstance(leaf, tf.RaggedTensorSpec):
             return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits_dtype)
-        return type(leaf)(shape, leaf.dtype)
+        return None if leaf is None else type(leaf)(shape, leaf.dtype)
 
-    return tf.nest.map_structure(opened, spec)
+    return tf.nest.pack_sequence_as(spec, list(map(reshaped, tf.nest.flatten(spec), shapes)))
+
+
+def with_batch_size(spec: Any, size: int | None) -> Any:
+    """Returns `spec` with another batch size, or with that size left open."""
+    shapes = (None if leaf is None else leaf.shape for leaf in tf.nest.flatten(spec))
+    return with_shapes(spec, [[size, *each[1:]] if each and each.rank else each for each in shapes])
 
 
 def common_spec(first: Any, second: Any) -> Any:

@@ -101,7 +101,7 @@ class Checkpointer:
             return None
         saved, own = self._saved, self._saved["workers"][self._cluster.index]
         progress = Progress.from_dict(saved["progress"])
-        run.train_step.prepare()
+        run.train_step.prepare(own["traced_shapes"])
         self.restore_state(run)
         callback_state.replay_epochs(run.callbacks, progress.ended_epochs)
         for stored in saved["faults"]:
@@ -163,13 +163,13 @@ class Checkpointer:
         """Writes a checkpoint. Every worker must call this."""
         start = time.monotonic()
         with watch.patient():
-            run.train_step.step.prepare()
             self._recorder.exchange()
             learned, local = _variables_of(run)
             faults = self._recorder.faults
             bad_files = [f.path for f in faults if f.path and f.stage != "checkpoint"]
             own = {
                 "variables": [[p.numpy() for p in variables.components(each)] for each in local],
+                "traced_shapes": run.train_step.step.programs.shapes(),
                 "position": run.feed.position(),
                 "validation_position": run.validation_feed and run.validation_feed.position(),
                 "bad_files": bad_files,

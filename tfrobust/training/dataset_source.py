@@ -6,13 +6,13 @@ import contextlib
 import hashlib
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, SampleTally, TooManyFaults, UsageError, watch
+from tfrobust.faults import Fault, SampleTally, Stage, TooManyFaults, UsageError, watch
 from tfrobust.guards import inspection
 from tfrobust.guards.causes import cause_of, is_bug, python_error_name
 from tfrobust.guards.joins import ZIP_ADVICE
@@ -23,7 +23,7 @@ from tfrobust.training.batches import Batch, size_of
 from tfrobust.training.recorder import Recorder
 from tfrobust.training.source import Source
 
-Dataset = tf.data.Dataset
+Dataset: TypeAlias = tf.data.Dataset
 
 # A second call with the same data set goes on to new orders, and finds its cache filled.
 _RESCUED: weakref.WeakKeyDictionary[Dataset, dict[str, Rescued]] = weakref.WeakKeyDictionary()
@@ -120,9 +120,9 @@ class DatasetSource(Source):
             next(self.read(number), None)
         return True
 
-    def abandon_pass(self, *, length_was_known: bool) -> None:
+    def abandon_pass(self) -> None:
         # Each iterator moves a seeded shuffle on by one order, and ours must be those of `fit`.
-        if "shuffle" in self._kinds and (length_was_known or length_of(self._dataset)):
+        if "shuffle" in self._kinds and length_of(self._dataset):
             iter(self._batches)
 
     def _rescue(self, seed: int | None, share: Share | None) -> Rescued | None:
@@ -164,7 +164,7 @@ class DatasetSource(Source):
         else:
             lost = "a sample is lost" if keyed else "a batch is lost"
         place = f"after {tried:,} {'samples' if keyed else 'batches'}"
-        stage = "read" if keyed else "batch"
+        stage: Stage = "read" if keyed else "batch"
         faults = damage or [
             Fault(code="input_error", stage=stage, message=f"{place}, {lost}: {cause}")
         ]
@@ -198,7 +198,7 @@ class ArraySource(DatasetSource):
         for array in self._arrays:
             digest.update(repr(tuple(array.shape)).encode())
             if isinstance(array, (np.ndarray, tf.Tensor)) and np.asarray(array).dtype != object:
-                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 
     def skip(self, number: int) -> bool:

@@ -29,8 +29,10 @@ def describe(model: keras.Model, settings: Mapping[str, Any]) -> dict[str, Any]:
         else:
             description[f"loss {number}"] = getattr(loss, "__name__", loss and str(loss)[:40])
     optimizer = model.optimizer
-    if optimizer is not None and int(optimizer.iterations) == 0:
-        description["the first learning rate"] = float(optimizer.learning_rate)
+    if optimizer is not None and optimizer.iterations.numpy() == 0:
+        description["the first learning rate"] = float(
+            keras.ops.convert_to_numpy(optimizer.learning_rate)
+        )
     return description
 
 

@@ -176,4 +176,4 @@ def _feed(
         recorder=recorder,
         role="evaluation",
     )
-    return Feed(source, recorder, steps=steps, continues=False)
+    return Feed(source, recorder, steps=steps, is_training=False)

@@ -15,9 +15,10 @@ from tfrobust.training.batches import Batch, has_rows
 from tfrobust.training.feed import Feed
 from tfrobust.training.finite import holds_non_finite
 from tfrobust.training.logs import final_logs, merge_logs
+from tfrobust.training.programs import StepFailed
 from tfrobust.training.recorder import Recorder
 from tfrobust.training.replicas import Replicas
-from tfrobust.training.step import Step, StepFailed
+from tfrobust.training.step import Step
 
 _BAD_OUTPUTS = "the model gave NaN or infinite outputs for finite inputs"
 _MOST_FILES_NAMED = 100
@@ -71,11 +72,9 @@ class Evaluator:
         if self._scores:
             if model.test_function is not self._keras_function:
                 self._build()
-            self._test.prepare()
             model.reset_metrics()
         self.samples, self.dropped, self._logs, self._spoilers = 0, -feed.source.dropped, {}, []
         self._tally = SampleTally(self._recorder.policy, feed.source.total)
-        feed.source.end_epoch()  # As `Model.evaluate` does before it starts.
         feed.begin_epoch()
         model.stop_evaluating = False
         group = model.steps_per_execution if model.compiled else 1

@@ -30,18 +30,18 @@ class Feed:
         source: The input.
         recorder: Where notices go.
         steps: The most batches in an epoch. Without it, an epoch is one pass.
-        continues: Whether an epoch of `steps` batches goes on where the last one stopped.
+        is_training: Whether an epoch of `steps` batches goes on where the last one stopped.
     """
 
     def __init__(
-        self, source: Source, recorder: Recorder, *, steps: int | None, continues: bool
+        self, source: Source, recorder: Recorder, *, steps: int | None, is_training: bool
     ) -> None:
         self.source = source
         self.is_shared = False
         self._recorder = recorder
         self._steps = steps
-        self._continues = continues and steps is not None
-        self._remembers_length = continues
+        self._is_training = is_training
+        self._continues = is_training and steps is not None
         self._share: Share | None = None
         self._epochs: list[_Epoch] = []
         self._batches: Iterator[Batch] | None = None
@@ -73,6 +73,8 @@ class Feed:
 
     def begin_epoch(self) -> None:
         """Starts an epoch."""
+        if not (self._is_training and self._epochs):
+            self.source.end_epoch()  # As Keras does at the start of `fit` and of each `evaluate`.
         self.source.begin_epoch()
         self._epochs.append(_Epoch())
         if not self._continues:
@@ -81,9 +83,7 @@ class Feed:
     def end_epoch(self) -> None:
         """Ends an epoch."""
         if self._epochs[-1].ended and self._steps is None:
-            self.source.abandon_pass(
-                length_was_known=self._remembers_length and len(self._epochs) > 1
-            )
+            self.source.abandon_pass()
         self.source.end_epoch()
 
     def next(self) -> Batch | None:

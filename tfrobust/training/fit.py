@@ -103,7 +103,7 @@ def fit_robust(
         )
         # As in Keras, an epoch is a whole number of executions.
         limit = steps and -(-steps // model.steps_per_execution) * model.steps_per_execution
-        return Feed(source, recorder, steps=limit or None, continues=learns)
+        return Feed(source, recorder, steps=limit or None, is_training=learns)
 
     feed = feed_of(training, batch_size, steps_per_epoch, "training")
     validation_feed = None
@@ -151,9 +151,11 @@ def fit_robust(
                 "the number of replicas": replicas.total,
             }
             checkpointer.check(run, settings)
-        evaluator = validation_feed and Evaluator(
-            model, replicas, validation_feed, recorder, scores=True, predicts=False
-        )
+        evaluator = None
+        if validation_feed is not None:
+            evaluator = Evaluator(
+                model, replicas, validation_feed, recorder, scores=True, predicts=False
+            )
         stack.enter_context(watch.watching())
         TrainingLoop(
             run=run,

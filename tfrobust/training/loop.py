@@ -18,10 +18,10 @@ from tfrobust.training.cluster import Cluster
 from tfrobust.training.evaluator import Evaluator
 from tfrobust.training.history import EpochCounts, RobustHistory
 from tfrobust.training.logs import final_logs
+from tfrobust.training.programs import StepFailed
 from tfrobust.training.progress import Progress
 from tfrobust.training.recorder import Recorder
 from tfrobust.training.signals import Interrupted, Signals
-from tfrobust.training.step import StepFailed
 from tfrobust.training.train_step import PeerFailed
 
 
@@ -68,7 +68,6 @@ class TrainingLoop:
 
     def _starting_point(self, initial_epoch: int) -> Progress:
         first = keras_private.take_initial_epoch(self.run.model) or initial_epoch
-        self.run.feed.source.end_epoch()  # As `Model.fit` does before it starts.
         self.run.feed.passes = first
         resumed = self.checkpointer and self.checkpointer.resume(self.run)
         return resumed or Progress(epoch=first, first_epoch=first)
@@ -166,7 +165,6 @@ class TrainingLoop:
         if evaluator is None or not self._validates(progress.epoch + 1):
             return logs
         step, position = self.run.train_step.step, evaluator.feed.position()
-        step.prepare()
         step.save()
         self.hooks.on_test_begin()
         batches = evaluator.run(self.hooks, lambda: bool(self.signals.received))

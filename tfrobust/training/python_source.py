@@ -19,7 +19,7 @@ from tfrobust.training.batches import (
     common_spec,
     size_of,
     spec_of,
-    with_open_batch,
+    with_batch_size,
 )
 from tfrobust.training.recorder import Recorder
 from tfrobust.training.source import Source
@@ -166,14 +166,14 @@ class GeneratorSource(Source):
 def _first_batches(batches: Iterator[Batch]) -> list[Batch]:
     """Reads two batches, as `Model.fit` does, and a third if they disagree in shape."""
     first = list(itertools.islice(batches, 2))
-    if len({repr(with_open_batch(spec_of(batch.data))) for batch in first}) > 1:
+    if len({repr(with_batch_size(spec_of(batch.data), None)) for batch in first}) > 1:
         first += itertools.islice(batches, 1)
     return first
 
 
 def _spec_of_most(batches: list[Batch]) -> Any:
     """Returns the spec that two of the first batches share, or else one that all fit."""
-    specs = [with_open_batch(spec_of(batch.data)) for batch in batches]
+    specs = [with_batch_size(spec_of(batch.data), None) for batch in batches]
     for one, other in itertools.combinations(specs, 2):
         if one == other:
             return one

@@ -23,6 +23,11 @@ from tfrobust.training.variables import distinct, optimizers_of
 StepFunction = Callable[[Any], Any]
 
 
+def needs_static_shapes(strategy: tf.distribute.Strategy) -> bool:
+    """Returns whether all replicas run one program, compiled for one shape, as on a TPU."""
+    return isinstance(strategy, tf.distribute.TPUStrategy)
+
+
 class Replicas:
     """The replicas of a model's strategy that belong to this worker."""
 
@@ -32,8 +37,7 @@ class Replicas:
         self.cluster = Cluster(self.strategy)
         self.total = self.strategy.num_replicas_in_sync
         self.count = self.total // self.cluster.size
-        # A TPU runs one program on all cores, compiled for one shape.
-        self.static = isinstance(self.strategy, tf.distribute.TPUStrategy)
+        self.static = needs_static_shapes(self.strategy)
 
     def pieces(self, batch: Batch) -> list[Batch]:
         """Returns `batch`, in two if shapes are static and it does not split evenly."""

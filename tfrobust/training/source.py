@@ -71,5 +71,5 @@ class Source(abc.ABC):
     def end_epoch(self) -> None:  # noqa: B027
         """Called after each epoch."""
 
-    def abandon_pass(self, *, length_was_known: bool) -> None:  # noqa: B027
+    def abandon_pass(self) -> None:  # noqa: B027
         """Called where `Model.fit` starts a pass that it never reads, after a whole one."""

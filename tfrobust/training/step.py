@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,8 @@ import tensorflow as tf
 from tfrobust.faults import watch
 from tfrobust.guards.causes import cause_of, is_bug, python_error_name
 from tfrobust.training import finite, keras_private, variables
-from tfrobust.training.batches import common_spec, fits, spec_of, with_open_batch
+from tfrobust.training.batches import fits
+from tfrobust.training.programs import Program, Programs, StepFailed
 from tfrobust.training.replicas import Replicas
 from tfrobust.training.transaction import Transaction
 
@@ -24,28 +24,8 @@ _MEMORY_ERRORS = (tf.errors.ResourceExhaustedError, MemoryError)
 Compute = Callable[[list[Any], tf.Tensor], Any]
 
 
-class StepFailed(Exception):
-    """A step met a fault, and has been rolled back."""
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)
-        self.code, self.message = code, message
-
-
-@dataclasses.dataclass
-class _Program:
-    """The step for batches of one spec."""
-
-    spec: Any
-    run: Callable[[list[Any], tf.Tensor], tuple[Any, tf.Tensor]]
-    graph: tf.Graph | None = None
-    has_run: bool = False
-
-
 class Step:
     """Runs `compute` on the replicas' data, and rolls back if it raises or leaves NaN behind.
-
-    An error while the step is traced for the input's own spec is a bug, and is raised.
 
     Args:
         model: The model whose variables are guarded.
@@ -62,9 +42,10 @@ class Step:
         self._replicas = replicas
         self._compute = compute
         self._learns = learns
-        self._spec = with_open_batch(spec) if replicas.total > 1 else spec
+        self._spec = spec
         self._is_eager = model.compiled and model.run_eagerly
-        self._programs: list[_Program] = []
+        single = learns and replicas.cluster.size > 1
+        self.programs = Programs(self._trace, spec, static=replicas.static, single=single)
         self._captured: list[tf.Variable] = []
         self._transaction: Transaction | None = None
         self._created: list[tuple[tf.Variable, tf.Tensor]] = []
@@ -76,19 +57,9 @@ class Step:
         learned = [] if self._learns else variables.learned_variables(self._model)
         return variables.distinct(found, without=learned)
 
-    def prepare(self) -> None:
-        """Traces the step, which creates the variables that Keras makes lazily."""
-        if not self._programs:
-            with watch.patient():
-                if self._replicas.strategy is not _default_strategy() and self._model.compiled:
-                    with self._replicas.strategy.scope():
-                        keras_private.build_symbolically(self._model, self._spec)
-                self._programs.append(self._trace(self._spec))
-
     def __call__(self, parts: list[Any], weights: tf.Tensor) -> Any:
         """Returns what `compute` gives, or raises `StepFailed`."""
-        self.prepare()
-        program = self._program_for(parts)
+        program = self.programs.for_batch(parts)
         self.save()
         try:
             with self._running(program):
@@ -96,7 +67,7 @@ class Step:
                 cause = None if is_finite else self._non_finite_cause(program, parts, outputs)
         except BaseException as error:
             self.roll_back()
-            if failure := _as_failure(error, expected=program is self._programs[0]):
+            if failure := _as_failure(error, expected=fits(self._spec, parts[0])):
                 raise failure from error
             raise
         if cause is not None:
@@ -106,7 +77,7 @@ class Step:
 
     def save(self) -> None:
         """Takes the snapshot that `roll_back` returns to."""
-        if self._is_eager:
+        if self._is_eager or self._transaction is None:
             self._guard()
             self._created.clear()
         assert self._transaction is not None
@@ -126,34 +97,15 @@ class Step:
             self._transaction = Transaction(current)
         return self._transaction
 
-    def _program_for(self, parts: list[Any]) -> _Program:
-        if self._replicas.static:
-            wanted = spec_of(parts[0])
-            found = (program for program in self._programs if program.spec == wanted)
-        else:
-            found = (each for each in self._programs if all(fits(each.spec, p) for p in parts))
-        if (program := next(found, None)) is not None:
-            return program
-        if not self._replicas.static:
-            wanted = with_open_batch(spec_of(parts[0]))
-            if self._learns and self._replicas.cluster.size > 1:
-                # Tracing on one worker alone would put the workers' collectives out of step.
-                raise StepFailed("step_error", f"the batch has {_shapes(parts[0])}, unlike others")
-            # From the third shape on, sizes are left open, so that tracing comes to an end.
-            wanted = (
-                len(self._programs) > 1 and common_spec(self._programs[-1].spec, wanted)
-            ) or wanted
-        try:
-            with watch.patient():
-                self._programs.append(self._trace(wanted))
-        except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
-            message = f"the batch has {_shapes(parts[0])}, unlike others: {cause_of(error)}"
-            raise StepFailed("step_error", message) from error
-        return self._programs[-1]
-
-    def _trace(self, spec: Any) -> _Program:
+    def _trace(self, spec: Any) -> Program:
+        strategy = self._replicas.strategy
+        if self._model.compiled and (
+            tf.distribute.has_strategy() or strategy is not tf.distribute.get_strategy()
+        ):
+            with strategy.scope():
+                keras_private.build_symbolically(self._model, spec)
         if self._is_eager:
-            return _Program(spec, lambda parts, weights: (self._compute(parts, weights), False))
+            return Program(spec, lambda parts, weights: (self._compute(parts, weights), False))
         count = self._replicas.count
         signature = [spec] * count, tf.TensorSpec([count], tf.float32)
         jit_compile = self._model.compiled and self._model.jit_compile and not self._replicas.static
@@ -168,10 +120,10 @@ class Step:
             return outputs, finite.quick_test(transaction.sums(), outputs, parts)
 
         run = tf.function(checked_step, autograph=False).get_concrete_function(*signature)
-        return _Program(spec, run, step.graph)
+        return Program(spec, run, step.graph)
 
     @contextlib.contextmanager
-    def _running(self, program: _Program) -> Iterator[None]:
+    def _running(self, program: Program) -> Iterator[None]:
         if program.has_run and not self._is_eager:
             yield
             return
@@ -189,7 +141,7 @@ class Step:
             yield
         program.has_run = True
 
-    def _non_finite_cause(self, program: _Program, parts: list[Any], outputs: Any) -> str | None:
+    def _non_finite_cause(self, program: Program, parts: list[Any], outputs: Any) -> str | None:
         """Looks closely, after the quick test has failed or where there is none."""
         assert self._transaction is not None
         name = self._transaction.first_non_finite()
@@ -209,12 +161,3 @@ def _as_failure(error: BaseException, *, expected: bool) -> StepFailed | None:
     if isinstance(error, _STEP_ERRORS) or (not expected and isinstance(error, ValueError)):
         return StepFailed("step_error", cause_of(error))
     return None
-
-
-def _default_strategy() -> tf.distribute.Strategy | None:
-    return None if tf.distribute.has_strategy() else tf.distribute.get_strategy()
-
-
-def _shapes(data: Any) -> str:
-    leaves = (leaf for leaf in tf.nest.flatten(data) if leaf is not None)
-    return ", ".join(f"{leaf.dtype.name} {tuple(leaf.shape)}" for leaf in leaves)

@@ -12,9 +12,10 @@ import tensorflow as tf
 from tfrobust.faults import UsageError
 from tfrobust.training.batches import Batch
 from tfrobust.training.logs import merge_logs
+from tfrobust.training.programs import StepFailed
 from tfrobust.training.replicas import Replicas
 from tfrobust.training.source import Source
-from tfrobust.training.step import Step, StepFailed
+from tfrobust.training.step import Step
 
 
 class PeerFailed(StepFailed):
@@ -52,9 +53,9 @@ class TrainStep:
             self._build()
         return self._step
 
-    def prepare(self) -> None:
-        """Creates every variable that training has, and changes none."""
-        self.step.prepare()
+    def prepare(self, traced_shapes: list[Any]) -> None:
+        """Creates every variable that an earlier process had, and changes none."""
+        self.step.programs.retrace(traced_shapes)
         if self._model.run_eagerly and (example := self._source.example()) is not None:
             parts, _ = self._replicas.split(example)
             try:
@@ -104,20 +105,19 @@ class TrainStep:
         return parts, tf.constant(sizes, tf.float32) * (self._replicas.total / cluster_size)
 
     def _step_together(self, batch: Batch | None, cluster_size: int) -> dict[str, Any]:
-        step = self.step
-        step.prepare()
-        failure = None
-        if batch is not None and batch.size:
-            parts, weights = self._arguments(batch, cluster_size)
-            try:
+        step, failure = self.step, None
+        batch = batch if batch and batch.size else None
+        parts, weights = self._arguments(batch or self._idle_batch(), cluster_size)
+        try:
+            step.programs.for_batch(parts)
+            if batch is None:
+                weights = tf.zeros_like(weights)
+            else:
                 self._rehearsal(parts, weights)
                 self._rehearsal.roll_back()
                 self._filler = batch.cut(0, 1)
-            except StepFailed as error:
-                failure = error
-        else:
-            parts, weights = self._arguments(self._idle_batch(), cluster_size)
-            weights = tf.zeros_like(weights)
+        except StepFailed as error:
+            failure = error
         self._vote(failure, each_records=True)
         try:
             logs = step(parts, weights)

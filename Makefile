@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+export TFROBUST_DATA ?= $(abspath ../shared/data)
+
+BENCHMARKS = fit_overhead unet_step input_speed audit_speed onnx_prediction
+LONG_BENCHMARKS = recovery audit_scaling large_image backend_counts
+
+.PHONY: demo test test-io lint bench bench-long
+
+demo: $(VENV)/.installed
+	rm -rf runs/demo
+	$(BIN)/tfrobust train samples/nuclei --out runs/demo --minutes 2
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The core and the DICOM and OpenEXR readers, on the TensorFlow that tensorflow-io loads beside.
+test-io: .venv-io/.installed
+	.venv-io/bin/python -c "import tensorflow_io"
+	.venv-io/bin/python -m pytest -n 2 --dist loadfile tests/corpus tests/faults tests/guards tests/training
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed
+	$(BIN)/pip install --quiet -e ".[bench]"
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+bench-long: $(VENV)/.installed
+	for name in $(LONG_BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+$(VENV)/.installed: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -e ".[test,lint]"
+	touch $@
+
+.venv-io/.installed: setup.cfg
+	$(PYTHON) -m venv .venv-io
+	.venv-io/bin/pip install --quiet -e ".[io,test]"
+	touch $@

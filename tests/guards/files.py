@@ -1,0 +1,50 @@
+"""Small image folders in which every pixel of a pair is its number."""
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+from tfrobust import FaultPolicy
+from tfrobust.training.cluster import Cluster
+from tfrobust.training.dataset_source import DatasetSource
+from tfrobust.training.recorder import Recorder
+
+
+def write_pairs(folder, count=12):
+    for number in range(count):
+        write_image(folder / f"{number:02}.png", number)
+        write_image(folder / f"{number:02}-mask.png", number)
+    images = [str(folder / f"{number:02}.png") for number in range(count)]
+    return images, [path.replace(".png", "-mask.png") for path in images]
+
+
+def write_image(path, number, width=4):
+    Image.fromarray(np.full((4, width), number, np.uint8)).save(path)
+
+
+def empty(*paths):
+    for path in paths:
+        open(path, "w").close()
+
+
+def decode(path):
+    return tf.io.decode_png(tf.io.read_file(path), 1)
+
+
+def decode_pair(path):
+    return decode(path), decode(tf.strings.regex_replace(path, r"\.png$", "-mask.png"))
+
+
+def read(dataset, policy=None, limit=None):
+    """Returns the batches of one pass as `fit_robust` reads them, the faults, and the source."""
+    recorder = Recorder(None, policy or FaultPolicy(), Cluster(tf.distribute.get_strategy()))
+    source = DatasetSource(dataset, recorder, role="training")
+    with source.opened(seed=None, share=None):
+        batches = [b for b, _ in zip(source.read(0), range(limit or 10**6), strict=False)]
+    return batches, recorder.faults, source
+
+
+def numbers(batches, part=None):
+    """Returns the number of each sample."""
+    tensors = (batch.data if part is None else batch.data[part] for batch in batches)
+    return [int(np.ravel(row)[0]) for tensor in tensors for row in tensor]

@@ -1,0 +1,271 @@
+"""A pipeline that is already built loses only its bad samples, and names them."""
+
+import os
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.guards.files import decode, decode_pair, empty, numbers, read, write_image, write_pairs
+from tfrobust import FaultPolicy, TooManyFaults, UsageError, guarded_map
+
+Dataset = tf.data.Dataset
+slices = Dataset.from_tensor_slices
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    return write_pairs(tmp_path)
+
+
+def without(*bad, count=12):
+    return [number for number in range(count) if number not in bad]
+
+
+def test_bad_files_cost_themselves_alone_and_the_order_is_kept(pairs, tmp_path):
+    images, masks = pairs
+
+    def pipeline():
+        files = Dataset.list_files(str(tmp_path / "??.png"), seed=1).shuffle(5, seed=2).repeat(2)
+        return files.map(decode_pair, tf.data.AUTOTUNE).batch(4).prefetch(1)
+
+    clean = [int(n) for image, _ in pipeline() for n in image[:, 0, 0, 0]]
+    empty(images[2])
+    os.truncate(masks[5], 40)
+    os.remove(masks[7])
+    write_image(images[9], 9, width=5)
+
+    batches, faults, source = read(pipeline())
+
+    assert numbers(batches, 0) == numbers(batches, 1) == [n for n in clean if n not in (2, 5, 7, 9)]
+    assert {batch.size for batch in batches} == {4}
+    assert {fault.path: fault.code for fault in faults} == {
+        images[2]: "input_error",
+        masks[5]: "input_error",
+        masks[7]: "input_error",
+        images[9]: "shape_mismatch",
+    }
+    assert [key.public for key in batches[0].keys] == [images[n] for n in numbers(batches[:1], 0)]
+    assert (source.dropped, source.length, source.total) == (8, 6, 12)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("odd", [0, 5, 11])
+def test_a_sample_of_another_shape_costs_itself(pairs, odd, declared):
+    def load(path):
+        image = decode(path)
+        image.set_shape((4, 4, 1) if declared else None)
+        return image
+
+    write_image(pairs[0][odd], odd, width=6)
+    batches, (fault,), _ = read(slices(pairs[0]).map(load).batch(2))
+    assert numbers(batches) == without(odd)
+    assert fault.path == pairs[0][odd] and "4x6x1" in fault.message and "4x4x1" in fault.message
+
+
+def test_shapes_that_differ_by_design_stop_at_the_limit_unless_they_are_batched_for_it():
+    varied = Dataset.range(60).map(lambda n: tf.fill([1 + n % 3], n))
+    with pytest.raises(TooManyFaults, match=r"(?s)shape is \(\d\).*padded_batch or ragged_batch"):
+        read(varied.batch(4))
+    sorted_by_shape = Dataset.range(60).map(lambda n: tf.fill([1 + n // 20], n)).batch(4)
+    for dataset in (
+        varied.padded_batch(4),
+        varied.ragged_batch(4),
+        varied.batch(1),
+        sorted_by_shape,
+    ):
+        batches, faults, _ = read(dataset)
+        assert (numbers(batches), faults) == (list(range(60)), [])
+
+
+BRANCH_ENDINGS = {
+    "map": lambda branch: branch,
+    "ignore_errors": lambda branch: branch.ignore_errors(),
+    "cache": lambda branch: branch.cache(),
+    "shuffle": lambda branch: branch.shuffle(5, seed=1),
+    "batch": lambda branch: branch.batch(3).prefetch(1),
+}
+
+
+@pytest.mark.parametrize("ending", [*BRANCH_ENDINGS, "guarded_map"])
+def test_zipped_images_and_masks_stay_in_step(pairs, ending):
+    empty(pairs[0][1], pairs[1][6])
+    if ending == "guarded_map":
+        branches = [guarded_map(slices(paths), decode) for paths in pairs]
+    else:
+        branches = [BRANCH_ENDINGS[ending](slices(paths).map(decode)) for paths in pairs]
+    zipped = Dataset.zip(tuple(branches))
+    batches, faults, _ = read(zipped if ending == "batch" else zipped.batch(3))
+    assert numbers(batches, 0) == numbers(batches, 1)
+    assert sorted(numbers(batches, 0)) == without(1, 6)
+    assert {fault.path for fault in faults} == {pairs[0][1], pairs[1][6]}
+
+
+def test_a_zip_that_cannot_be_kept_in_step_stops_with_advice(pairs):
+    def zipped(ending):
+        return Dataset.zip(tuple(ending(slices(paths).map(decode)) for paths in pairs))
+
+    def batched_then_mapped(branch):
+        return branch.batch(3).map(lambda batch: batch[:, :2])
+
+    assert numbers(read(zipped(batched_then_mapped))[0], 1) == without()
+    with pytest.raises(UsageError, match="Zip the file names first"):
+        read(zipped(lambda branch: batched_then_mapped(branch.ignore_errors())))
+    empty(pairs[0][4])
+    with pytest.raises(UsageError, match=r"(?s)Input is empty.*Zip the file names first"):
+        read(zipped(batched_then_mapped))
+
+
+@pytest.mark.parametrize("ignoring", [False, True])
+def test_a_repeated_pipeline_of_bad_files_ends(pairs, ignoring):
+    empty(*pairs[0][:3])
+    loaded = slices(pairs[0][:3]).repeat().map(decode)
+    with pytest.raises(TooManyFaults, match="101 samples in a row"):
+        read((loaded.ignore_errors() if ignoring else loaded).batch(2))
+
+
+def test_a_fault_does_not_move_the_cut_between_take_and_skip(pairs):
+    empty(pairs[0][3])
+    loaded = slices(pairs[0]).map(decode)
+    assert numbers(read(loaded.take(8).batch(4))[0]) == without(3, count=8)
+    assert numbers(read(loaded.skip(8).batch(4))[0]) == [8, 9, 10, 11]
+
+
+def test_a_split_of_one_unseeded_order_stays_a_split(pairs):
+    loaded = slices(pairs[0]).shuffle(12, reshuffle_each_iteration=False).map(decode)
+    halves = [numbers(read(half.batch(4))[0]) for half in (loaded.take(6), loaded.skip(6))]
+    assert sorted(halves[0] + halves[1]) == without()
+
+
+def test_a_map_after_batch_loses_only_the_bad_rows():
+    texts = ["0", "1", "two", "3", "4", "5"]
+    batches, (fault,), source = read(slices(texts).batch(3).map(tf.strings.to_number))
+    assert (numbers(batches), source.dropped) == ([0, 1, 3, 4, 5], 1)
+    assert [key.public for batch in batches for key in batch.keys] == [0, 1, 3, 4, 5]
+    assert "element 2" in fault.message
+
+
+def test_ids_that_become_paths_are_named_and_other_steps_are_kept(pairs):
+    empty(pairs[0][2], pairs[0][10])
+    table = tf.constant(pairs[0])
+    first = Dataset.range(8).map(lambda n: table[n]).map(decode)
+    second = slices(pairs[0][8:]).flat_map(lambda path: Dataset.from_tensors(decode(path)))
+    joined = first.concatenate(second).batch(2).unbatch().filter(lambda x: x[0, 0, 0] != 5)
+    batches, faults, _ = read(joined.enumerate().batch(4))
+    assert numbers(batches, 1) == without(2, 5, 10)
+    assert [fault.path for fault in faults] == [pairs[0][2], pairs[0][10]]
+
+
+def test_a_changed_closure_is_not_picked_up(pairs):
+    offset = 0
+    dataset = slices(pairs[0]).map(lambda path: decode(path) + offset).batch(4)
+    offset = 100
+    assert numbers(read(dataset)[0]) == without()
+
+
+def test_a_pipeline_that_cannot_be_rewritten_skips_batches_and_says_so_once(pairs, capsys):
+    empty(pairs[0][1], pairs[0][9])
+    batches, faults, _ = read(slices(pairs[0]).map(decode).batch(4).rebatch(2))
+    assert {4, 5} <= set(numbers(batches)) and not {1, 9} & set(numbers(batches))
+    assert [fault.stage for fault in faults] == ["batch", "batch"]
+    assert capsys.readouterr().err.count("falls back to skipping whole batches") == 1
+
+
+@pytest.mark.parametrize("error", [ValueError, OSError, KeyError, MemoryError])
+def test_a_python_exception_in_a_map_is_named(error):
+    def load(number):
+        if number == 3:
+            raise error("planted")
+        return number
+
+    dataset = Dataset.range(6).map(lambda n: tf.numpy_function(load, [n], tf.int64)).batch(2)
+    batches, (fault,), _ = read(dataset)
+    assert numbers(batches) == without(3, count=6)
+    assert fault.message.startswith(f"element 3 (3): {error.__name__}: ")
+    assert "Traceback" not in fault.message
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"), [(KeyboardInterrupt, KeyboardInterrupt), (NameError, tf.errors.OpError)]
+)
+def test_interrupts_and_bugs_in_a_map_are_raised(error, raised):
+    def load(number):
+        if number == 3:
+            raise error("planted")
+        return number
+
+    with pytest.raises(raised):
+        read(Dataset.range(6).map(lambda n: tf.numpy_function(load, [n], tf.int64)).batch(2))
+
+
+def test_a_passing_error_costs_nothing():
+    failures = [3]
+
+    def load(number):
+        if number in failures:
+            raise OSError(f"planted {failures.pop()}")
+        return number
+
+    dataset = Dataset.range(6).map(lambda n: tf.numpy_function(load, [n], tf.int64)).batch(2)
+    assert (numbers(read(dataset)[0]), failures) == (without(count=6), [])
+
+
+def test_a_generator_that_raises_is_recorded_and_its_samples_are_kept():
+    def generate():
+        yield from range(5)
+        raise OSError("planted")
+
+    dataset = Dataset.from_generator(generate, output_signature=tf.TensorSpec((), tf.int64))
+    batches, (fault,), _ = read(dataset.batch(3))
+    assert numbers(batches) == [0, 1, 2, 3, 4]
+    assert "what it had left to give is lost: OSError: planted" in fault.message
+
+
+@pytest.fixture
+def shards(tmp_path):
+    paths = [str(tmp_path / f"{number}.tfrecord") for number in range(3)]
+    for number, path in enumerate(paths):
+        with tf.io.TFRecordWriter(path) as writer:
+            for record in range(5 * number, 5 * number + 5):
+                writer.write(b"%02d" % record)
+    return paths
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_damaged_tfrecord_is_named(shards, interleaved):
+    os.truncate(shards[1], os.path.getsize(shards[1]) - 20)
+    if interleaved:
+        records = slices(shards).interleave(tf.data.TFRecordDataset, 2)
+    else:
+        records = tf.data.TFRecordDataset(shards)
+    batches, (fault,), _ = read(records.map(tf.strings.to_number).batch(3))
+    assert sorted(numbers(batches)) == without(8, 9, count=15)
+    assert (fault.path, fault.code) == (shards[1], "truncated")
+    assert "3 records were read" in fault.message
+
+
+def test_a_missing_shard_costs_that_shard(shards):
+    os.remove(shards[1])
+    batches, (fault,), _ = read(tf.data.TFRecordDataset(shards).map(tf.strings.to_number).batch(4))
+    assert numbers(batches) == without(5, 6, 7, 8, 9, count=15)
+    assert (fault.path, fault.code) == (shards[1], "unreadable")
+
+
+def test_a_source_that_fails_for_ever_ends(tmp_path):
+    missing = tf.data.TextLineDataset(str(tmp_path / "absent.txt")).map(tf.strings.to_number)
+    with pytest.raises(TooManyFaults, match=r"absent\.txt"):
+        read(missing.ignore_errors().batch(2))
+    cached = Dataset.range(9).cache(str(tmp_path / "cache")).batch(2)
+    holder = iter(cached)
+    next(holder)
+    with pytest.raises(TooManyFaults, match="lockfile"):
+        read(cached, FaultPolicy(max_fault_fraction=1))
+
+
+def test_the_limit_is_a_share_of_the_whole_set():
+    def load(bad):
+        return Dataset.range(80).map(lambda n: tf.gather(np.arange(80), n - bad)).batch(4)
+
+    assert len(read(load(20))[1]) == 20
+    with pytest.raises(TooManyFaults, match=r"21 of 80 samples \(26%\)"):
+        read(load(21))

@@ -1,0 +1,88 @@
+"""Each private name of TensorFlow and Keras that we use is there, or has a fallback."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.guards.files import numbers, read
+from tests.training import builders
+from tfrobust import fit_robust
+from tfrobust.guards import tf_private
+from tfrobust.training import keras_private
+
+Dataset = tf.data.Dataset
+STEPS = {
+    "_TensorSliceDataset": lambda d: Dataset.from_tensor_slices([1]),
+    "_TensorDataset": lambda d: Dataset.from_tensors(1),
+    "_RangeDataset": lambda d: d,
+    "_RandomDataset": lambda d: Dataset.random(1),
+    "TFRecordDatasetV2": lambda d: tf.data.TFRecordDataset(["absent"]),
+    "_MapDataset": lambda d: d.map(tf.abs),
+    "_ParallelMapDataset": lambda d: d.map(tf.abs, 2),
+    "_FilterDataset": lambda d: d.filter(lambda n: n > 1),
+    "_TakeWhileDataset": lambda d: d.take_while(lambda n: n < 3),
+    "_FlatMapDataset": lambda d: d.flat_map(Dataset.range),
+    "_InterleaveDataset": lambda d: d.interleave(Dataset.range, 2),
+    "_ParallelInterleaveDataset": lambda d: d.interleave(Dataset.range, 2, 2, 2),
+    "_ShuffleDataset": lambda d: d.shuffle(3, seed=1),
+    "_BatchDataset": lambda d: d.batch(2),
+    "_ParallelBatchDataset": lambda d: d.batch(2, num_parallel_calls=2),
+    "_PaddedBatchDataset": lambda d: d.map(tf.range).padded_batch(2, padding_values=np.int64(7)),
+    "_UnbatchDataset": lambda d: d.batch(2).unbatch(),
+    "CacheDataset": lambda d: d.cache(),
+    "_OptionsDataset": lambda d: d.with_options(tf.data.Options()),
+    "_PrefetchDataset": lambda d: d.prefetch(1),
+    "_RepeatDataset": lambda d: d.repeat(2),
+    "_TakeDataset": lambda d: d.take(2),
+    "_SkipDataset": lambda d: d.skip(2),
+    "_ShardDataset": lambda d: d.shard(2, 1),
+    "_IgnoreErrorsDataset": lambda d: d.ignore_errors(),
+    "_AssertCardinalityDataset": lambda d: d.apply(tf.data.experimental.assert_cardinality(5)),
+    "_ZipDataset": lambda d: Dataset.zip({"a": d, "b": d}),
+    "_ConcatenateDataset": lambda d: d.concatenate(d),
+}
+
+
+@pytest.mark.parametrize("name", tf_private._READERS)
+def test_each_step_is_recognised_and_rebuilt_to_give_the_same(name):
+    dataset = STEPS[name](
+        Dataset.range(5).map(lambda n: tf.gather(np.arange(5), n))
+        if "Range" not in name
+        else Dataset.range(5)
+    )
+    assert type(dataset).__name__ == name
+    assert tf_private.describe(dataset).kind != "opaque"
+    if name not in ("_RandomDataset", "TFRecordDatasetV2"):
+        rebuilt = [repr(batch.data) for batch in read(dataset.batch(1))[0]]
+        assert rebuilt == [repr(batch) for batch in dataset.batch(1)]
+
+
+def test_a_step_whose_attributes_have_moved_is_run_as_it_is():
+    dataset = Dataset.range(4).map(lambda n: tf.gather([0, 1, 2], n)).take(4)
+    del dataset._count
+    batches, faults, _ = read(dataset.take(3).batch(2))
+    assert tf_private.describe(dataset).kind == "opaque"
+    assert (numbers(batches), faults) == ([0, 1, 2], [])
+
+
+def test_the_attributes_of_keras_callbacks(tmp_path):
+    callbacks = [
+        keras.callbacks.EarlyStopping(),
+        keras.callbacks.ReduceLROnPlateau(),
+        keras.callbacks.ModelCheckpoint(tmp_path / "model.keras"),
+        keras.callbacks.TensorBoard(tmp_path),
+    ]
+    for callback in callbacks:
+        callback.set_model(builders.built_model())
+        callback.on_train_begin()
+        assert set(keras_private.CALLBACK_STATE[type(callback)]) <= set(vars(callback))
+        callback.on_train_end()
+    assert callable(keras.Model._symbolic_build)
+
+
+def test_arrays_are_batched_without_the_adapters(monkeypatch, capsys):
+    monkeypatch.setattr(keras_private, "ADAPTERS_MODULE", "keras.moved")
+    history = fit_robust(builders.make_model(), *builders.arrays(), batch_size=8, verbose=0)
+    assert (history.counts[0].steps, history.counts[0].samples) == (3, 24)
+    assert "has moved its data adapters" in capsys.readouterr().err

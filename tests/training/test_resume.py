@@ -1,0 +1,254 @@
+"""A run that is stopped and started again ends as an undisturbed one does."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.guards.files import decode, empty, write_image, write_pairs
+from tests.training import builders
+from tests.training.builders import make_model
+from tests.training.test_parity import Batches, endless
+from tfrobust import UsageError, fit_robust
+from tfrobust.storage import StorageError
+from tfrobust.training import archive, checkpoint_folder
+
+Dataset = tf.data.Dataset
+
+
+class Crash(Exception):
+    pass
+
+
+class At(keras.callbacks.Callback):
+    """Calls `action` before the n-th batch of the process."""
+
+    def __init__(self, step, action=None, hook="on_train_batch_begin"):
+        super().__init__()
+        self.left, self.action, self.fired = step, action, False
+        setattr(self, hook, self.count)
+
+    def count(self, batch, logs=None):
+        self.left -= 1
+        if self.left == -1:
+            self.fired = True
+            if self.action is None:
+                raise Crash
+            self.action()
+
+
+def pipeline(count=14, seed=1):
+    images, labels = builders.arrays(count)
+    images[3] = np.nan
+
+    def load(number):
+        tf.debugging.assert_none_equal(number, tf.constant(5, tf.int64))
+        return tf.image.random_flip_up_down(tf.gather(images, number), 3), tf.gather(labels, number)
+
+    return Dataset.range(count).shuffle(count, seed=seed).map(load).batch(4)
+
+
+def train(folder, *callbacks, make=make_model, data=None, **options):
+    model = make()
+    arguments = data() if data else {"x": pipeline(), "validation_data": builders.arrays(6, seed=2)}
+    options = {"epochs": 2, "checkpoint_every": 1, "verbose": 0, **arguments, **options}
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.5)
+    return model, fit_robust(
+        model, checkpoint_dir=folder, callbacks=[schedule, *callbacks], **options
+    )
+
+
+def crash(folder, step, *callbacks, **options):
+    with pytest.raises(Crash):
+        train(folder, At(step), *callbacks, **options)
+
+
+def assert_identical(run, reference):
+    builders.assert_same_state(run[0], reference[0], tolerance=0)
+    builders.assert_same_history(run[1], reference[1], tolerance=0)
+    faults = [
+        [(f.code, f.epoch, f.step) for f in each[1].faults if f.stage != "checkpoint"]
+        for each in (run, reference)
+    ]
+    assert faults[0] == faults[1]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    """The reference run, and a copy of its checkpoint folder before each step."""
+    root = tmp_path_factory.mktemp("resume")
+    copies = []
+
+    def copy(batch, logs):
+        copies.append(shutil.copytree(root / "run", root / str(len(copies))))
+
+    run = train(root / "run", keras.callbacks.LambdaCallback(on_train_batch_begin=copy))
+    assert sorted(f.code for f in run[1].faults) == ["input_error", "non_finite", "non_finite"]
+    assert "element 5 (5): assertion failed" in str(run[1].faults)
+    return run, [*copies, root / "run"]
+
+
+@pytest.mark.parametrize("step", range(1, 9))
+def test_resuming_at_every_step(undisturbed, step, tmp_path):
+    reference, folders = undisturbed
+    counter = At(99)
+    run = train(shutil.copytree(folders[step], tmp_path / "run"), counter)
+    assert_identical(run, reference)
+    assert 99 - counter.left == 8 - step
+    assert run[1].counts == reference[1].counts
+
+
+INPUTS = {
+    "repeated": lambda: {"x": pipeline().repeat(), "steps_per_epoch": 3},
+    "arrays": lambda: dict(zip("xy", builders.arrays(), strict=True), batch_size=8),
+    "PyDataset": lambda: {"x": Batches(), "validation_data": Batches()},
+    "generator": lambda: {"x": endless(), "steps_per_epoch": 4},
+}
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+def test_resuming_each_kind_of_input(kind, tmp_path, capsys):
+    options = {"data": INPUTS[kind], "epochs": 3}
+    if kind == "generator":
+        options["make"] = lambda: make_model(run_eagerly=True)
+    crash(tmp_path / "run", 7, **options)
+    assert_identical(train(tmp_path / "run", **options), train(tmp_path / "whole", **options))
+    assert "cannot be replayed" not in capsys.readouterr().err
+
+
+def test_an_input_that_cannot_be_replayed_is_said_once(tmp_path, capsys):
+    def data():
+        batches = (builders.batches(4, seed=None)[0] for _ in range(99))
+        return {"x": batches, "steps_per_epoch": 3}
+
+    crash(tmp_path, 4, data=data)
+    model, _ = train(tmp_path, data=data)
+    assert int(model.optimizer.iterations) == 6
+    assert capsys.readouterr().err.count("cannot be replayed") == 1
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped", "lost"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(undisturbed, damage, tmp_path):
+    reference, folders = undisturbed
+    folder = shutil.copytree(folders[6], tmp_path / "run")
+    files = sorted(folder.glob("*.zip"))
+    assert len(files) == 3
+    data = files[-1].read_bytes()
+    files[-1].unlink()
+    if damage != "lost":
+        files[-1].write_bytes(data[:-9] if damage == "cut" else data[:99] + b"?" + data[100:])
+    run = train(folder)
+    assert_identical(run, reference)
+    warnings = [(f.code, f.severity, f.path) for f in run[1].faults if f.stage == "checkpoint"]
+    assert warnings == [("checkpoint_damaged", "warning", str(files[-1]))] * (damage != "lost")
+
+
+def test_a_full_disk_is_a_warning(undisturbed, tmp_path, monkeypatch):
+    def refuse(path, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(checkpoint_folder, "write_bytes", refuse)
+    run = train(tmp_path)
+    assert_identical(run, undisturbed[0])
+    assert [f.code for f in run[1].faults if f.stage == "checkpoint"] == ["checkpoint_failed"]
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_test_batch_begin"])
+def test_ctrl_c_finishes_the_step_and_saves(undisturbed, hook, tmp_path):
+    signaller = At(1, lambda: os.kill(os.getpid(), signal.SIGINT), hook)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, signaller, checkpoint_every=None)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    counter = At(99)
+    assert_identical(train(tmp_path, counter), undisturbed[0])
+    assert 99 - counter.left == (6 if hook == "on_train_batch_begin" else 0)
+
+
+def test_callbacks_remember_their_best_epoch(tmp_path):
+    def callbacks(folder):
+        folder.mkdir(exist_ok=True)
+        worse = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda epoch, logs: logs.update(score=float(epoch))
+        )
+        options = {"monitor": "score", "mode": "min"}
+        return (
+            worse,
+            keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True, **options),
+            keras.callbacks.ReduceLROnPlateau(patience=2, **options),
+            keras.callbacks.ModelCheckpoint(
+                str(folder / "{epoch}.keras"), save_best_only=True, **options
+            ),
+            keras.callbacks.CSVLogger(folder / "log.csv"),
+        )
+
+    whole, stopped = tmp_path / "whole", tmp_path / "stopped"
+    reference = train(whole / "state", *callbacks(whole), epochs=9)
+    assert reference[1].epoch == [0, 1, 2, 3]
+    crash(stopped / "state", 9, *callbacks(stopped), epochs=9)
+    for _ in range(2):  # The second time, the run has already ended.
+        assert_identical(train(stopped / "state", *callbacks(stopped), epochs=9), reference)
+        assert [path.name for path in stopped.glob("*.keras")] == ["1.keras"]
+        assert (stopped / "log.csv").read_text() == (whole / "log.csv").read_text()
+
+
+def test_more_epochs_extend_a_finished_run(undisturbed, tmp_path):
+    train(tmp_path, epochs=1)
+    assert_identical(train(tmp_path), undisturbed[0])
+
+
+def test_repaired_files_restart_the_epoch(tmp_path, capsys):
+    images, _ = write_pairs(tmp_path)
+    empty(images[1])
+
+    def data():
+        loaded = Dataset.from_tensor_slices(images).shuffle(12).map(decode)
+        return {"x": loaded.map(lambda x: (tf.cast(x, tf.float32), 0)).batch(2)}
+
+    crash(tmp_path / "run", 8, data=data)
+    write_image(images[1], 1)
+    _, history = train(tmp_path / "run", data=data)
+    assert "the data has changed, so epoch 2 starts from its beginning" in capsys.readouterr().err
+    assert [counts.samples for counts in history.counts] == [11, 12]
+
+
+CHANGES = {
+    "the number of layers was 5, and is now 3": {"make": lambda: make_model(noisy=False)},
+    "optimizer 0 was Adam, and is now SGD": {"make": lambda: make_model(optimizer="sgd")},
+    "the first learning rate was 0.00999": {"make": lambda: make_model(optimizer="adam")},
+    "batch_size was 4, and is now 2": {"data": lambda: {"x": pipeline().unbatch().batch(2)}},
+}
+
+
+@pytest.mark.parametrize("difference", CHANGES)
+def test_a_changed_run_is_refused_with_the_difference(undisturbed, difference, tmp_path):
+    folder = shutil.copytree(undisturbed[1][2], tmp_path / "run")
+    before = sorted(folder.glob("*.zip"))
+    with pytest.raises(UsageError, match=difference):
+        train(folder, **CHANGES[difference])
+    assert sorted(folder.glob("*.zip")) == before
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with pytest.raises(StorageError, match="in use by another run"):
+        train(tmp_path, At(0, lambda: train(tmp_path)))
+
+
+def test_the_archive_keeps_every_kind_of_value():
+    state = {
+        "arrays": [
+            np.arange(3),
+            tf.constant([1.5], tf.bfloat16).numpy(),
+            np.array([b"\xff\0"], object),
+        ],
+        "plain": [np.float32(0.5), float("inf"), None, "text"],
+    }
+    restored = archive.from_bytes(archive.to_bytes(state))
+    assert json.dumps(restored["plain"]) == '[0.5, Infinity, null, "text"]'
+    for value, expected in zip(restored["arrays"], state["arrays"], strict=True):
+        assert value.dtype == expected.dtype and (value == expected).all()
