@@ -29,6 +29,7 @@ class Recipe:
         resize: The size that each pair is given before the window is cut.
         crops: How many windows a pair gives in an epoch. `None` stands for as many as cover it.
         rare_share: The share of windows that go to rare classes.
+        multiple: Extra windows round the length of an epoch up to a multiple of this.
         augmentation: The random changes.
         shuffle: Whether each epoch has an order of its own.
         seed: Where all randomness comes from.
@@ -38,6 +39,7 @@ class Recipe:
     resize: Size | None = None
     crops: int | None = 1
     rare_share: float = 0.0
+    multiple: int = 1
     augmentation: Augmentation = dataclasses.field(default_factory=Augmentation)
     shuffle: bool = True
     seed: int = 0
@@ -75,6 +77,7 @@ class Feed:
             nbytes=areas * (survey.image_format.channels * self._dtype.size + 1),
             class_pixels=class_pixels(pairs, survey.scheme.num_classes),
             rare_share=recipe.rare_share,
+            multiple=recipe.multiple,
             shuffle=recipe.shuffle,
             seed=recipe.seed,
         )

@@ -23,6 +23,7 @@ class Sampler:
         class_pixels: A row for each sample, of its pixels in each class.
         rare_share: The share of draws that go to a class, the rarer the likelier, and then to a
             sample that holds it. Every sample is still drawn once at least.
+        multiple: Extra draws round the length of an epoch up to a multiple of this.
         shuffle: Whether the order is random.
         seed: Where all of its randomness comes from.
     """
@@ -31,16 +32,20 @@ class Sampler:
     nbytes: np.ndarray
     class_pixels: np.ndarray | None = None
     rare_share: float = 0.0
+    multiple: int = 1
     shuffle: bool = True
     seed: int = 0
 
     def __len__(self) -> int:
-        return int(self._even_crops().sum()) + self._rare_draws()
+        draws = int(self._even_crops().sum()) + self._rare_draws()
+        return draws + -draws % self.multiple
 
     def draws(self, epoch: int) -> np.ndarray:
         """Returns a row for each draw: the sample, the class that it should show, and a seed."""
         random = np.random.default_rng([self.seed, epoch])
         samples = np.repeat(np.arange(len(self.crops)), self._even_crops())
+        missing = len(self) - len(samples) - self._rare_draws()
+        samples = np.concatenate([samples, random.choice(samples, missing)])
         rows = np.column_stack([samples, np.full_like(samples, ANY_CLASS)])
         rows = np.concatenate([rows, *self._rare_rows(random)])
         if self.shuffle:

@@ -106,6 +106,7 @@ def build_feed(config: LearnerConfig, data: Data, model: keras.Model) -> Feed:
         resize=config.resize,
         crops=config.crops_per_image,
         rare_share=config.rare_class_share,
+        multiple=config.batch_size,  # A short batch would skew the normalisation statistics.
         augmentation=Augmentation(
             flip_horizontal=config.flip_horizontal,
             flip_vertical=config.flip_vertical,

@@ -148,7 +148,7 @@ class LearnerConfig(pydantic.BaseModel):
         """Reads what `to_settings` returned. Errors name `origin`."""
         settings = dict(settings)
         version = settings.pop("version", 1)
-        if version != 1:
+        if str(version) not in ("1", "1.0"):
             raise UsageError(
                 f"{origin} has version {version!r}, and this tfrobust reads version 1. Upgrade it."
             )

@@ -32,4 +32,4 @@ def is_same_data(bundle: Bundle, config: LearnerConfig) -> bool:
     stored = toml_file.parse(bundle.config.encode(), origin="the bundle")
     config = config.with_absolute_paths()
     before, now = stored.get("images") or stored.get("data"), config.images or config.data
-    return bool(before and now) and os.path.realpath(before) == os.path.realpath(str(now))
+    return bool(before and now) and os.path.realpath(str(before)) == os.path.realpath(str(now))

@@ -8,7 +8,7 @@ import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 
@@ -32,7 +32,7 @@ from tfrobust.supervisor import read_restarts
 from tfrobust.training import RobustHistory, fit_robust
 from tfrobust.training.cluster import Cluster
 
-KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
+KerasSchedule: TypeAlias = keras.optimizers.schedules.LearningRateSchedule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,8 +106,9 @@ class Job:
         )
         bars = [ProgressBar(pace)] if self.cluster.is_chief else []
         with contextlib.ExitStack() as stack:
-            for each in (self._records, *bars):
-                stack.callback(each.close)
+            stack.callback(self._records.close)
+            for bar in bars:
+                stack.callback(bar.close)
             own = self.own.callbacks
             return fit_robust(
                 trainer,
@@ -133,12 +134,15 @@ class Job:
             else:
                 optimizer = own.optimizer
                 is_scheduled = not isinstance(optimizer.learning_rate, keras.Variable)
-                peak = self.config.learning_rate or float(optimizer.learning_rate)
+                given = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
+                peak = self.config.learning_rate or given
             trainer = keras.Model(
                 self.model.input, self.model.output, name=self.model.name, trainable=None
             )
             metric = MeanIoU(data.basis.scheme.num_classes, ignore_index=data.ignore_index)
             trainer.compile(optimizer=optimizer, loss=loss, metrics=[metric])
+            if not trainer.optimizer.built:  # Else the step would be traced once more, to build it.
+                trainer.optimizer.build(trainer.trainable_variables)
         return trainer, [] if is_scheduled else [Schedule(self.config, pace, peak, own.schedule)]
 
     def _announce(self, feed: Feed, steps: int) -> None:

@@ -8,6 +8,7 @@ import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tfrobust.faults import FaultLog
@@ -118,7 +119,7 @@ class Records(StatefulCallback):
         self.resumes = sorted({*state["resumes"], self._pace.steps})
 
     def _rate(self) -> float:
-        return float(self.model.optimizer.learning_rate)
+        return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
 
     def _draw(self, scores: Mapping[str, float], losses: Mapping[str, int]) -> None:
         for group, values in ("epoch", scores), ("faults", losses):

@@ -34,11 +34,15 @@ def parse(data: bytes, *, origin: str) -> dict[str, Any]:
         text = data.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError:
         raise UsageError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
+    if not text.strip():
+        raise UsageError(f"{origin} is empty. Write the settings in it, or do without it.")
     try:
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except tomllib.TOMLDecodeError as error:
         advice = "Write each line as key = value, with text in straight quotes."
-        if "\\" in text:
+        if "\u00a0" in text:
+            advice = "Replace its non-breaking spaces with plain ones."
+        elif "\\" in text:
             advice = "Put a path that has backslashes in single quotes."
         raise UsageError(f"{origin} is not valid TOML: {error}. {advice}") from None
 

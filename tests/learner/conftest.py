@@ -1,0 +1,1 @@
+from tests.learner.runs import trained  # noqa: F401
