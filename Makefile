@@ -16,9 +16,10 @@ test: $(VENV)/.installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 # The core and the DICOM and OpenEXR readers, on the TensorFlow that tensorflow-io loads beside.
+# oneDNN is on here, as it is by default on some processors only.
 test-io: .venv-io/.installed
 	.venv-io/bin/python -c "import tensorflow_io"
-	.venv-io/bin/python -m pytest -n 2 --dist loadfile tests/corpus tests/faults tests/guards tests/training
+	TF_ENABLE_ONEDNN_OPTS=1 .venv-io/bin/python -m pytest -n 2 --dist loadfile tests/corpus tests/faults tests/guards tests/training
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -101,3 +103,18 @@ def test_an_error_from_an_earlier_step_is_not_swallowed():
     broken = Dataset.range(3).map(lambda number: tf.gather([1, 2], number))
     with pytest.raises(tf.errors.InvalidArgumentError):
         list(guarded_map(broken, lambda number: tf.gather([0, 1, 2], number)))
+
+
+def test_a_script_that_fails_while_samples_are_read_ahead_exits():
+    script = """
+import time, tensorflow as tf
+from tfrobust import guarded_map
+slow = lambda number: time.sleep(0.2) or number
+numbers = guarded_map(tf.data.Dataset.range(99), slow, output_signature=tf.TensorSpec([], tf.int64))
+def main():
+    iterator = iter(numbers.prefetch(4))
+    raise KeyError(next(iterator))
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=200)
+    assert done.returncode == 1 and b"KeyError" in done.stderr

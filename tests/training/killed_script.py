@@ -13,6 +13,7 @@ from tests.training import builders
 from tfrobust import fit_robust
 
 folder, checkpoints = Path(sys.argv[1]), sys.argv[2]
+keras.utils.set_random_seed(1)
 images, labels = builders.arrays(12)
 
 

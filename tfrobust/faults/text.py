@@ -23,7 +23,7 @@ def one_line(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     """Returns `1 step` or `2,000 steps`."""
-    ending = "" if number == 1 else "es" if noun.endswith(("s", "ch")) else "s"
+    ending = "" if number == 1 else "es" if noun.endswith(("s", "tch")) else "s"
     return f"{number:,} {noun}{ending}"
 
 

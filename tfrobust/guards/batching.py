@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfrobust.faults import Fault
 from tfrobust.guards.keys import SampleKey
 from tfrobust.guards.ledger import Finding, Ledger, encode
+from tfrobust.guards.shutdown import before_exit
 from tfrobust.guards.stream import Stream, box, contents, empty_box, flatten
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -124,6 +125,7 @@ def _without_odd_shapes(stream: Stream, size: int) -> Stream:
     return dataclasses.replace(stream, elements=judged.map(apply_verdict), guarded=True)
 
 
+@before_exit()
 def _vote(
     size: int, state: np.ndarray, keys: np.ndarray, shapes: Sequence[bytes]
 ) -> tuple[np.ndarray, np.ndarray]:

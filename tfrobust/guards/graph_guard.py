@@ -23,6 +23,7 @@ from tfrobust.guards.blame import files_read, input_fault
 from tfrobust.guards.causes import cause_of, is_bug
 from tfrobust.guards.keys import SampleKey, paths_of
 from tfrobust.guards.ledger import Finding, Ledger, encode
+from tfrobust.guards.shutdown import before_exit
 from tfrobust.guards.stream import (
     Stream,
     box,
@@ -179,6 +180,7 @@ class _Guard:
         with tf.control_dependencies([tf.Assert(~met_bug, [found], summarize=1)]):
             return tf.identity(key), found, boxed
 
+    @before_exit()
     def _begin_read(self, key: np.ndarray) -> bytes:
         sample = SampleKey.parse(list(key))
         try:
@@ -192,6 +194,7 @@ class _Guard:
             watch.end_read(token)
         return b""
 
+    @before_exit()
     def _diagnose(self, key: tf.Tensor, *parts: tf.Tensor) -> tuple[Any, ...]:
         """Runs the functions from Python. Returns the key, findings and box that result."""
         value = pack(self._spec, list(parts))

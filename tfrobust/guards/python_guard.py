@@ -16,6 +16,7 @@ from tfrobust.guards.blame import input_fault
 from tfrobust.guards.causes import cause_of, is_bug
 from tfrobust.guards.keys import SampleKey, paths_of
 from tfrobust.guards.ledger import Finding, Ledger, encode
+from tfrobust.guards.shutdown import before_exit
 from tfrobust.guards.stream import Stream, box, contents, empty_box, flatten, is_full, pack
 
 _ELEMENTS_PROBED = 100
@@ -95,6 +96,7 @@ def guard_python(stream: Stream, function: PythonFunction, ledger: Ledger) -> St
     specs = flatten(function.output_spec)
     blanks = [np.zeros(0, spec.dtype.as_numpy_dtype) for spec in specs]
 
+    @before_exit()
     def call(key: np.ndarray, *parts: np.ndarray) -> list[Any]:
         samples = tuple(SampleKey.parse(list(row)) for row in np.atleast_2d(key))
         value = tf.nest.pack_sequence_as(stream.spec, parts, expand_composites=True)

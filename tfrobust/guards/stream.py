@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from tfrobust.guards.keys import MOST_NAMES, count_names, make_key, names_in
 from tfrobust.guards.ledger import Ledger
+from tfrobust.guards.shutdown import before_exit
 
 Dataset: TypeAlias = tf.data.Dataset
 
@@ -136,6 +137,7 @@ class Stream:
             return self
         ledger.total = ledger.total or self.total
 
+        @before_exit()
         def enter(position: np.int64, findings: bytes) -> np.bool_:
             ledger.enter(int(position), findings)
             return np.True_

@@ -15,7 +15,6 @@ from tfrobust.guards import SourceNote, Warned, guarded_map, note_source
 from tfrobust.inputs.augmentation import Augmentation, Size, cut_window
 from tfrobust.inputs.loader import Loader, as_given, class_pixels
 from tfrobust.inputs.sampling import ANY_CLASS, Sampler
-from tfrobust.inputs.shutdown import before_exit
 
 _MOST_THREADS = 16
 
@@ -93,7 +92,7 @@ class Feed:
         survey, window = self._loader.survey, self.recipe.window
         samples: tf.data.Dataset = guarded_map(
             self._source(),
-            before_exit()(lambda _image, _mask, draw: self.sample(draw)),
+            lambda _image, _mask, draw: self.sample(draw),
             output_signature=(
                 tf.TensorSpec((*window, survey.image_format.channels), self._dtype),
                 tf.TensorSpec(window, survey.scheme.dtype),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, TypeAlias
 
 import keras
@@ -62,31 +62,26 @@ class DatasetSource(Source):
         for note in self._notes:
             if note.set_epoch is not None:
                 note.set_epoch(number)
-        iterator = iter(self._batches)
         tally = SampleTally(self._recorder.policy, self.total)
         samples = tried = 0
         keyed = self._rescued is not None and self._rescued.keyed
-        while True:
-            try:
-                element = next(iterator)
-            except StopIteration:
-                self._raise_if_halted()
-                return
-            except tf.errors.OpError as error:
-                self._raise_if_halted()
-                fault = self._explain(error, tried, keyed)
-                if reason := tally.failed(tried, fault, tried):
-                    raise TooManyFaults(reason) from None
-                tried += 1
-                continue
-            keys, data = (None, element) if self._rescued is None else element
-            if self._has_absent_parts:
-                data = tf.nest.map_structure(_none_if_absent, data)
-            size = size_of(data)
-            if size:
-                yield Batch(data, range(samples, samples + size), keys if keyed else None)
-            samples += size
-            tried += size if keyed else 1
+        with contextlib.closing(_elements_or_errors(self._batches)) as elements:
+            for element in elements:
+                if isinstance(element, tf.errors.OpError):
+                    self._raise_if_halted()
+                    fault = self._explain(element, tried, keyed)
+                    if reason := tally.failed(tried, fault, tried):
+                        raise TooManyFaults(reason)
+                    tried += 1
+                    continue
+                keys, data = (None, element) if self._rescued is None else element
+                if self._has_absent_parts:
+                    data = tf.nest.map_structure(_none_if_absent, data)
+                if size := size_of(data):
+                    yield Batch(data, range(samples, samples + size), keys if keyed else None)
+                samples += size
+                tried += size if keyed else 1
+        self._raise_if_halted()
 
     def example(self) -> Batch | None:
         iterator = iter(self._dataset)
@@ -206,6 +201,27 @@ class ArraySource(DatasetSource):
 
     def _rescue(self, seed: int | None, share: Share | None) -> None:
         return None
+
+
+def _elements_or_errors(dataset: Dataset) -> Generator[Any, None, None]:
+    """Yields each element, or the error in its place.
+
+    No traceback may keep the iterator alive: its threads would go on calling Python while the
+    interpreter exits, and hang it.
+    """
+    iterator = iter(dataset)
+    try:
+        while True:
+            try:
+                element = next(iterator)
+            except StopIteration:
+                return
+            except tf.errors.OpError as error:
+                element = error.with_traceback(None)
+                element.__context__ = None
+            yield element
+    finally:
+        del iterator
 
 
 def _none_if_absent(leaf: Any) -> Any:

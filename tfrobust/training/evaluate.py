@@ -89,14 +89,7 @@ def evaluate_robust(
     seed = _CLUSTER_SEED if replicas.cluster.size > 1 else None
     with feed.opened(replicas.cluster, seed=seed, divide=not predicts), watch.watching():
         evaluator = Evaluator(model, replicas, feed, recorder, scores=scores, predicts=predicts)
-        hooks = keras.callbacks.CallbackList(
-            callbacks,
-            add_progbar=verbose != 0 and scores,
-            model=model,
-            verbose=verbose,
-            epochs=1,
-            steps=feed.length,
-        )
+        hooks = _hooks(model, callbacks, verbose if scores else 0, feed)
         hooks.on_test_begin()
         batches = evaluator.run(hooks, lambda: False)
         finished: list[dict[str, Any]] = []
@@ -125,6 +118,7 @@ def predict_robust(
     fault_log: FaultLog | str | os.PathLike[str] | None = None,
     x: Any = None,
     batch_size: int | None = None,
+    verbose: int | str = 0,
     steps: int | None = None,
 ) -> Iterator[SampleResult]:
     """Yields the model's outputs for each sample that survives, in order.
@@ -139,7 +133,7 @@ def predict_robust(
         dataset: Any input that `Model.predict` takes. Labels in it are passed on.
         policy: The limits on faults.
         fault_log: A `FaultLog`, or the path of a JSON Lines file.
-        x, batch_size, steps: As for `Model.predict`.
+        x, batch_size, verbose, steps: As for `Model.predict`.
 
     Raises:
         TooManyFaults: Past a limit of `policy`, or if no sample could be predicted.
@@ -151,11 +145,27 @@ def predict_robust(
     def stream() -> Iterator[SampleResult]:
         with feed.opened(replicas.cluster, seed=None, divide=False):
             evaluator = Evaluator(model, replicas, feed, recorder, scores=False, predicts=True)
-            for batch, outputs in evaluator.run(keras.callbacks.CallbackList(), lambda: False):
+            hooks = _hooks(model, None, verbose, feed)
+            hooks.on_test_begin()
+            for batch, outputs in evaluator.run(hooks, lambda: False):
                 yield from samples_of(batch, outputs)
+            hooks.on_test_end()
             evaluator.finish(was_cut_short=not recorder.faults)
 
     return stream()
+
+
+def _hooks(
+    model: keras.Model, callbacks: Any, verbose: int | str, feed: Feed
+) -> keras.callbacks.CallbackList:
+    return keras.callbacks.CallbackList(
+        callbacks,
+        add_progbar=verbose != 0,
+        model=model,
+        verbose=verbose,
+        epochs=1,
+        steps=feed.length,
+    )
 
 
 def _feed(

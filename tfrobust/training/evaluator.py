@@ -87,13 +87,13 @@ class Evaluator:
                     yield from self._survivors(piece, number)
                 watch.beat()
                 number += 1
-                if number % group == 0 and self._logs:
+                if number % group == 0 and self.samples:
                     callbacks.on_test_batch_end(number - 1, self._logs)
                     if model.stop_evaluating:
                         break
         except TooManyFaults as stop:
             self._stop = stop
-        if number % group and self._logs:
+        if number % group and self.samples:
             callbacks.on_test_batch_end(number - number % group + group - 1, self._logs)
         feed.end_epoch()
         self.dropped += feed.source.dropped

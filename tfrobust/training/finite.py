@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tfrobust.training.transaction import total_of
-
-_TESTS_FOR_NAN = frozenset({"IsNan", "IsFinite", "IsInf"})
 
 
 def quick_test(sums: list[tf.Tensor], outputs: Any, parts: list[Any]) -> tf.Tensor:
@@ -21,7 +20,7 @@ def quick_test(sums: list[tf.Tensor], outputs: Any, parts: list[Any]) -> tf.Tens
 
 
 def cause(
-    variable: str | None, outputs: Any, parts: list[Any], graph: tf.Graph | None
+    variable: str | None, outputs: Any, parts: list[Any], expects_nan: Callable[[], bool]
 ) -> str | None:
     """Returns what is non-finite after a step, or `None` if the step may stand.
 
@@ -29,7 +28,7 @@ def cause(
         variable: The name of a variable that has become non-finite, if one has.
         outputs: What the step returned.
         parts: Each replica's data.
-        graph: The step, if it was traced.
+        expects_nan: Returns whether the model deals with such inputs itself.
     """
     losses = [(name, np.sum(loss)) for name, loss in _losses(outputs).items()]
     found = [f"the {name} is {value}" for name, value in losses if not np.isfinite(value)]
@@ -41,9 +40,22 @@ def cause(
         )
     # ReLU and max-pooling can swallow a NaN. Minus infinity is in common use as a mask.
     inputs = (np.asarray(leaf) for part in parts for leaf in _inputs(part))
-    if graph is not None and any((~(leaf < np.inf)).any() for leaf in inputs):
-        return None if _expects_nan(graph) else "the inputs hold NaN or infinity"
+    if any((~(leaf < np.inf)).any() for leaf in inputs):
+        return None if expects_nan() else "the inputs hold NaN or infinity"
     return None
+
+
+def tests_for_nan(graph: tf.Graph, optimizers: Sequence[keras.optimizers.Optimizer]) -> bool:
+    """Returns whether a step looks for NaN or infinity, other than in its optimizers."""
+    tests = {"IsNan", "IsInf", "IsFinite"}
+    if any(
+        isinstance(each, keras.optimizers.LossScaleOptimizer) or each.global_clipnorm
+        for each in optimizers
+    ):
+        tests.remove("IsFinite")
+    definition = graph.as_graph_def()
+    inner = (node for function in definition.library.function for node in function.node_def)
+    return any(node.op in tests for node in [*definition.node, *inner])
 
 
 def holds_non_finite(nested: Any) -> bool:
@@ -68,10 +80,3 @@ def _inputs(data: Any) -> list[tf.Tensor]:
 
 def _is_float(leaf: Any) -> bool:
     return isinstance(leaf, tf.Tensor) and leaf.dtype.is_floating
-
-
-@functools.lru_cache(maxsize=4)
-def _expects_nan(graph: tf.Graph) -> bool:
-    definition = graph.as_graph_def()
-    inner = (node for function in definition.library.function for node in function.node_def)
-    return any(node.op in _TESTS_FOR_NAN for node in [*definition.node, *inner])

@@ -35,7 +35,7 @@ class Program:
 
     spec: Any
     run: Callable[[list[Any], tf.Tensor], tuple[Any, Any]]
-    graph: tf.Graph | None = None
+    expects_nan: Callable[[], bool] = lambda: True
     has_run: bool = False
 
 

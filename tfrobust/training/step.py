@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -120,7 +121,10 @@ class Step:
             return outputs, finite.quick_test(transaction.sums(), outputs, parts)
 
         run = tf.function(checked_step, autograph=False).get_concrete_function(*signature)
-        return Program(spec, run, step.graph)
+        optimizers = variables.optimizers_of(self._model) if self._learns else []
+        return Program(
+            spec, run, functools.cache(lambda: finite.tests_for_nan(step.graph, optimizers))
+        )
 
     @contextlib.contextmanager
     def _running(self, program: Program) -> Iterator[None]:
@@ -148,7 +152,7 @@ class Step:
         for variable, initial in self._created:
             if variable.dtype.is_floating and np.isfinite(initial).all():
                 name = name or (None if np.isfinite(variable).all() else variable.name)
-        return finite.cause(name, outputs, parts, program.graph)
+        return finite.cause(name, outputs, parts, program.expects_nan)
 
 
 def _as_failure(error: BaseException, *, expected: bool) -> StepFailed | None:
