@@ -33,7 +33,7 @@ def predict(
 
     bundle = read_bundle(model)
     tile_size = toml_file.parse(bundle.config.encode(), origin=model).get("tile_size")
-    console = rich.console.Console(stderr=True)
+    console = rich.console.Console(stderr=True, soft_wrap=True)
     predictor = bundle.predictor(runtime, tile_size=tile_size)
     with rich.progress.Progress(
         console=console, transient=True, disable=not console.is_interactive

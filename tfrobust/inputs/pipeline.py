@@ -101,7 +101,7 @@ class Feed:
             fault_log=fault_log,
             policy=policy,
         )
-        return samples.batch(size).map(_widened).prefetch(2)
+        return samples.batch(size).map(_widened, 2, deterministic=True).prefetch(2)
 
     def draws(self, epoch: int) -> np.ndarray:
         """Returns the argument of `sample` for each sample of an epoch."""

@@ -24,7 +24,7 @@ class ProgressBar(keras.callbacks.Callback):
         super().__init__()
         self._pace = pace
         self._last_line = time.monotonic()
-        console = rich.console.Console(stderr=True)
+        console = rich.console.Console(stderr=True, soft_wrap=True)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(),
             rich.progress.TaskProgressColumn(),
