@@ -8,9 +8,10 @@ import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
+from keras.optimizers.schedules import LearningRateSchedule
 
 from tfrobust.faults import FaultLog, FaultPolicy, counted, say
 from tfrobust.inputs import Feed
@@ -32,8 +33,6 @@ from tfrobust.supervisor import read_restarts
 from tfrobust.training import RobustHistory, fit_robust
 from tfrobust.training.cluster import Cluster
 
-KerasSchedule: TypeAlias = keras.optimizers.schedules.LearningRateSchedule
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OwnParts:
@@ -42,7 +41,7 @@ class OwnParts:
     model: keras.Model | None
     loss: Loss | None
     optimizer: keras.optimizers.Optimizer | None
-    schedule: Decay | KerasSchedule | None
+    schedule: Decay | LearningRateSchedule | None
     callbacks: Sequence[keras.callbacks.Callback]
 
 
@@ -126,7 +125,7 @@ class Job:
         """Returns a twin of the model that shares its weights, and what sets its learning rate."""
         own, data = self.own, self.data
         peak = assembly.peak_rate(self.config, is_trained=self.is_trained)
-        is_scheduled = isinstance(own.schedule, KerasSchedule)
+        is_scheduled = isinstance(own.schedule, LearningRateSchedule)
         with self.model.distribute_strategy.scope():
             if own.optimizer is None:
                 rate = own.schedule if is_scheduled else peak

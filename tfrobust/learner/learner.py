@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
 
 from tfrobust.corpus import read_image
 from tfrobust.faults import FaultError, FaultLog, UsageError, say
@@ -21,7 +22,7 @@ from tfrobust.learner import assembly, folders, run_folder
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.learner.data import Data, check_dataset
 from tfrobust.learner.inheritance import inherited_config, is_same_data
-from tfrobust.learner.job import Job, KerasSchedule, OwnParts
+from tfrobust.learner.job import Job, OwnParts
 from tfrobust.learner.samples import training_examples
 from tfrobust.learner.schedule import Decay
 from tfrobust.learner.scoring import Loss, Prediction, Scorer
@@ -77,7 +78,7 @@ class Learner:
         model: keras.Model | None = None,
         loss: Loss | None = None,
         optimizer: keras.optimizers.Optimizer | None = None,
-        schedule: Decay | KerasSchedule | None = None,
+        schedule: Decay | LearningRateSchedule | None = None,
         callbacks: Sequence[keras.callbacks.Callback] = (),
         train_data: tf.data.Dataset | None = None,
         validation_data: tf.data.Dataset | None = None,
@@ -85,7 +86,7 @@ class Learner:
         class_names: Sequence[str] | None = None,
         custom_objects: CustomObjects = None,
     ) -> None:
-        if optimizer is not None and isinstance(schedule, KerasSchedule):
+        if optimizer is not None and isinstance(schedule, LearningRateSchedule):
             raise UsageError("Give the schedule to your optimizer, as its learning_rate.")
         given = {"train": train_data, "val": validation_data, "test": test_data}
         self._datasets = {split: each for split, each in given.items() if each is not None}
