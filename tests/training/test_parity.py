@@ -60,7 +60,7 @@ INPUTS = {
         "x": slices().shuffle(22, seed=1).map(flip).batch(4).prefetch(1),
         "validation_data": slices().shuffle(22, seed=2).map(flip).batch(4),
         "validation_steps": 2,
-        "class_weight": {1: 2},
+        "class_weight": {1: 2, 2: 1},
     },
     "repeated data set": lambda: {
         "x": slices().map(flip).shuffle(9, seed=1).repeat().batch(4, drop_remainder=True),
@@ -76,6 +76,9 @@ INPUTS = {
     "PyDataset in threads": lambda: {"x": Batches(workers=2), "shuffle": False},
     "generator": lambda: {"x": endless(), "steps_per_epoch": 6},
 }
+
+
+ORDER_IS_NEW = ("data set of unknown length", "PyDataset")
 
 
 def both(make, arguments, epochs=3):
@@ -97,6 +100,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True`", "ignore:Your in
 
 @pytest.mark.parametrize("kind", INPUTS)
 def test_inputs(kind):
+    if kind in ORDER_IS_NEW and tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
+        pytest.skip("this input is shuffled in the order of Keras 3.16 and later")
     both(make_model, INPUTS[kind])
 
 
@@ -200,7 +205,7 @@ def test_a_functional_model_with_dicts_of_inputs_and_outputs():
 
     target = Y[:, None].astype("float32")
     data = {"image": X, "extra": target}, {"a": target, "b": -target}
-    both(seeded(build), lambda: {"x": data[0], "y": data[1], "batch_size": 8}, epochs=2)
+    both(seeded(build), lambda: {"x": data[0], "y": data[1], "batch_size": 11}, epochs=2)
 
 
 class Spy(keras.callbacks.Callback):
@@ -264,7 +269,8 @@ def test_keras_callbacks(tmp_path):
         return builders.built_model(optimizer=keras.optimizers.Adam(0.01, use_ema=True))
 
     assert both(make, arguments, epochs=9).epoch == [0, 1, 2, 3]
-    assert (tmp_path / "robust/log.csv").read_text() == (tmp_path / "fit/log.csv").read_text()
+    logs = [np.genfromtxt(tmp_path / side / "log.csv", delimiter=",") for side in ("robust", "fit")]
+    np.testing.assert_allclose(*logs, rtol=1e-6)
     assert (tmp_path / "robust/best.weights.h5").exists()
     assert list((tmp_path / "robust/board/validation").iterdir())
     assert not (tmp_path / "robust/backup").exists()

@@ -12,7 +12,7 @@ _BUG_NAMES = (*(bug.__name__ for bug in BUGS), "UnboundLocalError", "ModuleNotFo
 _STOP_NAMES = ("KeyboardInterrupt", "SystemExit")
 _LOST_DEVICE = (tf.errors.AbortedError, tf.errors.CancelledError, tf.errors.InternalError)
 
-_PYTHON_ERROR = re.compile(r"\b([A-Z]\w*): ([^\n]*)\nTraceback \(most recent call last\)")
+_TRACEBACK = "\nTraceback (most recent call last)"
 _NOISE = re.compile(
     r"\{\{function_node [^}]*\}\}|\[\[.*?\]\]|\[Op:\w+\]( name: ?)?|Graph execution error:"
     r"|Error in user-defined function passed to \S+ transformation with iterator: \S+"
@@ -24,8 +24,9 @@ _NOISE = re.compile(
 
 def python_error_name(error: BaseException) -> str | None:
     """Returns the class of the Python exception that a `py_function` turned into `error`."""
-    found = _PYTHON_ERROR.search(error.message) if isinstance(error, tf.errors.OpError) else None
-    return found[1] if found else None
+    if isinstance(error, tf.errors.OpError) and _TRACEBACK in error.message:
+        return cause_of(error).partition(":")[0]
+    return None
 
 
 def is_bug(error: BaseException) -> bool:
@@ -39,8 +40,6 @@ def cause_of(error: BaseException) -> str:
     """Returns what went wrong in one line, without TensorFlow's graph and node names."""
     if not isinstance(error, tf.errors.OpError):
         return f"{type(error).__name__}: {error}"
-    if found := _PYTHON_ERROR.search(error.message):
-        return f"{found[1]}: {_NOISE.sub('', found[2]).strip()}"
-    text = error.message.split("Arguments received by")[0]
+    text = error.message.split(_TRACEBACK)[0].split("Arguments received by")[0]
     lines = (line.strip() for line in _NOISE.sub("", text).splitlines())
     return " ".join(dict.fromkeys(filter(None, lines))) or type(error).__name__

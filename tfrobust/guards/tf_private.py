@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.util import structure
 from tensorflow.python.framework import config
@@ -117,7 +118,7 @@ def _traced(dataset: Any, wrapper: Any, parallel_calls: Any = None) -> Traced:
 
 
 def _unary(kind: str, dataset: Any, method: str | None, *names: str, **settings: Any) -> Node:
-    arguments = [getattr(dataset, name) for name in names]
+    arguments = [np.asarray(getattr(dataset, name)).item() for name in names]
 
     def rebuild(other: Dataset) -> Dataset:
         return getattr(other, method)(*arguments) if method else other
