@@ -51,7 +51,7 @@ def test_it_works_with_fit_and_reports_to_fit_robust():
     signature = tf.TensorSpec((4, 4, 2)), tf.TensorSpec((), tf.int32)
     log = FaultLog()
     dataset = guarded_map(Dataset.range(24), load, fault_log=log, output_signature=signature).batch(
-        3
+        3, drop_remainder=True
     )
     plain, robust = builders.make_model(), builders.make_model()
     plain.fit(dataset, shuffle=False, verbose=0)
@@ -118,3 +118,19 @@ main()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=200)
     assert done.returncode == 1 and b"KeyError" in done.stderr
+
+
+def test_odd_first_results_do_not_decide_what_a_python_function_returns():
+    def load(number):
+        if number == 3:
+            raise OSError("planted")
+        return [None, np.zeros((2, 2, 4))][number] if number < 2 else np.full((2, 2, 3), number)
+
+    log = FaultLog()
+    assert [int(np.max(x)) for x in guarded_map(Dataset.range(7), load, fault_log=log)] == [
+        2,
+        4,
+        5,
+        6,
+    ]
+    assert len(log) == 3

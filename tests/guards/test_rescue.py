@@ -269,3 +269,31 @@ def test_the_limit_is_a_share_of_the_whole_set():
     assert len(read(load(20))[1]) == 20
     with pytest.raises(TooManyFaults, match=r"21 of 80 samples \(26%\)"):
         read(load(21))
+
+
+def test_the_limit_counts_samples_and_not_their_files_or_batches(pairs):
+    def parse(texts):
+        return tf.strings.to_number(texts)
+
+    def records(path):
+        return slices(["x" if number % 20 == 0 else "1" for number in range(40)])
+
+    expanded = slices(pairs[0]).interleave(records, 2)
+    for dataset in (expanded.map(parse).batch(8), expanded.batch(32).map(parse)):
+        batches, faults, _ = read(dataset)
+        assert (len(numbers(batches)), len(faults)) == (456, 24)
+    with pytest.raises(TooManyFaults):
+        read(slices(["x"] * 5).batch(3).repeat().map(parse), FaultPolicy(1, 10))
+
+
+def test_a_zip_that_cannot_fail_does_not_stop_the_fallback(pairs):
+    empty(pairs[0][1])
+    named = Dataset.zip((slices(pairs[0]), Dataset.range(12)))
+    batches, faults, _ = read(named.map(lambda path, n: (decode(path), n)).batch(4).rebatch(2))
+    assert numbers(batches, 0) == numbers(batches, 1) != [] and len(faults) == 1
+
+
+def test_a_sample_too_long_for_its_padding_costs_itself():
+    varied = Dataset.range(8).map(lambda n: tf.fill([tf.where(n == 2, 9, 3)], n))
+    batches, (fault,), _ = read(varied.padded_batch(4, [4]))
+    assert (numbers(batches), fault.code) == (without(2, count=8), "shape_mismatch")

@@ -120,6 +120,8 @@ def test_each_sample_keeps_its_own_nested_and_ragged_labels():
             each.labels["boxes"].shape == (number % 3, 4) and (each.labels["boxes"] == number).all()
         )
         assert each.outputs["twice"] == 2 * each.inputs["value"] == 2 * number
+    with pytest.raises(UsageError, match="can be read once"):
+        evaluate_robust(doubling_model(), dataset, compute_metrics=lambda all: [*all, *all])
     with pytest.raises(UsageError, match="Compile the model"):
         evaluate_robust(doubling_model(), dataset)
 

@@ -104,7 +104,13 @@ def test_resuming_at_every_step(undisturbed, step, tmp_path):
     assert run[1].counts == reference[1].counts
 
 
+def with_a_random_layer():
+    flip = keras.layers.RandomFlip(seed=1)
+    return {"x": pipeline().map(lambda images, labels: (flip(images), labels))}
+
+
 INPUTS = {
+    "random layer": with_a_random_layer,
     "repeated": lambda: {"x": pipeline().repeat(), "steps_per_epoch": 3},
     "arrays": lambda: dict(zip("xy", builders.arrays(), strict=True), batch_size=8),
     "PyDataset": lambda: {"x": Batches(), "validation_data": Batches()},

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import importlib
 import os
-import platform
 import re
 import signal
 import sys
@@ -34,9 +33,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         os.environ[VERBOSE_VARIABLE] = "1"
     if not os.environ.get(VERBOSE_VARIABLE):
         quiet_tensorflow()
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        # TensorFlow turns these kernels on only for some Intel processors. Others gain too.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     try:
         sys.exit(_run(words or ["--help"]))
     except (UsageError, StorageError) as error:

@@ -45,6 +45,8 @@ def batch_stream(
     stream = stream.settled(ledger)
     if size > 1 and padding is None and not ragged and not trusted and _dense_places(stream.spec):
         stream = _without_odd_shapes(stream, size).settled(ledger)
+    elif padding is not None:
+        stream = _without_oversized(stream, padding[0]).settled(ledger)
 
     def group(samples: Dataset) -> Dataset:
         if ragged:
@@ -67,7 +69,7 @@ def batch_stream(
         elements=batches.map(wrap),
         spec=batches.element_spec[1],
         outline=stream.outline.map(lambda *_: 0).batch(size, drop_remainder=whole),
-        batched=True,
+        batch_size=size * (stream.batch_size or 1),
     )
 
 
@@ -102,6 +104,28 @@ def _shapes_of(boxed: tf.Tensor, spec: Any) -> tf.Tensor:
     parts = contents(boxed, spec)
     sizes = (tf.strings.as_string(tf.shape(parts[place])) for place in _dense_places(spec))
     return tf.strings.join([tf.strings.reduce_join(each, separator="x") for each in sizes], ", ")
+
+
+def _without_oversized(stream: Stream, padded_shapes: Any) -> Stream:
+    limits = [np.asarray(shape) for shape in tf.nest.flatten(padded_shapes)]
+    allowed = [limits[place] for place in _dense_places(stream.spec)]
+    required = ", ".join("x".join(str(n) if n >= 0 else "?" for n in each) for each in allowed)
+
+    def check(key: tf.Tensor, found: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        fits = tf.constant(True)
+        for part, limit in zip(contents(boxed, stream.spec), limits, strict=True):
+            sizes = tf.concat([tf.shape(part, tf.int64), tf.zeros_like(limit)], 0)[: len(limit)]
+            fits &= (tf.rank(part) == len(limit)) & tf.reduce_all((limit < 0) | (sizes <= limit))
+
+        def refuse() -> tuple[tf.Tensor, ...]:
+            inputs = [key, _shapes_of(boxed, stream.spec), required]
+            return key, tf.reshape(tf.numpy_function(_mismatch, inputs, tf.string), []), empty_box()
+
+        return tf.cond(fits, lambda: (key, found, boxed), refuse)
+
+    if not allowed:
+        return stream
+    return dataclasses.replace(stream, elements=stream.elements.map(check), guarded=True)
 
 
 def _without_odd_shapes(stream: Stream, size: int) -> Stream:
@@ -155,7 +179,7 @@ def _mismatch(key: np.ndarray, shape: bytes, required: bytes) -> bytes:
     sample = SampleKey.parse(list(key) if key.ndim == 1 else list(key[0]))
     subject = "its" if sample.paths else f"element {sample.position}: its"
     pairs = list(zip(shape.split(b", "), required.split(b", "), strict=True))
-    odd = next(place for place, (its, others) in enumerate(pairs) if its != others)
+    odd = next((place for place, (its, others) in enumerate(pairs) if its != others), 0)
     path = sample.paths[odd if len(sample.paths) == len(pairs) else 0] if sample.paths else None
     fault = Fault(
         code="shape_mismatch",

@@ -138,6 +138,8 @@ class _Guard:
             for leaf in tf.nest.flatten(stream.spec)
         )
         self._journalled = watch.supervised() and stream.names > 0 and not stream.batched
+        # Finding the cause is slow, and a file that fails again in each epoch has the same one.
+        self._known: dict[tuple[str, ...], Fault] = {}
         self._tokens: dict[tuple[bytes, ...], list[int]] = collections.defaultdict(list)
 
     def attempts(self, key: tf.Tensor, findings: tf.Tensor, boxed: tf.Tensor) -> tf.data.Dataset:
@@ -203,9 +205,13 @@ class _Guard:
                 if self._batched:
                     return self._diagnose_batch(key, value)
                 sample = SampleKey.parse(list(key.numpy()))
-                result, fault = self._try(sample, value)
+                fault = self._known.get(sample.paths)
                 if fault is None:
-                    return key, b"", box(result)
+                    result, fault = self._try(sample, value)
+                    if fault is None:
+                        return key, b"", box(result)
+                    if sample.paths:
+                        self._known[sample.paths] = fault
                 return key, encode([Finding(fault, (sample,))]), empty_box()
         except BaseException as error:  # `ignore_errors` would swallow it; `_checked` raises.
             self._ledger.stop = self._ledger.stop or error

@@ -21,9 +21,6 @@ from tfrobust.guards.tf_private import Traced
 
 Dataset: TypeAlias = tf.data.Dataset
 
-# What a function that needs real values raises when it is handed symbolic tensors.
-_UNTRACEABLE = (TypeError, AttributeError, ValueError, OSError, LookupError, RuntimeError)
-
 
 @dataclasses.dataclass(frozen=True)
 class GuardNote:
@@ -125,7 +122,7 @@ def _trace(dataset: Dataset, fn: Callable[..., Any], calls: int | None) -> Trace
         return None
     except BUGS:
         raise
-    except _UNTRACEABLE:
+    except Exception:  # It needs real values, or is broken, which `probe` then reports.
         return None
     traced = tf_private.describe(mapped).function
     # A function that traces without touching its argument has read its name, not its value.

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfrobust.guards import tf_private
 from tfrobust.guards.guarded_map import GUARD_NOTES, SOURCE_NOTES, SourceNote
 from tfrobust.guards.keys import is_path
+from tfrobust.guards.python_guard import PythonFunction
 
 Dataset: TypeAlias = tf.data.Dataset
 
@@ -39,6 +40,21 @@ def batch_size_of(dataset: Dataset) -> int | None:
     return next((tf_private.describe(step).settings["size"] for step in batches), None)
 
 
+def remembers(dataset: Dataset) -> bool:
+    """Returns whether a function in a pipeline may keep state from one pass to the next."""
+    for step, kind in steps_of(dataset):
+        function = (
+            GUARD_NOTES[step].function if kind == "guard" else tf_private.describe(step).function
+        )
+        if isinstance(function, PythonFunction):
+            return True
+        if function is not None:
+            operations = function.function.graph.get_operations()
+            if function.function.variables or any("PyFunc" in each.type for each in operations):
+                return True
+    return False
+
+
 def source_notes(dataset: Dataset) -> list[SourceNote]:
     """Returns the notes that are attached anywhere in a pipeline."""
     return [SOURCE_NOTES[step] for step, _ in steps_of(dataset) if step in SOURCE_NOTES]
@@ -47,8 +63,8 @@ def source_notes(dataset: Dataset) -> list[SourceNote]:
 def files_in(dataset: Dataset) -> list[str]:
     """Returns the files that a pipeline lists."""
     files = [path for note in source_notes(dataset) for path in note.files]
-    for array in _arrays_in(dataset):
-        if array.dtype == object and array.size and _is_file_name(array.flat[0]):
+    for array in _arrays_in(dataset, only_strings=True):
+        if array.size and _is_file_name(array.flat[0]):
             files += [os.fsdecode(name) for name in array.flat]
     return list(dict.fromkeys(files))
 
@@ -81,11 +97,13 @@ def _cut_shuffles(dataset: Dataset) -> dict[int, set[int]]:
     return cuts
 
 
-def _arrays_in(dataset: Dataset) -> Iterator[np.ndarray]:
+def _arrays_in(dataset: Dataset, *, only_strings: bool = False) -> Iterator[np.ndarray]:
     for step, kind in steps_of(dataset):
         if kind == "memory":
             for tensor in tf_private.describe(step).settings["tensors"]:
-                if tensor.dtype not in (tf.variant, tf.resource):
+                if tensor.dtype == tf.string or not (
+                    only_strings or tensor.dtype in (tf.variant, tf.resource)
+                ):
                     array = tensor.numpy()
                     yield np.asarray(array, dtype=object if isinstance(array, bytes) else None)
 

@@ -61,6 +61,7 @@ def zip_streams(nested: Any) -> Stream:
         outline=tf.data.Dataset.zip(tuple(stream.outline for stream in streams)),
         names=min(sum(stream.names for stream in streams), MOST_NAMES),
         total=min(totals, default=None),
+        batch_size=lead and lead.batch_size,
         **_flags(streams),
     )
 
@@ -88,5 +89,5 @@ def concatenate_streams(first: Stream, second: Stream, spec: Any) -> Stream:
 
 
 def _flags(streams: list[Stream]) -> dict[str, Any]:
-    names = ("batched", "repeated", "guarded", "fallible", "shifted")
+    names = ("repeated", "guarded", "fallible", "shifted")
     return {name: any(getattr(stream, name) for stream in streams) for name in names}

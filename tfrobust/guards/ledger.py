@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import json
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from tfrobust.faults import Fault, FaultLog, FaultPolicy, SampleTally, TooManyFaults
 from tfrobust.guards.keys import SampleKey
@@ -34,6 +34,21 @@ def _decode(text: bytes) -> Iterator[Finding]:
         yield Finding(Fault.from_dict(stored["fault"]), tuple(samples))
 
 
+@dataclasses.dataclass(frozen=True)
+class Population:
+    """The elements among which faults are counted against the limits.
+
+    Attributes:
+        name: The same for all places that see the same samples.
+        total: How many distinct samples there are, if that is known.
+        batch_size: How many samples an element holds, if it is a batch.
+    """
+
+    name: Hashable
+    total: int | None = None
+    batch_size: int | None = None
+
+
 class Ledger:
     """Records what one pipeline drops, and ends it at a limit or a bug.
 
@@ -42,10 +57,9 @@ class Ledger:
 
     def __init__(self, policy: FaultPolicy, logs: Iterable[FaultLog] = ()) -> None:
         self.logs = list(logs)
-        self.total: int | None = None
         self.stop: BaseException | None = None
         self._policy = policy
-        self._tally: SampleTally | None = None
+        self._tallies: dict[Hashable, tuple[SampleTally, int]] = {}
         self._sink: Sink | None = None
         self._lock = threading.Lock()
 
@@ -53,33 +67,43 @@ class Ledger:
     def reporting_to(self, sink: Sink, policy: FaultPolicy) -> Iterator[None]:
         """Hands each fault, and how many samples it dropped, to a run with its own limits."""
         before = self._sink, self._policy
-        self._sink, self._policy, self._tally, self.stop = sink, policy, None, None
+        self._sink, self._policy, self._tallies, self.stop = sink, policy, {}, None
         try:
             yield
         finally:
-            (self._sink, self._policy), self._tally = before, None
+            (self._sink, self._policy), self._tallies = before, {}
 
-    def enter(self, position: int, findings: bytes) -> None:
+    def enter(self, among: Population, position: int, findings: bytes, *, is_lost: bool) -> None:
         """Records the findings of the element at `position` of a pass. Called by the pipeline."""
         with self._lock:
-            lost: set[SampleKey] = set()
+            lost: dict[SampleKey, Finding] = {}
             for finding in _decode(findings):
-                dropped = set(finding.samples) - lost if finding.fault.severity == "error" else ()
-                lost.update(dropped)
+                dropped = finding.samples if finding.fault.severity == "error" else ()
+                dropped = tuple(sample for sample in dropped if sample not in lost)
+                lost.update(dict.fromkeys(dropped, finding))
                 if self._sink is not None:
                     self._sink(finding.fault, len(dropped))
                 for log in self.logs:
                     log.record(finding.fault, quiet=self._sink is not None)
-                for sample in dropped:
-                    self.count(sample, finding.fault, position)
-
-    def count(self, sample: SampleKey, fault: Fault, position: int) -> None:
-        """Counts one bad sample, and raises `TooManyFaults` past a limit."""
-        self._tally = self._tally or SampleTally(self._policy, self.total)
-        if reason := self._tally.failed(sample.paths or sample.position, fault, position):
-            self.halt(TooManyFaults(reason, self.logs[0] if self.logs else ()))
+            # The samples of a batch that is lost whole are not known to be bad.
+            alone = [(key, each.fault) for key, each in lost.items() if len(each.samples) == 1]
+            for row, (key, fault) in enumerate(alone):
+                place = position * (among.batch_size or 1) + row
+                self._count(among, key.paths or key.position, fault, place)
+            if among.batch_size and is_lost and lost:
+                batches = Population((among.name, "batches"))
+                self._count(batches, position, next(iter(lost.values())).fault, position)
 
     def halt(self, error: BaseException) -> None:
         """Keeps `error` for the reader, and raises it inside the pipeline."""
         self.stop = self.stop or error
         raise error
+
+    def _count(self, among: Population, name: Hashable, fault: Fault, position: int) -> None:
+        tally, last = self._tallies.get(among.name, (None, -1))
+        # Among those tried, each pass is counted by itself: a sample may have moved.
+        if tally is None or (among.total is None and position <= last):
+            tally = SampleTally(self._policy, among.total)
+        self._tallies[among.name] = tally, position
+        if reason := tally.failed(name, fault, position):
+            self.halt(TooManyFaults(reason, self.logs[0] if self.logs else ()))

@@ -20,6 +20,7 @@ from tfrobust.guards.shutdown import before_exit
 from tfrobust.guards.stream import Stream, box, contents, empty_box, flatten, is_full, pack
 
 _ELEMENTS_PROBED = 100
+_RESULTS_COMPARED = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ def _as_numpy(value: Any) -> Any:
 
 
 # Strings as `str`; then as `tf.numpy_function` passes them; then as `tf.py_function` does.
-_CONVENTIONS = (_as_text, _as_numpy, tf.convert_to_tensor)
+_CONVENTIONS = [_as_text, _as_numpy, tf.convert_to_tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,25 +67,29 @@ class PythonFunction:
 def probe(
     dataset: tf.data.Dataset, function: Callable[..., Any], parallel_calls: int | None
 ) -> PythonFunction:
-    """Learns how to call `function`, and what it returns, from the first element that it takes.
+    """Learns how to call `function`, and what it usually returns, from the first elements.
 
     Raises:
         UsageError: If it takes none of the first hundred.
     """
-    first_error = None
+    first_error, specs, conventions = None, [], _CONVENTIONS
     for value in itertools.islice(dataset, _ELEMENTS_PROBED):
-        for convention in _CONVENTIONS:
-            candidate = PythonFunction(function, None, parallel_calls, convention)
+        for convention in conventions:
             try:
                 with watch.reading(_paths_in(value)):
-                    result = candidate(value)
+                    result = PythonFunction(function, None, None, convention)(value)
+                specs.append(tf.nest.map_structure(_open_spec, _as_element(result)))
             except Exception as error:
                 if is_bug(error):
                     raise
                 first_error = first_error or error
             else:
-                spec = tf.nest.map_structure(_open_spec, _as_element(result))
-                return dataclasses.replace(candidate, output_spec=spec)
+                conventions = [convention]
+                break
+        if len(specs) == _RESULTS_COMPARED:
+            break
+    if specs:
+        return PythonFunction(function, max(specs, key=specs.count), parallel_calls, conventions[0])
     cause = cause_of(first_error) if first_error else "the data set is empty"
     raise UsageError(
         f"guarded_map could not run the function on any of the first elements: {cause}"

@@ -12,22 +12,30 @@ import tensorflow as tf
 from tfrobust.faults import Fault
 from tfrobust.guards.causes import cause_of
 from tfrobust.guards.keys import SampleKey
-from tfrobust.guards.ledger import Finding, Ledger, encode
+from tfrobust.guards.ledger import Finding, Ledger, Population, encode
 
 
-def without_missing_files(names: tf.data.Dataset, ledger: Ledger) -> tf.data.Dataset:
+def without_missing_files(
+    names: tf.data.Dataset, paths: list[str], ledger: Ledger
+) -> tf.data.Dataset:
     """Records and removes the names of absent files, on which a reader would fail for ever."""
 
-    def present(name: bytes) -> np.bool_:
+    among = Population(object(), len(paths) or None)
+
+    def present(position: int, name: bytes) -> np.bool_:
         if tf.io.gfile.exists(name):
             return np.True_
         path = os.fsdecode(name)
         message = "the file is missing, and all its records are lost"
         fault = Fault(code="unreadable", stage="read", path=path, message=message)
-        ledger.enter(0, encode([Finding(fault, (SampleKey(0, (path,)),))]))
+        findings = encode([Finding(fault, (SampleKey(0, (path,)),))])
+        ledger.enter(among, position, findings, is_lost=True)
         return np.False_
 
-    return names.filter(lambda name: tf.reshape(tf.numpy_function(present, [name], tf.bool), []))
+    kept = names.enumerate().filter(
+        lambda *pair: tf.reshape(tf.numpy_function(present, pair, tf.bool), [])
+    )
+    return kept.map(lambda _, name: name)
 
 
 @dataclasses.dataclass

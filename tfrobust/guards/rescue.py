@@ -57,6 +57,7 @@ class Rescued:
         batches: `(keys, batch)` pairs. `keys` is a matrix of one row for each sample if `keyed`.
         keyed: Whether the samples of a batch are known.
         length: The number of batches if nothing fails, where it is known.
+        total: The number of distinct samples, where it is known.
         ledgers: Where the pipeline reports; the first is its own.
         divided: Whether the batches hold only the `Share` that was asked for.
         unguarded: The steps that could not be rewritten, whose errors reach the reader.
@@ -67,6 +68,7 @@ class Rescued:
     batches: Dataset
     keyed: bool
     length: int | None
+    total: int | None
     ledgers: list[Ledger]
     divided: bool
     unguarded: list[str]
@@ -76,11 +78,15 @@ class Rescued:
 
 def needs_rescue(dataset: Dataset) -> bool:
     """Returns whether a sample of `dataset` can fail, or has a file to be named by."""
+    return _can_fail(dataset) or bool(files_in(dataset))
+
+
+def _can_fail(dataset: Dataset) -> bool:
     for step, kind in steps_of(dataset):
         function = tf_private.describe(step).function
         if kind not in _SAFE_KINDS or (function is not None and not is_infallible(function)):
             return True
-    return bool(files_in(dataset))
+    return False
 
 
 @tf.autograph.experimental.do_not_convert
@@ -103,6 +109,7 @@ def rescue(dataset: Dataset, *, seed: int | None = None, share: Share | None = N
         batches=stream.keyed_values().with_options(options),
         keyed=stream.batched,
         length=length or length_of(stream.outline),
+        total=stream.total,
         ledgers=[builder.ledger, *builder.buried],
         divided=builder.divided,
         unguarded=builder.unguarded,
@@ -179,7 +186,7 @@ class _Builder:
             return  # `enumerate` zips with a counter.
         if any(kinds & {"guard", "ignore_errors"} for kinds in branches):
             raise UsageError(f"One side of a zip drops its bad samples alone. {ZIP_ADVICE}")
-        self.fragile_zip = True
+        self.fragile_zip |= any(map(_can_fail, tf_private.parents(dataset)))
 
     def _map(self, node: Node, share: Share | None) -> Stream:
         """Guards a run of maps as one, since each guard has a cost."""
@@ -261,7 +268,6 @@ class _Builder:
 
     def _rekeyed(self, dataset: Dataset, node: Node, stream: Stream) -> Stream:
         """Applies a step that cannot carry keys, and gives its results new ones."""
-        self.ledger.total = None
         values = node.rebuild(stream.settled(self.ledger).values())
         stream = Stream.of(values, fallible=True)
         return dataclasses.replace(stream, outline=dataset, shifted=True)
@@ -270,7 +276,7 @@ class _Builder:
         names = node.inputs[0]
         self.record_files.append(RecordFiles(files_in(names), node.rebuild))
         present = without_missing_files(
-            self.build(names).settled(self.ledger).values(), self.ledger
+            self.build(names).settled(self.ledger).values(), files_in(names), self.ledger
         )
         return dataclasses.replace(Stream.of(node.rebuild(present), fallible=True), shifted=True)
 

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.guards.keys import MOST_NAMES, count_names, make_key, names_in
-from tfrobust.guards.ledger import Ledger
+from tfrobust.guards.ledger import Ledger, Population
 from tfrobust.guards.shutdown import before_exit
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -77,7 +77,8 @@ class Stream:
         outline: A data set of the same length if nothing fails. It is never read.
         names: How many places of each key may hold a file name.
         total: How many distinct samples there are, if that is known.
-        batched: Whether an element is a batch, with one row of its key for each sample.
+        origin: What the streams of the same samples have in common.
+        batch_size: The size of an element that is a batch. Its key has a row for each sample.
         repeated: Whether samples come round again, so that `outline` is not their number.
         guarded: Whether a box may be empty, or hold a value of another shape than `spec`.
         fallible: Whether reading an element may raise, since no guard covers some step.
@@ -89,11 +90,17 @@ class Stream:
     outline: Dataset
     names: int
     total: int | None
-    batched: bool = False
+    origin: object = dataclasses.field(default_factory=object)
+    batch_size: int | None = None
     repeated: bool = False
     guarded: bool = False
     fallible: bool = False
     shifted: bool = False
+
+    @property
+    def batched(self) -> bool:
+        """Whether an element is a batch."""
+        return self.batch_size is not None
 
     @classmethod
     def of(cls, dataset: Dataset, *, fallible: bool) -> Stream:
@@ -135,11 +142,11 @@ class Stream:
         """Enters all findings in `ledger`, and removes the samples that have failed."""
         if not self.guarded:
             return self
-        ledger.total = ledger.total or self.total
+        among = Population(self.origin if self.total else object(), self.total, self.batch_size)
 
         @before_exit()
-        def enter(position: np.int64, findings: bytes) -> np.bool_:
-            ledger.enter(int(position), findings)
+        def enter(position: np.int64, findings: bytes, survives: np.bool_) -> np.bool_:
+            ledger.enter(among, int(position), findings, is_lost=not survives)
             return np.True_
 
         def survives(position: tf.Tensor, element: tuple[tf.Tensor, ...]) -> tf.Tensor:
@@ -147,7 +154,9 @@ class Stream:
             entered = tf.cond(
                 findings == "",
                 lambda: tf.constant(True),
-                lambda: tf.reshape(tf.numpy_function(enter, [position, findings], tf.bool), []),
+                lambda: tf.reshape(
+                    tf.numpy_function(enter, [position, findings, is_full(boxed)], tf.bool), []
+                ),
             )
             return tf.logical_and(entered, is_full(boxed))
 

@@ -105,7 +105,9 @@ def ops_are_deterministic() -> bool:
 def local_variable(like: tf.Variable) -> tf.Variable:
     """Returns a copy of a variable on its device, which no strategy's scope distributes."""
     with tf.init_scope(), tf.device(like.device):
-        return resource_variable_ops.ResourceVariable(like.read_value(), trainable=False)
+        return resource_variable_ops.ResourceVariable(
+            like.read_value(), shape=like.shape, trainable=False
+        )
 
 
 def _traced(dataset: Any, wrapper: Any, parallel_calls: Any = None) -> Traced:

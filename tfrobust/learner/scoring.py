@@ -105,7 +105,7 @@ class Scorer:
         return Scores(
             metrics={**matrix.to_metrics(dropped=dropped), "split": split},
             loss=float(np.mean(losses)) if losses else None,
-            is_finite=not any(fault.code == "non_finite" for fault in faults),
+            is_finite=not any(map(_blames_the_model, faults)),
             first=first,
             ranked=ranked,
         )
@@ -149,8 +149,6 @@ class Scorer:
             if strays.size:
                 message = f"the mask holds {strays[0]}, and the classes are 0-{classes - 1}"
                 record(_of_sample(sample.key, "label_out_of_range", message))
-            elif not np.isfinite(sample.outputs).all():
-                record(_of_sample(sample.key, "non_finite", "the model's output is not finite"))
             else:
                 mask = labels.astype(np.int32)
                 loss = self._loss_of(mask, sample.outputs)
@@ -162,6 +160,11 @@ class Scorer:
         if self._loss is None:
             return None
         return float(self._loss(mask[None].astype(np.int32), logits[None].astype(np.float32)))
+
+
+def _blames_the_model(fault: Fault) -> bool:
+    """Tells NaN outputs for finite inputs, which spoil an epoch, from NaN in a sample."""
+    return fault.code == "non_finite" and "the model" in fault.message
 
 
 def _of_sample(key: str | int, code: str, message: str) -> Fault:

@@ -53,7 +53,7 @@ class DatasetSource(Source):
             if (rescued := self._rescue(seed, share)) is not None:
                 self._rescued, self._batches = rescued, rescued.batches
                 self.length, self.divided = rescued.length, rescued.divided
-                self.total = rescued.ledgers[0].total
+                self.total = rescued.total
                 for ledger in rescued.ledgers:
                     stack.enter_context(ledger.reporting_to(self._report, self._recorder.policy))
             yield
@@ -109,7 +109,9 @@ class DatasetSource(Source):
     def skip(self, number: int) -> bool:
         if any(note.set_epoch for note in self._notes):
             return True
-        if self._kinds & {"repeat", "cache", "opaque", "concatenate"}:
+        if self._kinds & {"repeat", "cache", "opaque", "concatenate"} or inspection.remembers(
+            self._dataset
+        ):
             return False
         if "shuffle" in self._kinds:
             next(self.read(number), None)

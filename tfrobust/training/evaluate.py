@@ -40,6 +40,26 @@ class Evaluation:
     dropped: int
 
 
+class _ReadOnce(Iterator[SampleResult]):
+    """A stream that refuses a second reading, which would find it empty and score nothing."""
+
+    def __init__(self, samples: Iterator[SampleResult]) -> None:
+        self._samples = samples
+        self._has_ended = False
+
+    def __iter__(self) -> _ReadOnce:
+        if self._has_ended:
+            raise UsageError("The samples can be read once. To keep them, use list(samples).")
+        return self
+
+    def __next__(self) -> SampleResult:
+        sample = next(self._samples, None)
+        if sample is None:
+            self._has_ended = True
+            raise StopIteration
+        return sample
+
+
 def evaluate_robust(
     model: keras.Model,
     dataset: Any = None,
@@ -100,7 +120,9 @@ def evaluate_robust(
             finished.append(evaluator.finish())
 
         samples = stream()
-        own = {} if compute_metrics is None else as_python(dict(compute_metrics(samples)))
+        own = (
+            {} if compute_metrics is None else as_python(dict(compute_metrics(_ReadOnce(samples))))
+        )
         collections.deque(samples, maxlen=0)
         hooks.on_test_end(finished[0])
     if recorder.faults and replicas.cluster.is_chief:

@@ -13,7 +13,7 @@ from tfrobust.faults import Fault, SampleTally, TooManyFaults, commonest_cause, 
 from tfrobust.guards.keys import SampleKey, paths_of
 from tfrobust.training.batches import Batch, has_rows
 from tfrobust.training.feed import Feed
-from tfrobust.training.finite import holds_non_finite
+from tfrobust.training.finite import are_broken, holds_non_finite
 from tfrobust.training.logs import final_logs, merge_logs
 from tfrobust.training.programs import StepFailed
 from tfrobust.training.recorder import Recorder
@@ -175,7 +175,7 @@ class Evaluator:
             return tf.concat(leaves, 0) if is_batched else leaves[0]
 
         outputs = tf.nest.map_structure(join, *real)
-        if holds_non_finite(outputs):
+        if are_broken(outputs):
             bad_inputs = holds_non_finite(keras.utils.unpack_x_y_sample_weight(batch.data)[0])
             cause = "the inputs hold NaN or infinity" if bad_inputs else _BAD_OUTPUTS
             raise StepFailed("non_finite", cause)

@@ -46,6 +46,8 @@ class Feed:
         self._epochs: list[_Epoch] = []
         self._batches: Iterator[Batch] | None = None
         self._last: Batch | None = None
+        self._first_digest: int | None = None
+        self._replays = False
         self.passes = 0
 
     @property
@@ -65,6 +67,7 @@ class Feed:
                 self._recorder.say_once(
                     "the workers hold different data, so each reads all its own"
                 )
+        self._replays = seed is not None
         with self.source.opened(seed=seed, share=self._share):
             try:
                 yield
@@ -106,6 +109,8 @@ class Feed:
             return None
         epoch.batches += 1
         self._last = batch
+        if self._replays and self._first_digest is None:
+            self._first_digest = batch.digest()
         if self._share is None or self.source.divided:
             return batch
         index, count = self._share.index, self._share.count
@@ -114,29 +119,39 @@ class Feed:
     def position(self) -> dict[str, Any]:
         """Returns what `replay` needs."""
         epochs = [[epoch.batches, epoch.ended] for epoch in self._epochs]
-        return {"epochs": epochs, "digest": self._last and self._last.digest()}
+        return {
+            "epochs": epochs,
+            "first_digest": self._first_digest,
+            "digest": self._last and self._last.digest(),
+        }
 
     def rewind(self, position: dict[str, Any]) -> None:
         """Forgets the epochs after `position`, so that a checkpoint does not hold them."""
         del self._epochs[len(position["epochs"]) :]
 
     def replay(self, position: dict[str, Any], *, within_epoch: bool) -> bool:
-        """Reads up to a saved position. Returns whether the same batch was found there."""
-        epochs = position["epochs"]
-        skipped = False
+        """Reads up to a saved position. Returns whether the same batches were found.
+
+        If the very first batch differs, reading the ended epochs would gain nothing.
+        """
+        epochs, first_digest = position["epochs"], position["first_digest"]
+        was_skipped = differs = False
         for number, (batches, ended) in enumerate(epochs, 1):
             is_open = within_epoch and number == len(epochs)
             self.begin_epoch()
-            skipped = not (is_open or self._continues) and self.source.skip(self.passes)
-            if skipped:
+            was_skipped = not (is_open or self._continues) and self.source.skip(self.passes)
+            if was_skipped:
                 self.passes += 1
-                self._epochs[-1] = _Epoch(batches, ended)
-            else:
-                for _ in range(batches + ended):
-                    self.next()
-                    watch.beat()
+                self._first_digest = first_digest
+            for _ in range(0 if was_skipped else batches + ended):
+                if differs and not is_open:
+                    break
+                self.next()
+                watch.beat()
+                differs = self._first_digest != first_digest
             if not is_open:
+                self._epochs[-1] = _Epoch(batches, ended)
                 self.end_epoch()
-        if skipped or position["digest"] is None:
+        if was_skipped or position["digest"] is None:
             return True
-        return self._last is not None and self._last.digest() == position["digest"]
+        return not differs and self._last is not None and self._last.digest() == position["digest"]

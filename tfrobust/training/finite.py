@@ -64,6 +64,14 @@ def holds_non_finite(nested: Any) -> bool:
     return any(_is_float(leaf) and not np.isfinite(leaf).all() for leaf in leaves)
 
 
+def are_broken(outputs: Any) -> bool:
+    """Returns whether outputs are not finite. Minus infinity may mask some of a row's logits."""
+    leaves = tf.nest.flatten(outputs, expand_composites=True)
+    arrays = (np.asarray(leaf) for leaf in leaves if _is_float(leaf))
+    peaks = (each.max(-1) if each.ndim > 1 else each for each in arrays if each.size)
+    return any(not np.isfinite(each).all() for each in peaks)
+
+
 def _losses(outputs: Any) -> dict[str, tf.Tensor]:
     if not isinstance(outputs, dict):
         return {}

@@ -138,10 +138,13 @@ class TrainingLoop:
         except StepFailed as failure:
             counts.skipped_steps += 1
             counts.dropped_samples += cluster_size
+            paths = paths_of(batch.keys) if batch else ()
+            path = paths[0] if paths and cluster_size == 1 else None
             fault = Fault(
                 code=failure.code,
                 stage="step",
-                related=paths_of(batch.keys) if batch else (),
+                path=path,
+                related=paths[1:] if path else paths,
                 message=failure.message,
                 step=progress.step,
             )

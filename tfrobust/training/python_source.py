@@ -39,7 +39,6 @@ class PyDatasetSource(Source):
         self.length = dataset.num_batches
         if self.length == 0:
             raise UsageError("The PyDataset has no batches. Check that it finds its files.")
-        self._tally = SampleTally(recorder.policy, self.length)
         tried = range(min(self.length or _FIRST_BATCHES_TRIED, _FIRST_BATCHES_TRIED))
         self._first = _first_batches(self._accepted(enumerate(map(self._load, tried)), tried))
         if not self._first:
@@ -60,9 +59,6 @@ class PyDatasetSource(Source):
 
     def identity(self) -> str:
         return f"{self.length} {self._first[0].digest()}"
-
-    def skip(self, number: int) -> bool:
-        return True
 
     def begin_epoch(self) -> None:
         self._dataset.on_epoch_begin()
@@ -100,6 +96,8 @@ class PyDatasetSource(Source):
     def _accepted(
         self, loaded: Iterable[tuple[int, Any]], indices: Sequence[int]
     ) -> Iterator[Batch]:
+        # Each pass is counted by itself, since a bad file may move from batch to batch.
+        tally = SampleTally(self._recorder.policy, self.length)
         samples = size = 0
         for position, data in loaded:
             if isinstance(data, Fault):
@@ -108,7 +106,7 @@ class PyDatasetSource(Source):
                 self.dropped += size
                 samples += size
                 watch.beat()
-                if reason := self._tally.failed(indices[position], data, position):
+                if reason := tally.failed(indices[position], data, position):
                     raise TooManyFaults(
                         reason.replace("samples", "batches", 1), self._recorder.faults
                     )
