@@ -12,11 +12,13 @@ import tensorflow as tf
 from tfrobust.corpus import Pair, SurveyedPair
 from tfrobust.faults import Fault, FaultError, FaultLog, FaultPolicy
 from tfrobust.guards import SourceNote, Warned, guarded_map, note_source
+from tfrobust.guards.shutdown import before_exit
 from tfrobust.inputs.augmentation import Augmentation, Size, cut_window
 from tfrobust.inputs.loader import Loader, as_given, class_pixels
 from tfrobust.inputs.sampling import ANY_CLASS, Sampler
 
 _MOST_THREADS = 16
+_ALIGNMENT = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -168,4 +170,21 @@ _unconverted = tf.autograph.experimental.do_not_convert
 
 @_unconverted
 def _widened(images: tf.Tensor, masks: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    return tf.cast(images, tf.float32), tf.cast(masks, tf.int32)
+    """Casts a batch in NumPy, whose huge pages spare the page faults that slow `tf.cast`."""
+    wide = tf.numpy_function(_widen, [images, masks], (tf.float32, tf.int32), stateful=False)
+    return tf.ensure_shape(wide[0], images.shape), tf.ensure_shape(wide[1], masks.shape)
+
+
+@before_exit()
+def _widen(images: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return _aligned_copy(images, np.dtype(np.float32)), _aligned_copy(masks, np.dtype(np.int32))
+
+
+def _aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Returns a copy that TensorFlow can take over without copying it again."""
+    size = array.size * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    copy = memory[start : start + size].view(dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
