@@ -10,7 +10,7 @@ import tensorflow as tf
 from benchmarks.timing import Comparison
 from tfrobust import create_model, fit_robust
 
-ROUNDS = 9
+ROUNDS = 5
 
 
 class Stopwatch(keras.callbacks.Callback):

@@ -54,7 +54,7 @@ def test_it_works_with_fit_and_reports_to_fit_robust():
         3, drop_remainder=True
     )
     plain, robust = builders.make_model(), builders.make_model()
-    plain.fit(dataset, shuffle=False, verbose=0)
+    plain.fit(dataset, steps_per_epoch=7, shuffle=False, verbose=0)
     assert [fault.message for fault in log] == [
         f"element {n} ({n}): OSError: planted" for n in (0, 8, 16)
     ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import threading
 import weakref
 from collections.abc import Generator, Iterator
 from typing import Any, TypeAlias
@@ -211,19 +212,22 @@ def _elements_or_errors(dataset: Dataset) -> Generator[Any, None, None]:
     No traceback may keep the iterator alive: its threads would go on calling Python while the
     interpreter exits, and hang it.
     """
-    iterator = iter(dataset)
+    holder = [iter(dataset)]
     try:
         while True:
             try:
-                element = next(iterator)
+                element = next(holder[0])
             except StopIteration:
-                return
+                break
             except tf.errors.OpError as error:
                 element = error.with_traceback(None)
                 element.__context__ = None
             yield element
-    finally:
-        del iterator
+    except BaseException:
+        holder.clear()
+        raise
+    # Freeing an iterator can wait until tf.data's autotuner next wakes, which may be a minute.
+    threading.Thread(target=holder.clear, name="tfrobust-free-iterator").start()
 
 
 def _none_if_absent(leaf: Any) -> Any:
