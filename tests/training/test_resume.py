@@ -258,3 +258,20 @@ def test_the_archive_keeps_every_kind_of_value():
     assert json.dumps(restored["plain"]) == '[0.5, Infinity, null, "text"]'
     for value, expected in zip(restored["arrays"], state["arrays"], strict=True):
         assert value.dtype == expected.dtype and (value == expected).all()
+
+
+def test_a_variable_of_open_shape_is_restored(tmp_path):
+    seen = tf.Variable(np.zeros(0, np.int32), shape=[None])
+
+    class Collecting(keras.Sequential):
+        def train_step(self, data):
+            seen.assign(tf.concat([seen, data[1]], 0))
+            return super().train_step(data)
+
+    images, labels = builders.arrays(8)
+    for epochs in (1, 2):
+        seen.assign(np.zeros(0, np.int32))
+        model = builders.compiled(Collecting(builders.layers()))
+        options = {"batch_size": 4, "shuffle": False, "checkpoint_dir": tmp_path, "verbose": 0}
+        fit_robust(model, images, labels, epochs=epochs, **options)
+    assert seen.numpy().tolist() == 2 * labels.tolist()

@@ -213,5 +213,10 @@ def _variables_of(run: Run) -> tuple[list[tf.Variable], list[tf.Variable]]:
 
 
 def _shapes(values: list[Any]) -> dict[str, Any]:
-    shapes = {f"the shape of variable {n}": tuple(np.shape(v)) for n, v in enumerate(values)}
+    """Describes saved values or variables. A variable of open shape takes any value."""
+    shapes = {
+        f"the shape of variable {number}": tuple(np.shape(value))
+        for number, value in enumerate(values)
+        if not isinstance(value, tf.Variable) or value.shape.is_fully_defined()
+    }
     return {"the number of variables": len(values), **shapes}

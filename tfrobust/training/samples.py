@@ -37,7 +37,7 @@ def samples_of(batch: Batch, outputs: Any) -> Iterator[SampleResult]:
     nested = (inputs, labels, outputs)
     columns = [_rows(leaf, batch.size) for leaf in tf.nest.flatten(nested)]
     for key, values in zip(batch.keys, zip(*columns, strict=True), strict=True):
-        name = original_path(key.paths[0]) if key.paths else key.position
+        name = original_path(key.public) if isinstance(key.public, str) else key.public
         yield SampleResult(name, *tf.nest.pack_sequence_as(nested, values))
 
 
