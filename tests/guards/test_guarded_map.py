@@ -11,7 +11,6 @@ from tests.guards.files import decode, empty, numbers, read, write_pairs
 from tests.training import builders
 from tfrobust import Fault, FaultLog, UsageError, fit_robust, guarded_map
 from tfrobust.faults import FaultError
-from tfrobust.guards import Warned
 
 Dataset = tf.data.Dataset
 
@@ -63,19 +62,18 @@ def test_it_works_with_fit_and_reports_to_fit_robust():
     builders.assert_same_state(robust, plain)
 
 
-def test_a_reader_gives_its_own_faults_and_warnings():
+def test_a_reader_gives_its_own_faults():
     def load(number):
         fault = Fault(code="truncated", stage="decode", path=f"{number}.png", message="cut")
         if number == 1:
             raise FaultError(fault)
-        warning = Fault(code="nodata", severity="warning", stage="check", path="2.png", message="")
-        return Warned(number, [warning]) if number == 2 else number
+        return number
 
     dataset = guarded_map(Dataset.range(4), load, output_signature=tf.TensorSpec((), tf.int64))
     for pipeline in (dataset.batch(2), dataset.batch(2).rebatch(2)):
         batches, faults, source = read(pipeline)
         assert (numbers(batches), source.dropped) == ([0, 2, 3], 1)
-        assert [fault.code for fault in faults] == ["truncated", "nodata"]
+        assert [fault.code for fault in faults] == ["truncated"]
 
 
 def test_a_result_that_does_not_fit_is_a_fault_and_is_never_cast_away():

@@ -14,7 +14,7 @@ from tfrobust.faults import Fault
 from tfrobust.guards.keys import SampleKey
 from tfrobust.guards.ledger import Finding, Ledger, encode
 from tfrobust.guards.shutdown import before_exit
-from tfrobust.guards.stream import Stream, box, contents, empty_box, flatten
+from tfrobust.guards.stream import Stream, boxed_batches, contents, empty_box, flatten
 
 Dataset: TypeAlias = tf.data.Dataset
 
@@ -57,16 +57,9 @@ def batch_stream(
         return samples.padded_batch(size, (key_shape, padding[0]), ("", padding[1]), whole)
 
     batches = _grouped(stream.keyed_values(), size, group, stream.fallible)
-
-    def wrap(keys: tf.Tensor, values: Any) -> tuple[tf.Tensor, ...]:
-        rows = tf.reshape(keys, [-1, keys.shape[-1]])
-        # A later guard may take rows out, so their number is left open.
-        rows = tf.raw_ops.PlaceholderWithDefault(input=rows, shape=[None, keys.shape[-1]])
-        return rows, tf.constant(""), box(values)
-
     return dataclasses.replace(
         stream,
-        elements=batches.map(wrap),
+        elements=boxed_batches(batches),
         spec=batches.element_spec[1],
         outline=stream.outline.map(lambda *_: 0).batch(size, drop_remainder=whole),
         batch_size=size * (stream.batch_size or 1),

@@ -1,16 +1,16 @@
-"""`guarded_map`, and the notes by which a run recognises our steps in a user's pipeline."""
+"""`guarded_map`, and the note by which a run recognises it in a user's pipeline."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tfrobust.faults import Fault, FaultLog, FaultPolicy, as_fault_log
+from tfrobust.faults import FaultLog, FaultPolicy, as_fault_log
 from tfrobust.guards import tf_private
 from tfrobust.guards.causes import BUGS
 from tfrobust.guards.graph_guard import guard_functions
@@ -31,32 +31,7 @@ class GuardNote:
     ledger: Ledger
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SourceNote:
-    """What a data set knows of its source, which a run cannot read from its steps.
-
-    Attributes:
-        faults: Faults found before the pipeline was built, and already shown.
-        set_epoch: Called before each pass with its number, from 0. A data set that has this must
-            depend on that number alone, so a resume need not replay earlier passes.
-        files: The files that it reads, by which a resume notices that the data changed.
-        samples: How many distinct samples it has, if a pass draws some of them several times.
-    """
-
-    faults: Sequence[Fault] = ()
-    set_epoch: Callable[[int], None] | None = None
-    files: Sequence[str] = ()
-    samples: int | None = None
-
-
 GUARD_NOTES: weakref.WeakKeyDictionary[Dataset, GuardNote] = weakref.WeakKeyDictionary()
-SOURCE_NOTES: weakref.WeakKeyDictionary[Dataset, SourceNote] = weakref.WeakKeyDictionary()
-
-
-def note_source(dataset: Dataset, note: SourceNote) -> Dataset:
-    """Attaches `note` to a source that cannot fail, for the runs that read from it."""
-    SOURCE_NOTES[dataset] = note
-    return dataset
 
 
 def guarded_map(

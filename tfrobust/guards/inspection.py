@@ -11,21 +11,29 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.guards import tf_private
-from tfrobust.guards.guarded_map import GUARD_NOTES, SOURCE_NOTES, SourceNote
+from tfrobust.guards.batch_guard import BATCH_NOTES, SampleSource
+from tfrobust.guards.guarded_map import GUARD_NOTES
 from tfrobust.guards.keys import is_path
 from tfrobust.guards.python_guard import PythonFunction
+from tfrobust.guards.tf_private import Node
 
 Dataset: TypeAlias = tf.data.Dataset
 
 
+def last_step(dataset: Dataset) -> Node:
+    """Describes a step. `guarded_map` is one step, `guard`, and `guarded_batches` is `loader`."""
+    if dataset in GUARD_NOTES:
+        return Node("guard", (GUARD_NOTES[dataset].source,))
+    if dataset in BATCH_NOTES:
+        return Node("loader", settings={"size": BATCH_NOTES[dataset].size})
+    return tf_private.describe(dataset)
+
+
 def steps_of(dataset: Dataset) -> Iterator[tuple[Dataset, str]]:
-    """Yields each data set of a pipeline with its kind. A `guarded_map` is one step, `guard`."""
-    if (note := GUARD_NOTES.get(dataset)) is not None:
-        yield dataset, "guard"
-        yield from steps_of(note.source)
-        return
-    yield dataset, tf_private.describe(dataset).kind
-    for parent in tf_private.parents(dataset):
+    """Yields each data set of a pipeline with its kind."""
+    node = last_step(dataset)
+    yield dataset, node.kind
+    for parent in node.inputs if node.kind in ("guard", "loader") else tf_private.parents(dataset):
         yield from steps_of(parent)
 
 
@@ -36,16 +44,14 @@ def kinds_in(dataset: Dataset) -> set[str]:
 
 def batch_size_of(dataset: Dataset) -> int | None:
     """Returns the size of a pipeline's last `batch`."""
-    batches = (step for step, kind in steps_of(dataset) if kind == "batch")
-    return next((tf_private.describe(step).settings["size"] for step in batches), None)
+    batches = (step for step, kind in steps_of(dataset) if kind in ("batch", "loader"))
+    return next((last_step(step).settings["size"] for step in batches), None)
 
 
 def remembers(dataset: Dataset) -> bool:
     """Returns whether a function in a pipeline may keep state from one pass to the next."""
     for step, kind in steps_of(dataset):
-        function = (
-            GUARD_NOTES[step].function if kind == "guard" else tf_private.describe(step).function
-        )
+        function = GUARD_NOTES[step].function if kind == "guard" else last_step(step).function
         if isinstance(function, PythonFunction):
             return True
         if function is not None:
@@ -55,14 +61,14 @@ def remembers(dataset: Dataset) -> bool:
     return False
 
 
-def source_notes(dataset: Dataset) -> list[SourceNote]:
-    """Returns the notes that are attached anywhere in a pipeline."""
-    return [SOURCE_NOTES[step] for step, _ in steps_of(dataset) if step in SOURCE_NOTES]
+def sample_sources(dataset: Dataset) -> list[SampleSource]:
+    """Returns the source of each `guarded_batches` in a pipeline."""
+    return [BATCH_NOTES[step].source for step, kind in steps_of(dataset) if kind == "loader"]
 
 
 def files_in(dataset: Dataset) -> list[str]:
     """Returns the files that a pipeline lists."""
-    files = [path for note in source_notes(dataset) for path in note.files]
+    files = [path for source in sample_sources(dataset) for path in source.files]
     for array in _arrays_in(dataset, only_strings=True):
         if array.size and _is_file_name(array.flat[0]):
             files += [os.fsdecode(name) for name in array.flat]

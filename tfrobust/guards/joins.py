@@ -8,8 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfrobust.guards import tf_private
-from tfrobust.guards.guarded_map import GUARD_NOTES
+from tfrobust.guards.inspection import last_step
 from tfrobust.guards.keys import MOST_NAMES, make_key
 from tfrobust.guards.stream import Stream, box, empty_box, is_full, unbox
 from tfrobust.guards.tf_private import Node
@@ -31,7 +30,7 @@ def common_batch(branches: Any) -> tuple[Any, Node | None]:
 
 
 def _without_prefetch(dataset: tf.data.Dataset) -> Node:
-    node = Node("guard") if dataset in GUARD_NOTES else tf_private.describe(dataset)
+    node = last_step(dataset)
     return _without_prefetch(node.inputs[0]) if node.kind == "prefetch" else node
 
 

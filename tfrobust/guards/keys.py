@@ -28,6 +28,11 @@ class SampleKey:
         names = (os.fsdecode(name) for name in key[1:] if name)
         return cls(int(key[0]), tuple(dict.fromkeys(name for name in names if is_path(name))))
 
+    def as_row(self) -> list[bytes]:
+        """Reverses `parse`."""
+        names = [*map(os.fsencode, self.paths), *[b""] * MOST_NAMES]
+        return [b"%d" % self.position, *names[:MOST_NAMES]]
+
     @property
     def public(self) -> str | int:
         """The source path where it is known, else the position."""

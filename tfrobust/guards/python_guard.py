@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, FaultError, UsageError, watch
+from tfrobust.faults import FaultError, UsageError, watch
 from tfrobust.guards.blame import input_fault
 from tfrobust.guards.causes import cause_of, is_bug
 from tfrobust.guards.keys import SampleKey, paths_of
@@ -21,14 +21,6 @@ from tfrobust.guards.stream import Stream, box, contents, empty_box, flatten, is
 
 _ELEMENTS_PROBED = 100
 _RESULTS_COMPARED = 5
-
-
-@dataclasses.dataclass(frozen=True)
-class Warned:
-    """What a Python function returns to keep `value` and record `warnings` about it."""
-
-    value: Any
-    warnings: Sequence[Fault]
 
 
 def _as_text(value: Any) -> Any:
@@ -101,26 +93,15 @@ def guard_python(stream: Stream, function: PythonFunction, ledger: Ledger) -> St
     specs = flatten(function.output_spec)
     blanks = [np.zeros(0, spec.dtype.as_numpy_dtype) for spec in specs]
 
+    def checked(value: Any) -> list[np.ndarray]:
+        return _outputs(function(value), function)
+
     @before_exit()
     def call(key: np.ndarray, *parts: np.ndarray) -> list[Any]:
         samples = tuple(SampleKey.parse(list(row)) for row in np.atleast_2d(key))
         value = tf.nest.pack_sequence_as(stream.spec, parts, expand_composites=True)
-        try:
-            with watch.reading(paths_of(samples)):
-                result = function(value)
-            warnings = result.warnings if isinstance(result, Warned) else ()
-            outputs = _outputs(result.value if isinstance(result, Warned) else result, function)
-        except FaultError as error:
-            fault = error.fault
-        except BaseException as error:
-            if is_bug(error) or not isinstance(error, Exception):
-                ledger.halt(error)
-            key_of_all = SampleKey(samples[0].position, paths_of(samples))
-            shown = tf.nest.map_structure(tf.convert_to_tensor, parts)
-            fault = input_fault(key_of_all, cause_of(error), shown)
-        else:
-            return [np.True_, encode(Finding(each, samples) for each in warnings), *outputs]
-        return [np.False_, encode([Finding(fault, samples)]), *blanks]
+        outputs, findings = try_sample(checked, value, samples, ledger)
+        return [np.bool_(outputs is not None), findings, *(outputs or blanks)]
 
     def attempt(key: tf.Tensor, findings: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
         def run() -> tuple[tf.Tensor, tf.Tensor]:
@@ -138,6 +119,24 @@ def guard_python(stream: Stream, function: PythonFunction, ledger: Ledger) -> St
     calls = function.parallel_calls
     elements = stream.elements.map(attempt, calls, deterministic=None if calls is None else True)
     return dataclasses.replace(stream, elements=elements, spec=function.output_spec, guarded=True)
+
+
+def try_sample(
+    function: Callable[[Any], Any], value: Any, samples: tuple[SampleKey, ...], ledger: Ledger
+) -> tuple[Any, bytes]:
+    """Returns what `function` makes of `value`, and no findings; or else `None` and the fault."""
+    paths = paths_of(samples)
+    try:
+        with watch.reading(paths):
+            return function(value), b""
+    except FaultError as error:
+        fault = error.fault
+    except BaseException as error:
+        if is_bug(error) or not isinstance(error, Exception):
+            ledger.halt(error)
+        shown = [tf.convert_to_tensor(part) for part in flatten(value)]
+        fault = input_fault(SampleKey(samples[0].position, paths), cause_of(error), shown)
+    return None, encode([Finding(fault, samples)])
 
 
 def _outputs(result: Any, function: PythonFunction) -> list[np.ndarray]:

@@ -10,15 +10,16 @@ import tensorflow as tf
 
 from tfrobust.faults import FaultPolicy, UsageError
 from tfrobust.guards import tf_private
+from tfrobust.guards.batch_guard import BATCH_NOTES, stream_of
 from tfrobust.guards.batching import batch_stream
 from tfrobust.guards.graph_guard import guard_functions, is_infallible, is_stateful
-from tfrobust.guards.guarded_map import GUARD_NOTES, SOURCE_NOTES, apply_guard
-from tfrobust.guards.inspection import files_in, kinds_in, steps_of
+from tfrobust.guards.guarded_map import GUARD_NOTES, apply_guard
+from tfrobust.guards.inspection import files_in, kinds_in, last_step, steps_of
 from tfrobust.guards.joins import ZIP_ADVICE, common_batch, concatenate_streams, zip_streams
 from tfrobust.guards.keys import count_names
 from tfrobust.guards.ledger import Ledger
 from tfrobust.guards.records import RecordFiles, without_missing_files
-from tfrobust.guards.stream import Stream, is_full, length_of, unbox
+from tfrobust.guards.stream import Share, Stream, is_full, length_of, unbox
 from tfrobust.guards.tf_private import Node
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -39,14 +40,6 @@ _SAFE_KINDS = frozenset(
         "zip",
     ]
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Share:
-    """The part of a data set that one worker of a cluster reads."""
-
-    index: int
-    count: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,7 +76,7 @@ def needs_rescue(dataset: Dataset) -> bool:
 
 def _can_fail(dataset: Dataset) -> bool:
     for step, kind in steps_of(dataset):
-        function = tf_private.describe(step).function
+        function = last_step(step).function
         if kind not in _SAFE_KINDS or (function is not None and not is_infallible(function)):
             return True
     return False
@@ -136,7 +129,7 @@ class _Builder:
         if (note := GUARD_NOTES.get(dataset)) is not None:
             self.ledger.logs += note.ledger.logs
             return apply_guard(self.build(note.source, share), note.function, self.ledger)
-        node = Node("noted") if dataset in SOURCE_NOTES else tf_private.describe(dataset)
+        node = last_step(dataset)
         # These keep each element in its place, so a worker need not decode the others' samples.
         if node.kind == "map":
             return self._map(node, share)
@@ -146,7 +139,7 @@ class _Builder:
             return self.build(node.inputs[0], share).then(node.rebuild)
         steps: dict[str, Callable[[Dataset, Node], Stream]] = {
             "memory": lambda dataset, _: Stream.of(dataset, fallible=False),
-            "noted": self._noted,
+            "loader": self._loader,
             "tfrecord": self._tfrecord,
             "shuffle": self._shuffle,
             "repeat": self._repeat,
@@ -163,16 +156,17 @@ class _Builder:
             return stream
         return stream.then(lambda elements: elements.shard(share.count, share.index))
 
-    def _noted(self, dataset: Dataset, _node: Node) -> Stream:
-        stream = Stream.of(dataset, fallible=False)
-        return dataclasses.replace(
-            stream, total=SOURCE_NOTES[dataset].samples or stream.total, repeated=True
-        )
+    def _loader(self, dataset: Dataset, _node: Node) -> Stream:
+        note = BATCH_NOTES[dataset]
+        self.ledger.logs += note.ledger.logs
+        self.divided |= self._share is not None
+        return stream_of(note, self.ledger, self._share)
 
     def _opaque(self, dataset: Dataset, _node: Node | None = None) -> Stream:
         """Reads `dataset` as it was built."""
         steps = list(steps_of(dataset))
         self.buried += [GUARD_NOTES[step].ledger for step, kind in steps if kind == "guard"]
+        self.buried += [BATCH_NOTES[step].ledger for step, kind in steps if kind == "loader"]
         for step, kind in steps:
             if kind == "zip":
                 self._check_unguarded_zip(step)
@@ -184,7 +178,7 @@ class _Builder:
         branches = [kinds_in(branch) for branch in tf_private.parents(dataset)]
         if sum(kinds != {"opaque"} for kinds in branches) < 2:
             return  # `enumerate` zips with a counter.
-        if any(kinds & {"guard", "ignore_errors"} for kinds in branches):
+        if any(kinds & {"guard", "loader", "ignore_errors"} for kinds in branches):
             raise UsageError(f"One side of a zip drops its bad samples alone. {ZIP_ADVICE}")
         self.fragile_zip |= any(map(_can_fail, tf_private.parents(dataset)))
 
@@ -192,7 +186,7 @@ class _Builder:
         """Guards a run of maps as one, since each guard has a cost."""
         assert node.function is not None
         functions, source = [node.function], node.inputs[0]
-        while source not in GUARD_NOTES and (earlier := tf_private.describe(source)).kind == "map":
+        while (earlier := last_step(source)).kind == "map":
             assert earlier.function is not None
             if count_names(source.element_spec) or is_stateful(earlier.function):
                 break
@@ -243,7 +237,7 @@ class _Builder:
 
     def _batch(self, _dataset: Dataset, node: Node) -> Stream:
         source = node.inputs[0]
-        share = None if "batch" in kinds_in(source) else self._share
+        share = None if kinds_in(source) & {"batch", "loader"} else self._share
         return self._batched(self.build(source, share), node, share)
 
     def _batched(self, stream: Stream, node: Node, share: Share | None) -> Stream:

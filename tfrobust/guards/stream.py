@@ -67,6 +67,26 @@ def when_full(boxed: tf.Tensor, make: Callable[[], tf.Tensor]) -> tf.Tensor:
     return tf.cond(is_full(boxed), make, empty_box)
 
 
+def boxed_batches(batches: Dataset) -> Dataset:
+    """Returns the elements of a stream, from `(keys, batch)` pairs."""
+
+    def wrap(keys: tf.Tensor, values: Any) -> tuple[tf.Tensor, ...]:
+        rows = tf.reshape(keys, [-1, keys.shape[-1]])
+        # A later guard may take rows out, so their number is left open.
+        rows = tf.raw_ops.PlaceholderWithDefault(input=rows, shape=[None, keys.shape[-1]])
+        return rows, tf.constant(""), box(values)
+
+    return batches.map(wrap)
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """The part of a data set that one worker of a cluster reads."""
+
+    index: int
+    count: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Stream:
     """Boxed elements, and what is known of them.

@@ -1,14 +1,18 @@
 """Pairs to augmented batches. Importing this loads TensorFlow."""
 
 from tfrobust.inputs.augmentation import Augmentation
+from tfrobust.inputs.cache import PixelCache
 from tfrobust.inputs.dataset import segmentation_dataset
+from tfrobust.inputs.feed import Feed, Recipe
 from tfrobust.inputs.loader import Loader, as_given, class_pixels, rejections, typical_size
-from tfrobust.inputs.pipeline import Feed, Recipe
+from tfrobust.inputs.sampling import PART_BYTES
 
 __all__ = [
+    "PART_BYTES",
     "Augmentation",
     "Feed",
     "Loader",
+    "PixelCache",
     "Recipe",
     "as_given",
     "class_pixels",

@@ -10,9 +10,11 @@ import tensorflow as tf
 
 from tfrobust.corpus import LabelOptions, PathLike, ReadLimits, discover, survey_corpus
 from tfrobust.faults import FaultLog, FaultPolicy, UsageError, as_fault_log, say
+from tfrobust.guards import guarded_batches
 from tfrobust.inputs.augmentation import Augmentation, Size
+from tfrobust.inputs.cache import PixelCache
+from tfrobust.inputs.feed import Feed, Recipe
 from tfrobust.inputs.loader import Loader, as_given, rejections, typical_size
-from tfrobust.inputs.pipeline import Feed, Recipe
 from tfrobust.storage import local_copy
 
 _SPLITS = ("train", "val", "test", "all")
@@ -107,8 +109,9 @@ def segmentation_dataset(
         seed=seed,
     )
     rejected = {p: fault for p, fault in rejections(survey).items() if chosen in ("all", p.split)}
-    loader = Loader(survey, limits=ReadLimits(), cache_megabytes=cache_megabytes)
-    return Feed(loader, pairs, recipe, rejected).batches(batch_size, fault_log=log, policy=policy)
+    loader = Loader(survey, limits=ReadLimits(), cache=PixelCache(cache_megabytes * 2**20))
+    feed = Feed(loader, pairs, recipe, rejected)
+    return guarded_batches(feed, batch_size, fault_log=log, policy=policy)
 
 
 def _as_size(given: int | Sequence[int] | None, name: str) -> Size | None:

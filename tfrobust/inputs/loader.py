@@ -15,16 +15,6 @@ from tfrobust.inputs.cache import PixelCache
 from tfrobust.storage import original_path
 
 
-@dataclasses.dataclass(frozen=True)
-class Loaded(Sample):
-    """A sample as the cache holds it."""
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that its pixels take."""
-        return self.image.nbytes + self.mask.nbytes
-
-
 class Loader:
     """Turns pairs into pixels, which callers must not change. Thread-safe.
 
@@ -32,11 +22,11 @@ class Loader:
         failures: The fault of each pair that could not be read.
     """
 
-    def __init__(self, survey: Survey, *, limits: ReadLimits, cache_megabytes: int) -> None:
+    def __init__(self, survey: Survey, *, limits: ReadLimits, cache: PixelCache) -> None:
         self.survey = survey
         self.failures: dict[Pair, Fault] = {}
         self._limits = limits
-        self._cache: PixelCache[Loaded] = PixelCache(cache_megabytes * 2**20)
+        self._cache = cache
 
     def load(self, pair: Pair, size: Size | None = None) -> Sample:
         """Returns a pair at its own size, or at `size`.
@@ -46,7 +36,7 @@ class Loader:
         """
         return self._cache.get((pair, size), lambda: self.read(pair, size))
 
-    def read(self, pair: Pair, size: Size | None = None) -> Loaded:
+    def read(self, pair: Pair, size: Size | None = None) -> Sample:
         """Does what `load` does, and keeps nothing."""
         try:
             sample = read_pair(pair, self.survey.scheme, self.survey.image_format, self._limits)
@@ -54,7 +44,7 @@ class Loader:
             self.failures[pair] = as_given(error.fault)
             raise FaultError(self.failures[pair]) from None
         image, mask = resized(sample.image, sample.mask, size or sample.mask.shape)
-        return Loaded(image, mask, tuple(map(as_given, sample.warnings)))
+        return Sample(image, mask, tuple(map(as_given, sample.warnings)))
 
 
 def as_given(fault: Fault) -> Fault:

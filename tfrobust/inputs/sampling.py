@@ -10,7 +10,7 @@ ANY_CLASS = -1
 
 # A data set larger than this is visited a part at a time, so that all the crops of an image are
 # cut while it is in the cache.
-_PART_BYTES = 2**29
+PART_BYTES = 2**29
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class Sampler:
             rows = random.permutation(rows)
             order = random.permutation(len(self.crops))
             part = np.empty_like(order)
-            part[order] = (np.cumsum(self.nbytes[order]) - self.nbytes[order]) // _PART_BYTES
+            part[order] = (np.cumsum(self.nbytes[order]) - self.nbytes[order]) // PART_BYTES
             rows = rows[np.argsort(part[rows[:, 0]], kind="stable")]
         return np.column_stack([rows, random.integers(2**63, size=len(rows))]).astype(np.int64)
 

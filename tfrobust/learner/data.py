@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfrobust.corpus import ImageFormat, LabelScheme, Survey, SurveyedPair
 from tfrobust.faults import Fault, FaultLog, FaultPolicy, SampleTally, TooManyFaults, UsageError
-from tfrobust.inputs import Loader, as_given, class_pixels, rejections
+from tfrobust.inputs import PART_BYTES, Loader, PixelCache, as_given, class_pixels, rejections
 from tfrobust.learner import folders
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.serving import Bundle
@@ -76,9 +76,8 @@ class Data:
         basis = Basis.from_dict(earlier["basis"]) if earlier else None
         if config.data or config.images or config.masks or not datasets:
             survey = self._survey(config, earlier, basis, bundle)
-            self.loader = Loader(
-                survey, limits=folders.limits_of(config), cache_megabytes=config.cache_megabytes
-            )
+            cache = PixelCache(config.cache_megabytes * 2**20, turnover=PART_BYTES)
+            self.loader = Loader(survey, limits=folders.limits_of(config), cache=cache)
             found = _basis_of_survey(survey)
             self.ignore_index = survey.scheme.ignore_index
         else:

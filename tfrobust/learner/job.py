@@ -14,6 +14,7 @@ import keras
 from keras.optimizers.schedules import LearningRateSchedule
 
 from tfrobust.faults import FaultLog, FaultPolicy, counted, say
+from tfrobust.guards import guarded_batches
 from tfrobust.inputs import Feed
 from tfrobust.learner import assembly, run_folder
 from tfrobust.learner.config import LearnerConfig
@@ -80,7 +81,7 @@ class Job:
             batches = data.datasets["train"]
             steps = max(int(batches.cardinality()), 0) or None
         else:
-            batches = feed.batches(config.batch_size, fault_log=FaultLog(echo=False))
+            batches = guarded_batches(feed, config.batch_size, fault_log=FaultLog(echo=False))
             steps = math.ceil(len(feed) / config.batch_size)
             self._announce(feed, steps)
         pace = Pace(config, self.cluster, steps)

@@ -22,7 +22,7 @@ def training_examples(data: Data, feed: Feed | None, *, count: int) -> list[Exam
     if feed is not None:
         for draw in itertools.takewhile(lambda _: len(examples) < count, feed.draws(0)):
             pair = feed.pair_of(draw)
-            with contextlib.suppress(FaultError), watch.reading([pair.image, pair.mask]):
+            with contextlib.suppress(FaultError), watch.reading(feed.paths_of(draw)):
                 examples.append(Example.of(pair.name, *feed.sample(draw).value))
         return examples
     batches = iter(data.datasets["train"])

@@ -17,8 +17,8 @@ from tfrobust.faults import Fault, SampleTally, Stage, TooManyFaults, UsageError
 from tfrobust.guards import inspection
 from tfrobust.guards.causes import cause_of, is_bug, python_error_name
 from tfrobust.guards.joins import ZIP_ADVICE
-from tfrobust.guards.rescue import Rescued, Share, needs_rescue, rescue
-from tfrobust.guards.stream import length_of
+from tfrobust.guards.rescue import Rescued, needs_rescue, rescue
+from tfrobust.guards.stream import Share, length_of
 from tfrobust.storage import fingerprint_files
 from tfrobust.training.batches import Batch, size_of
 from tfrobust.training.recorder import Recorder
@@ -42,13 +42,13 @@ class DatasetSource(Source):
         self._dataset = self._batches = dataset
         self._role = role
         self._kinds = inspection.kinds_in(dataset)
-        self._notes = inspection.source_notes(dataset)
+        self._sources = inspection.sample_sources(dataset)
         self._rescued: Rescued | None = None
         self._has_absent_parts = any(leaf is None for leaf in tf.nest.flatten(self.spec))
 
     @contextlib.contextmanager
     def opened(self, *, seed: int | None, share: Share | None) -> Iterator[None]:
-        for fault in (fault for note in self._notes for fault in note.faults):
+        for fault in (fault for source in self._sources for fault in source.faults):
             self._recorder.record(fault, quiet=True)
         with contextlib.ExitStack() as stack:
             if (rescued := self._rescue(seed, share)) is not None:
@@ -60,9 +60,8 @@ class DatasetSource(Source):
             yield
 
     def read(self, number: int) -> Iterator[Batch]:
-        for note in self._notes:
-            if note.set_epoch is not None:
-                note.set_epoch(number)
+        for source in self._sources:
+            source.epoch = number
         tally = SampleTally(self._recorder.policy, self.total)
         samples = tried = 0
         keyed = self._rescued is not None and self._rescued.keyed
@@ -108,7 +107,7 @@ class DatasetSource(Source):
         return files + inspection.digest_of(self._dataset, file_names=False)
 
     def skip(self, number: int) -> bool:
-        if any(note.set_epoch for note in self._notes):
+        if self._sources:
             return True
         if self._kinds & {"repeat", "cache", "opaque", "concatenate"} or inspection.remembers(
             self._dataset

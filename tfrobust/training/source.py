@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from tfrobust.guards.rescue import Share
+from tfrobust.guards.stream import Share
 from tfrobust.training.batches import Batch
 from tfrobust.training.recorder import Recorder
 

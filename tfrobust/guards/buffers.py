@@ -1,0 +1,47 @@
+"""Memory for batches that is used again, since fresh pages cost more than filling them."""
+
+from __future__ import annotations
+
+import collections
+import math
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+# TensorFlow takes over an array that is aligned so, and copies any other.
+_ALIGNMENT = 64
+
+
+class Buffers:
+    """Lends arrays, and takes one's memory back once no array or tensor refers to it. Thread-safe.
+
+    Args:
+        size: The bytes of the usual array. A larger one gets memory of its own.
+        spare: How many unused buffers to keep.
+    """
+
+    def __init__(self, size: int, spare: int) -> None:
+        self._size = size
+        self._free: collections.deque[np.ndarray] = collections.deque(maxlen=spare)
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+        """Returns an array whose values are not set."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > self._size:
+            return _aligned(size).view(dtype).reshape(shape)
+        try:
+            memory = self._free.pop()
+        except IndexError:
+            memory = _aligned(self._size)
+        # Through a memoryview, so that every view keeps `lent` alive, and not only `memory`.
+        lent = np.frombuffer(memory.data, np.uint8)
+        weakref.finalize(lent, self._free.append, memory)
+        return lent[:size].view(dtype).reshape(shape)
+
+
+def _aligned(size: int) -> np.ndarray:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size]
