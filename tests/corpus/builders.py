@@ -11,6 +11,7 @@ from PIL import Image
 
 from tfrobust.audit import audit_dataset
 from tfrobust.corpus import read_pair
+from tfrobust.corpus.inspection import Request, inspect
 from tfrobust.faults import FaultError
 
 HEIGHT, WIDTH = 32, 48
@@ -84,6 +85,12 @@ def audit(root=None, **options):
             assert (error.fault.code, error.fault.path) in errors
             continue
         assert {(fault.code, fault.path) for fault in sample.warnings} <= warnings
+        if pair.slice is None:
+            kept = inspect(Request(pair, report.limits.max_pixels, False, 2**30)).kept
+            again = read_pair(pair, report.scheme, report.image_format, report.limits, kept)
+            assert kept is not None
+            np.testing.assert_array_equal(again.mask, sample.mask, strict=True)
+            assert [f.message for f in again.warnings] == [f.message for f in sample.warnings]
         assert sample.image.shape == (*sample.mask.shape, report.image_format.channels)
         assert sample.image.dtype == report.image_format.dtype
         usable += 1

@@ -103,6 +103,12 @@ def test_an_endless_pipeline_of_bad_samples_ends():
         read(guarded_batches(Numbers(12, range(12), range(12)), 4).repeat())
 
 
+@pytest.mark.parametrize("bad", [range(8), range(4), range(4, 8)])
+def test_a_run_of_bad_samples_gives_no_empty_batch(bad):
+    batches = guarded_batches(Numbers(8, bad), 4, fault_log=FaultLog(echo=False))
+    assert [len(labels) for _, labels in batches] == [4] * (len(bad) == 4)
+
+
 def test_a_bug_is_raised():
     with pytest.raises(NameError, match="planted"):
         read(guarded_batches(Numbers(8, {5}, error=NameError("planted")), 4))

@@ -5,6 +5,7 @@ import keras
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 
 from tests.inputs.folders import LEVELS, numbers_in, truncate, write_folder
 from tfrobust import FaultLog, TooManyFaults, UsageError, fit_robust, segmentation_dataset
@@ -37,6 +38,23 @@ def test_a_bad_pair_costs_only_itself_whether_found_early_or_late(tmp_path):
     history = fit_robust(tiny_model(), dataset, epochs=2, verbose=0)
     assert {fault.path for fault in history.faults} == {early, late}
     assert [(each.samples, each.dropped_samples) for each in history.counts] == [(10, 2)] * 2
+
+
+def test_a_mask_that_changes_after_the_survey_is_read_anew(tmp_path):
+    write_folder(tmp_path, 4)
+    log = FaultLog()
+    dataset = segmentation_dataset(tmp_path, shuffle=False, fault_log=log)
+    Image.fromarray(np.full((32, 32), 2, np.uint8)).save(tmp_path / "masks/000.png")
+    cut = truncate(tmp_path / "masks/001.png")
+    (tmp_path / "masks/002.png").unlink()
+
+    ((images, masks),) = dataset.as_numpy_iterator()
+    assert (masks[0] == 2).all()
+    np.testing.assert_array_equal(LEVELS[masks[1]], images[1, ..., 0])
+    assert [(fault.code, fault.path) for fault in log] == [
+        ("truncated", cut),
+        ("unreadable", str(tmp_path / "masks/002.png")),
+    ]
 
 
 def test_pairs_that_the_survey_rejects_count_toward_the_limit(tmp_path):

@@ -14,7 +14,15 @@ from tfrobust.corpus.discovery import Pair
 from tfrobust.corpus.images import ImageFacts, Picture, as_picture
 from tfrobust.corpus.masks import Mask, MaskSummary
 from tfrobust.corpus.raster import Raster
-from tfrobust.corpus.reader import align, as_warnings, blame, lone_picture, upright
+from tfrobust.corpus.reader import (
+    KeptMask,
+    align,
+    as_warnings,
+    blame,
+    file_stamp,
+    lone_picture,
+    upright,
+)
 from tfrobust.faults import Fault, FaultError
 
 
@@ -26,11 +34,13 @@ class Request:
         pair: The files.
         max_pixels: The size past which a file is refused.
         with_image: Whether to decode the image. That of a stack is decoded in any case.
+        mask_bytes: The most memory that the decoded mask may take, to be handed back.
     """
 
     pair: Pair
     max_pixels: int
     with_image: bool = True
+    mask_bytes: int = 0
 
 
 @dataclasses.dataclass(slots=True)
@@ -45,6 +55,7 @@ class Inspection:
         digest: A hash of its pixels.
         mask: The summary of the mask, if it was decoded.
         measured: Where the image has nodata, the mask's labels that lie on other pixels.
+        kept: The decoded mask, if it was wanted.
     """
 
     faults: tuple[Fault, ...] = ()
@@ -54,6 +65,7 @@ class Inspection:
     digest: bytes = b""
     mask: MaskSummary | None = None
     measured: tuple[int, ...] | None = None
+    kept: KeptMask | None = None
 
 
 def inspect(request: Request) -> Inspection:
@@ -73,6 +85,7 @@ def inspect(request: Request) -> Inspection:
             return decode_file(path, max_pixels=request.max_pixels, page=pair.slice)
         return None
 
+    stamp = file_stamp(pair.mask) if request.mask_bytes else ()
     mask = decoded(pair.mask) if pair.mask else None
     if mask is not None and pair.slice is None and (slices := _matching_slices(request, mask)):
         return Inspection(slices=slices)
@@ -96,6 +109,8 @@ def inspect(request: Request) -> Inspection:
             labels = Mask(mask)
             found.faults += tuple(as_warnings(pair, pair.mask, mask.warnings))
             found.mask, found.size = labels.summary(), mask.pixels.shape[:2]
+            if stamp and labels.nbytes <= request.mask_bytes:
+                found.kept = KeptMask(labels, stamp)
             if aligned and picture is not None and picture.nodata is not None:
                 ranks = labels.relabel(np.arange(len(labels.labels), dtype=np.int32))
                 found.measured = tuple(np.unique(ranks[~picture.nodata]).tolist())

@@ -15,6 +15,7 @@ from tfrobust.corpus.raster import Raster, Refusal
 NODATA = -(2**31)
 MOST_LABELS = 4096
 SMALL_VALUES = 64
+_OBJECT_BYTES = 2048
 
 Kind = Literal["grey", "palette", "colour"]
 
@@ -51,28 +52,37 @@ class MaskSummary:
 
 
 class Mask:
-    """One mask as runs of equal labels, which makes counting and relabelling cheap."""
+    """One mask as runs of equal labels, which are small, and cheap to count and relabel."""
 
     def __init__(self, raster: Raster) -> None:
-        self._raster = raster
+        self._header = dataclasses.replace(raster, pixels=np.empty(0))
         self._palette = None if raster.palette is None else full_palette(raster)
-        self._plane, self._kind, self._rounded = _label_plane(raster)
-        flat = self._plane.ravel()
+        plane, self._kind, self._rounded = _label_plane(raster)
+        self._shape, flat = plane.shape, plane.ravel()
         ends = np.append(np.flatnonzero(flat[1:] != flat[:-1]), flat.size - 1)
-        self._lengths = np.diff(ends, prepend=-1)
+        self._lengths = np.diff(ends, prepend=-1).astype(np.min_scalar_type(-flat.size - 1))
         runs = flat[ends]
         if flat.dtype == np.uint8:
             totals = np.bincount(runs, self._lengths, minlength=256)
             self.labels = np.flatnonzero(totals)
             self._pixels = totals[self.labels]
-            self._runs = (np.cumsum(totals > 0) - 1).take(runs)
+            self._runs = (np.cumsum(totals > 0) - 1).astype(np.uint8).take(runs)
         else:
             self.labels, self._runs = np.unique(runs, return_inverse=True)
             self._pixels = np.bincount(self._runs, self._lengths)
 
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it takes."""
+        return _OBJECT_BYTES + self._runs.nbytes + self._lengths.nbytes + 2 * self._pixels.nbytes
+
+    def outline(self) -> Raster:
+        """Returns the raster that it was made from, with blank pixels that take no memory."""
+        return dataclasses.replace(self._header, pixels=np.broadcast_to(0, (*self._shape, 1)))
+
     def relabel(self, table: np.ndarray) -> np.ndarray:
         """Returns the plane with `table[i]` in place of `labels[i]`."""
-        return table.take(self._runs).repeat(self._lengths).reshape(self._plane.shape)
+        return table.take(self._runs).repeat(self._lengths).reshape(self._shape)
 
     def colours(self) -> np.ndarray:
         """Returns each label as a point in colour space, with one axis for a grey mask."""
@@ -84,7 +94,7 @@ class Mask:
 
     def summary(self, *, examine: bool = True) -> MaskSummary:
         """Counts the labels. With `examine`, also looks for blending, which takes longer."""
-        lossy = (self._raster.lossy or self._rounded) and len(self.labels) > 1
+        lossy = (self._header.lossy or self._rounded) and len(self.labels) > 1
         blend = None
         if examine and (lossy or self._may_be_blended()):
             ranks = self.relabel(np.arange(len(self.labels), dtype=np.int32))
@@ -96,7 +106,7 @@ class Mask:
             labels=tuple(self.labels.tolist()) if keep else (),
             pixels=tuple(self._pixels.astype(np.int64).tolist()) if keep else (),
             palette=b"" if self._palette is None else self._palette.tobytes(),
-            two_level=self._raster.one_bit or self._rounded,
+            two_level=self._header.one_bit or self._rounded,
             lossy=lossy,
             blend=blend,
         )

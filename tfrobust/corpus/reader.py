@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -43,24 +44,51 @@ class LoneImage:
     warnings: tuple[Fault, ...]
 
 
+@dataclasses.dataclass(frozen=True)
+class KeptMask:
+    """An upright mask that has been decoded, and the `file_stamp` its file before that."""
+
+    mask: Mask
+    stamp: tuple[int, ...]
+
+
+def file_stamp(path: str) -> tuple[int, ...]:
+    """Returns what changes when a file does, or nothing if it cannot be found."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def read_pair(
-    pair: Pair, scheme: LabelScheme, image_format: ImageFormat, limits: ReadLimits = DEFAULT_LIMITS
+    pair: Pair,
+    scheme: LabelScheme,
+    image_format: ImageFormat,
+    limits: ReadLimits = DEFAULT_LIMITS,
+    kept: KeptMask | None = None,
 ) -> Sample:
     """Reads an image and its mask. Safe to call from many threads.
+
+    `kept` spares decoding the mask, unless its file has changed since.
 
     Raises:
         FaultError: The pair cannot be used.
     """
     with blame(pair, pair.image):
         image = decode_file(pair.image, max_pixels=limits.max_pixels, page=pair.slice)
-    with blame(pair, pair.mask):
-        mask = decode_file(pair.mask, max_pixels=limits.max_pixels, page=pair.slice)
+    labels = kept.mask if kept and kept.stamp == file_stamp(pair.mask) else None
+    if labels is not None:
+        mask = labels.outline()
+    else:
+        with blame(pair, pair.mask):
+            mask = decode_file(pair.mask, max_pixels=limits.max_pixels, page=pair.slice)
     image, mask = align(pair, image, mask)
     with blame(pair, pair.image):
         picture = as_picture(image)
         conversions = check_format(picture.facts, image_format)
     with blame(pair, pair.mask):
-        indices, reading = class_indices(Mask(mask), scheme)
+        indices, reading = class_indices(labels or Mask(mask), scheme)
         if picture.nodata is not None:
             indices[picture.nodata] = scheme.ignore_index
             if (indices == scheme.ignore_index).all():

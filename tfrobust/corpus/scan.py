@@ -57,15 +57,18 @@ def scan_corpus(
     wants_image: Callable[[Pair], bool] = lambda pair: True,
     scheme: LabelScheme | None = None,
     image_format: ImageFormat | None = None,
+    mask_bytes: int = 0,
 ) -> Scan:
     """Decodes every mask, and the images that `wants_image` picks, and judges the pairs.
 
     A `scheme` or an `image_format` that is given replaces the one that the files would show.
+    A decoded mask is kept if it fits in an equal share of `mask_bytes`.
     """
     list_path = labels.classes or corpus.class_list
     declared = read_class_list(list_path) if list_path and scheme is None else None
     pairs = [*corpus.pairs, *(Pair(path, path, "") for path in corpus.unlabelled)]
-    requests = [Request(pair, limits.max_pixels, wants_image(pair)) for pair in pairs]
+    share = mask_bytes // max(len(pairs), 1)
+    requests = [Request(pair, limits.max_pixels, wants_image(pair), share) for pair in pairs]
     verdicts = _inspect_all(requests, limits, jobs, progress)
     slices = [
         Request(dataclasses.replace(each.pair, slice=index), limits.max_pixels)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -17,16 +18,18 @@ from tfrobust.corpus.holdout import hold_out, lot
 from tfrobust.corpus.images import ImageFormat, as_picture, check_format, convert
 from tfrobust.corpus.options import DEFAULT_LABELS, DEFAULT_LIMITS, LabelOptions, ReadLimits
 from tfrobust.corpus.raster import Refusal
+from tfrobust.corpus.reader import KeptMask
 from tfrobust.corpus.scan import Progress, scan_corpus
 from tfrobust.corpus.scheme import LabelScheme
 from tfrobust.corpus.stored import VERSION, check_version
 from tfrobust.corpus.vocabulary import Split
-from tfrobust.corpus.workers import map_isolated
+from tfrobust.corpus.workers import cores
 from tfrobust.faults import Fault, FaultError, UsageError, commonest_cause
 
 _SAMPLED_IMAGES = 128
 _CHECKED_FOR_VALIDATION = 16
 _SAMPLED_PIXELS = 65_536
+_KEPT_MASK_BYTES = 2**25
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -54,6 +57,7 @@ class Survey:
         held_out: Whether the validation split was made by a hash of the names.
         faults: The errors and warnings so far, those of the pairing included.
         lines: The layout, pairing rule, scheme and splits, in words.
+        masks: Decoded masks by path, which spare the first epoch that work. They are not stored.
     """
 
     pairs: tuple[SurveyedPair, ...]
@@ -66,6 +70,7 @@ class Survey:
     held_out: bool
     faults: tuple[Fault, ...]
     lines: tuple[str, ...]
+    masks: dict[str, KeptMask] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def split(self, name: Split) -> list[SurveyedPair]:
         """Returns the pairs of one split."""
@@ -168,6 +173,7 @@ def survey_corpus(
         wants_image=sampled.__contains__,
         scheme=scheme,
         image_format=image_format,
+        mask_bytes=_KEPT_MASK_BYTES,
     )
     verdicts = [v for v in result.verdicts if v.pair.slice is None or not is_excluded(v.pair)]
     left_out = [v for v in result.verdicts if v.pair.slice is not None and is_excluded(v.pair)]
@@ -203,6 +209,7 @@ def survey_corpus(
             f"Labels: {result.scheme}",
             describe_splits(pairs, held_out=pairs != found),
         ),
+        masks={each.pair.mask: each.found.kept for each in usable if each.found.kept},
     )
 
 
@@ -219,8 +226,9 @@ def _statistics(
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Pools the moments of the images. One with wild values, such as 1e20, is left out."""
     measure = functools.partial(_moments, image_format=image_format, max_pixels=limits.max_pixels)
-    results = dict(map_isolated(measure, pairs, timeout=limits.decode_timeout, jobs=jobs))
-    rows = [row for _, row in sorted(results.items()) if isinstance(row, np.ndarray)]
+    # These files have been decoded in a worker, so they are safe, and threads start sooner.
+    with concurrent.futures.ThreadPoolExecutor(jobs or cores()) as threads:
+        rows = [row for row in threads.map(measure, pairs) if row is not None]
     if not rows:
         raise UsageError(f"Cannot read {pairs[0].image} a second time. Check the disk.")
     counts, means, variances = np.stack(rows, axis=1)

@@ -57,7 +57,7 @@ def map_isolated(
     """
     if jobs is not None and jobs < 1:
         raise UsageError(f"--jobs is {jobs}. Give 1 or more.")
-    count = min(jobs or _cores(), math.ceil(len(items) / _ITEMS_FOR_A_WORKER))
+    count = min(jobs or cores(), math.ceil(len(items) / _ITEMS_FOR_A_WORKER))
     pending = collections.deque(range(len(items)))
     results: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
     workers = [_Worker(function, timeout) for _ in range(count)]
@@ -216,7 +216,8 @@ def _take(pending: collections.deque[int], count: int) -> list[int]:
     return taken
 
 
-def _cores() -> int:
+def cores() -> int:
+    """Returns how many cores this process may use."""
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

@@ -98,7 +98,10 @@ def guarded_batches(
     `fault_log` and `policy` are as for `guarded_map`.
     """
     ledger = Ledger(policy or FaultPolicy(max_fault_fraction=1.0), [as_fault_log(fault_log)])
-    batches = _Loading(source, size, ledger, Share(0, 1)).batches().map(_without_keys)
+    options = tf.data.Options()
+    # There is nothing to tune, and the tuner's thread can hold up the end of a pass for a minute.
+    options.autotune.enabled = False
+    batches = _Loading(source, size, ledger, Share(0, 1)).batches(keyed=False).with_options(options)
     BATCH_NOTES[batches] = BatchNote(source, size, ledger)
     return batches
 
@@ -107,7 +110,7 @@ def stream_of(note: BatchNote, ledger: Ledger, share: Share | None) -> Stream:
     """Returns the batches of `note`, or this worker's part of each, with their keys."""
     share = share or Share(0, 1)
     size = -(-note.size // share.count)
-    batches = _Loading(note.source, size, ledger, share).batches()
+    batches = _Loading(note.source, size, ledger, share).batches(keyed=True)
     return Stream(
         elements=boxed_batches(batches),
         spec=batches.element_spec[1],
@@ -135,11 +138,16 @@ class _Loading:
         self._buffers = [Buffers(self._run_length * each, self._threads + 2) for each in sizes]
 
     @tf.autograph.experimental.do_not_convert
-    def batches(self) -> Dataset:
-        """Returns `(keys, batch)` pairs."""
+    def batches(self, *, keyed: bool) -> Dataset:
+        """Returns the batches, or `(keys, batch)` pairs."""
+
+        def settled(report: tuple[tf.Tensor, ...], keys: tf.Tensor, batch: Any) -> Any:
+            self._settle(*report)
+            return (keys, batch) if keyed else batch
+
         runs = Dataset.from_tensors(0).flat_map(self._runs)
         loaded = runs.map(self._loaded, self._threads + 1, deterministic=True)
-        return loaded.filter(self._settled).map(lambda _, batch: batch).rebatch(self._size)
+        return loaded.map(settled).rebatch(self._size)
 
     def _runs(self, _: tf.Tensor) -> Dataset:
         """Returns the first position and the draws of each run. A pass is planned as it begins."""
@@ -148,7 +156,7 @@ class _Loading:
         ranges = Dataset.from_tensor_slices((edges[:-1], edges[1:]))
         return ranges.map(lambda start, stop: (start, draws[start:stop]))
 
-    def _loaded(self, start: tf.Tensor, draws: tf.Tensor) -> tuple[Any, Any]:
+    def _loaded(self, start: tf.Tensor, draws: tf.Tensor) -> tuple[Any, ...]:
         rows = [
             tf.TensorSpec([None, *each.shape], each.dtype)
             for each in (tf.TensorSpec([1 + MOST_NAMES], tf.string), *self._source.spec)
@@ -157,16 +165,15 @@ class _Loading:
             self._load, [start, draws], [tf.string, tf.bool, *(each.dtype for each in rows)]
         )
         keys, *batch = pack(rows, parts)
-        return (start, findings, is_lost), (keys, tuple(batch))
+        return (start, findings, is_lost), keys, tuple(batch)
 
-    def _settled(self, report: tuple[tf.Tensor, ...], _batch: Any) -> tf.Tensor:
-        """Enters the findings of a run in order, and returns whether a sample of it is left."""
-        is_left = tf.cond(
-            tf.reduce_all(report[1] == ""),
+    def _settle(self, start: tf.Tensor, findings: tf.Tensor, is_lost: tf.Tensor) -> None:
+        """Enters the findings of a run. Runs come here in order, as the limits need."""
+        tf.cond(
+            tf.reduce_all(findings == ""),
             lambda: tf.constant(True),
-            lambda: tf.numpy_function(self._enter, report, tf.bool),
+            lambda: tf.numpy_function(self._enter, [start, findings, is_lost], tf.bool),
         )
-        return tf.reshape(is_left, [])
 
     @before_exit()
     def _plan(self) -> tuple[np.ndarray, np.ndarray]:
@@ -203,9 +210,4 @@ class _Loading:
         among = Population(self._source, self._source.total)
         for row in np.flatnonzero(findings):
             self._ledger.enter(among, int(start + row), findings[row], is_lost=is_lost[row])
-        return ~is_lost.all()
-
-
-@tf.autograph.experimental.do_not_convert
-def _without_keys(_keys: tf.Tensor, batch: Any) -> Any:
-    return batch
+        return np.True_

@@ -38,8 +38,10 @@ class Loader:
 
     def read(self, pair: Pair, size: Size | None = None) -> Sample:
         """Does what `load` does, and keeps nothing."""
+        survey = self.survey
+        kept = survey.masks.pop(pair.mask, None)
         try:
-            sample = read_pair(pair, self.survey.scheme, self.survey.image_format, self._limits)
+            sample = read_pair(pair, survey.scheme, survey.image_format, self._limits, kept)
         except FaultError as error:
             self.failures[pair] = as_given(error.fault)
             raise FaultError(self.failures[pair]) from None
