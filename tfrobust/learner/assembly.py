@@ -1,4 +1,4 @@
-"""Builds the model, the loss, the optimizer and the input that a configuration asks for."""
+"""Builds the model, the loss and the input that a configuration asks for."""
 
 from __future__ import annotations
 
@@ -72,26 +72,6 @@ def build_loss(config: LearnerConfig, data: Data) -> keras.losses.Loss:
             class_weights=weights,
             ignore_index=data.ignore_index,
         )
-
-
-def peak_rate(config: LearnerConfig, *, is_trained: bool) -> float:
-    """Returns the learning rate after warm-up. Weights that are worth keeping get a lower one."""
-    is_pretrained = config.encoder is not None and config.encoder_weights != "none"
-    rate = 0.05 if config.optimizer == "sgd" else 0.003
-    keeps = is_trained or is_pretrained or config.initial_weights
-    return config.learning_rate or round(rate / 3 if keeps else rate, 4)
-
-
-def build_optimizer(
-    config: LearnerConfig, rate: float | keras.optimizers.schedules.LearningRateSchedule
-) -> keras.optimizers.Optimizer:
-    """Returns the configured optimizer. Biases and normalisation are spared its weight decay."""
-    if config.optimizer == "sgd":
-        optimizer = keras.optimizers.SGD(rate, 0.9, True, weight_decay=config.weight_decay)
-    else:
-        optimizer = keras.optimizers.AdamW(rate, weight_decay=config.weight_decay)
-    optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma"])
-    return optimizer
 
 
 def build_feed(config: LearnerConfig, data: Data, model: keras.Model) -> Feed:

@@ -16,7 +16,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 from tfrobust.faults import FaultLog, FaultPolicy, counted, say
 from tfrobust.guards import guarded_batches
 from tfrobust.inputs import Feed
-from tfrobust.learner import assembly, run_folder
+from tfrobust.learner import assembly, optimizers, run_folder
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.learner.data import Data
 from tfrobust.learner.progress import ProgressBar
@@ -125,12 +125,14 @@ class Job:
     def _compiled(self, loss: Loss, pace: Pace) -> tuple[keras.Model, list[Schedule]]:
         """Returns a twin of the model that shares its weights, and what sets its learning rate."""
         own, data = self.own, self.data
-        peak = assembly.peak_rate(self.config, is_trained=self.is_trained)
+        peak = optimizers.peak_rate(self.config, is_trained=self.is_trained)
         is_scheduled = isinstance(own.schedule, LearningRateSchedule)
         with self.model.distribute_strategy.scope():
             if own.optimizer is None:
                 rate = own.schedule if is_scheduled else peak
-                optimizer = assembly.build_optimizer(self.config, rate)
+                is_fresh = not (own.model or self.is_trained or self.config.initial_weights)
+                fresh = self.model if is_fresh else None
+                optimizer = optimizers.build_optimizer(self.config, rate, fresh)
             else:
                 optimizer = own.optimizer
                 is_scheduled = not isinstance(optimizer.learning_rate, keras.Variable)

@@ -1,4 +1,4 @@
-"""Optimizers that train some variables faster or slower than the others."""
+"""The configured optimizer, and the learning rate of each part of the model."""
 
 from __future__ import annotations
 
@@ -6,23 +6,78 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+from keras.optimizers.schedules import LearningRateSchedule
+
+from tfrobust.learner.config import LearnerConfig
+from tfrobust.training import keras_private
+
+_KEEPING = 1 / 3  # For weights that are worth keeping.
+# Adam moves a weight by about the learning rate in a step. At that pace the few weights of the
+# last layer take thousands of steps to give a rare class a logit that can win.
+_CLASSIFIER = 10.0
+
+
+def peak_rate(config: LearnerConfig, *, is_trained: bool) -> float:
+    """Returns the learning rate after warm-up."""
+    rate = 0.05 if config.optimizer == "sgd" else 0.003
+    keeps = is_trained or config.initial_weights
+    return config.learning_rate or round(rate * _KEEPING if keeps else rate, 4)
+
+
+def build_optimizer(
+    config: LearnerConfig, rate: float | LearningRateSchedule, fresh: keras.Model | None
+) -> keras.optimizers.Optimizer:
+    """Returns the configured optimizer. Biases and normalisation are spared its weight decay.
+
+    Args:
+        config: The settings.
+        rate: The learning rate.
+        fresh: The model, if it is of the zoo and has not been trained. Its pretrained encoder
+            then learns more slowly than `rate`, and under Adam its classifier learns faster.
+    """
+    factors = {}
+    if config.encoder is not None and config.encoder_weights != "none":
+        factors["encoder"] = _KEEPING
+    optimizer: _Paced
+    if config.optimizer == "sgd":
+        optimizer = SGD(rate, 0.9, True, weight_decay=config.weight_decay)
+    else:
+        optimizer = AdamW(rate, weight_decay=config.weight_decay)
+        factors["logits"] = _CLASSIFIER
+    optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma"])
+    if fresh is not None:
+        network = next(layer for layer in fresh.layers if isinstance(layer, keras.Model))
+        for name, factor in factors.items():
+            optimizer.scale_rate(network.get_layer(name).trainable_variables, factor)
+    return optimizer
 
 
 class _Paced(keras.optimizers.Optimizer):
-    """Multiplies the learning rate of each variable by a factor of its own."""
+    """Gives some variables a multiple of the learning rate."""
 
-    _factors: Sequence[float] = ()
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._factor_by_id: dict[int, float] = {}
+        self._factors: tuple[float, ...] = ()
 
-    def build_with_factors(self, factors: Sequence[tuple[keras.Variable, float]]) -> None:
-        """Builds the optimizer for these variables."""
-        self.build([variable for variable, _ in factors])
-        self._factors = tuple(factor for _, factor in factors)
+    def scale_rate(self, variables: Sequence[keras.Variable], factor: float) -> None:
+        """Multiplies the rate of `variables` by `factor`. Call it before `build`."""
+        self._factor_by_id.update(dict.fromkeys(map(id, variables), factor))
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        super().build(variables)
+        self._factors = tuple(self._factor_by_id.get(id(each), 1.0) for each in variables)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        factor = self._factors[self._get_variable_index(variable)]
+        factor = self._factors[keras_private.variable_index(self, variable)]
         super().update_step(gradient, variable, learning_rate * factor)
 
 
 @keras.saving.register_keras_serializable("tfrobust")
 class AdamW(_Paced, keras.optimizers.AdamW):
-    """`keras.optimizers.AdamW`, with a factor for each variable."""
+    """Keras's AdamW, with `scale_rate`."""
+
+
+@keras.saving.register_keras_serializable("tfrobust")
+class SGD(_Paced, keras.optimizers.SGD):
+    """Keras's SGD, with `scale_rate`."""

@@ -1,4 +1,4 @@
-"""Every private Keras name that tfrobust uses, each with a fallback."""
+"""Every private Keras name that tfrobust uses, with a fallback where it may move."""
 
 from __future__ import annotations
 
@@ -60,6 +60,14 @@ def take_initial_epoch(model: keras.Model) -> int | None:
     epoch = getattr(model, "_initial_epoch", None)
     model._initial_epoch = None
     return epoch
+
+
+def variable_index(optimizer: keras.optimizers.Optimizer, variable: Any) -> int:
+    """Returns where a variable, or a replica of it, stood among those that `build` was given.
+
+    Keras's own example of a custom optimizer calls this, so it needs no fallback.
+    """
+    return int(optimizer._get_variable_index(variable))
 
 
 @functools.cache
