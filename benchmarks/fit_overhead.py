@@ -1,7 +1,17 @@
-"""What the guards cost: a `fit_robust` step against a `Model.fit` step."""
+"""What the guards cost: a `fit_robust` step against a `Model.fit` step.
 
-import statistics
+The machine's speed drifts by more than the guards cost. So both train at once, on two threads
+that take turns of a few steps each, and only one of them runs at any time.
+"""
+
+from __future__ import annotations
+
+import argparse
+import concurrent.futures
+import threading
 import time
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,56 +20,77 @@ import tensorflow as tf
 from benchmarks.timing import Comparison
 from tfrobust import create_model, fit_robust
 
-ROUNDS = 5
+WARM_UP = 2
 
 
-class Stopwatch(keras.callbacks.Callback):
-    """Times the steps of a call from the end of the second, after tracing, to that of the last."""
+class Turns(keras.callbacks.Callback):
+    """Hands over to the other side after every `steps` steps, and times its own turns."""
 
-    def __init__(self):
+    def __init__(self, own: threading.Semaphore, other: threading.Semaphore, steps: int) -> None:
         super().__init__()
-        self.ends = []
+        self.seconds: list[float] = []
+        self._own, self._other, self._steps = own, other, steps
 
-    def on_train_batch_end(self, batch, logs=None):
-        self.ends.append(time.perf_counter())
+    def __enter__(self) -> None:
+        self._own.acquire()
+        self._start = time.perf_counter()
 
-    def seconds_per_step(self):
-        return statistics.mean(np.diff(self.ends[1:]))
+    def __exit__(self, *_: object) -> None:
+        self._other.release(10**6)
 
-
-def measure(work, make_model, dataset):
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    result = Comparison([], [])
-    sides = []
-    for fit, seconds in ((fit_robust, result.ours), (keras.Model.fit, result.peer)):
-        model = make_model()
-        model.compile("adam", loss)
-        sides.append((fit, model, seconds))
-    for number in range(ROUNDS):
-        for fit, model, seconds in sides if number % 2 else reversed(sides):
-            stopwatch = Stopwatch()
-            fit(model, dataset, shuffle=False, verbose=0, callbacks=[stopwatch])
-            seconds.append(stopwatch.seconds_per_step())
-    result.report(work, as_time=True)
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        float(logs["loss"])  # Waits for the step, wherever it runs.
+        if (batch + 1) % self._steps == 0:
+            self.seconds.append((time.perf_counter() - self._start) / self._steps)
+            self._other.release()
+            self.__enter__()
 
 
-def tiny_mlp():
+def measure(
+    work: str,
+    make_model: Callable[[], keras.Model],
+    dataset: tf.data.Dataset,
+    *,
+    steps: int,
+    rounds: int,
+) -> None:
+    first, second = threading.Semaphore(1), threading.Semaphore(0)
+    batches = dataset.repeat().take(steps * (rounds + WARM_UP))
+
+    def train(fit: Callable[..., object], turns: Turns) -> list[float]:
+        with turns:
+            model = make_model()
+            model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+            fit(model, batches, shuffle=False, verbose=0, callbacks=[turns])
+        return turns.seconds[WARM_UP:]
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        peer = thread.submit(train, keras.Model.fit, Turns(second, first, steps))
+        ours = train(fit_robust, Turns(first, second, steps))
+    Comparison(ours, peer.result()).report(work, as_time=True)
+
+
+def tiny_mlp() -> keras.Model:
     layers = [keras.layers.Dense(64, activation="relu"), keras.layers.Dense(10)]
     return keras.Sequential([keras.Input((32,)), *layers])
 
 
-def main():
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=41)
+    rounds = parser.parse_args().rounds
     random = np.random.default_rng(0)
     images = random.normal(size=(8, 128, 128, 3)).astype("float32")
-    masks = random.integers(2, size=(8, 128, 128))
-    batches = tf.data.Dataset.from_tensors((images, masks)).repeat(16)
-    measure("A step on unet", lambda: create_model("unet", num_classes=2), batches)
+    batch = tf.data.Dataset.from_tensors((images, random.integers(2, size=(8, 128, 128))))
+    measure(
+        "A step on unet", lambda: create_model("unet", num_classes=2), batch, steps=1, rounds=rounds
+    )
 
     rows = random.normal(size=(16_000, 32)).astype("float32"), random.integers(10, size=16_000)
     samples = tf.data.Dataset.from_tensor_slices(rows)
-    measure("A step on a tiny MLP", tiny_mlp, samples.batch(32).prefetch(2))
-    checked = samples.take(4_000).map(lambda x, y: (tf.debugging.check_numerics(x, ""), y))
-    measure("The same, with a guard on each sample", tiny_mlp, checked.batch(32).prefetch(2))
+    checked = samples.map(lambda x, y: (tf.debugging.check_numerics(x, ""), y))
+    for work, each in ("A step on a tiny MLP", samples), ("The same, with a map to guard", checked):
+        measure(work, tiny_mlp, each.batch(32).prefetch(2), steps=50, rounds=rounds)
 
 
 if __name__ == "__main__":

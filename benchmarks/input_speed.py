@@ -1,6 +1,7 @@
 """Guarded input on CamVid against unguarded native decoding, and how it grows with the files.
 
 Both sides shuffle, decode in parallel, and give float32 images and int32 masks in batches of 8.
+Freeing an iterator is not timed: that of the peer may wait for tf.data's autotuner to wake.
 """
 
 from __future__ import annotations
@@ -14,15 +15,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 import tensorflow as tf
 
 from benchmarks.timing import compare, real_data
-from tfrobust import segmentation_dataset
+from tfrobust import guarded_map, segmentation_dataset
 
-EPOCHS = 4
+EPOCHS = 6
+PAIRS = 367
 
 
 def pairs_of(root: Path) -> tuple[list[str], list[str]]:
@@ -30,14 +33,16 @@ def pairs_of(root: Path) -> tuple[list[str], list[str]]:
     return images, masks
 
 
-def native(root: Path) -> tf.data.Dataset:
+def native(
+    root: Path, mapper: Callable[..., tf.data.Dataset] = tf.data.Dataset.map
+) -> tf.data.Dataset:
     def decode(image: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         pixels = tf.io.decode_jpeg(tf.io.read_file(image), 3, dct_method="INTEGER_ACCURATE")
         labels = tf.io.decode_png(tf.io.read_file(mask), 1)[..., 0]
         return tf.cast(pixels, tf.float32), tf.cast(labels, tf.int32)
 
     paths = tf.data.Dataset.from_tensor_slices(pairs_of(root))
-    decoded = paths.shuffle(len(paths)).map(decode, tf.data.AUTOTUNE)
+    decoded = mapper(paths.shuffle(len(paths)), decode, num_parallel_calls=tf.data.AUTOTUNE)
     return decoded.batch(8).prefetch(tf.data.AUTOTUNE)
 
 
@@ -46,20 +51,25 @@ def guarded(root: Path, **options: int) -> tf.data.Dataset:
         return segmentation_dataset(root, **options)
 
 
-def drain(dataset: tf.data.Dataset) -> int:
-    return sum(len(masks) for _, masks in dataset)
+def drain(dataset: tf.data.Dataset) -> Iterator[object]:
+    """Reads an epoch, and returns its iterator for `compare` to free."""
+    batches = iter(dataset)
+    assert sum(len(masks) for _, masks in batches) == PAIRS
+    return batches
 
 
 def speed(root: Path, rounds: int) -> None:
-    peer = native(root)
-    start = time.perf_counter()
-    fresh = [guarded(root) for _ in range(rounds + 1)]
-    print(f"The survey, once for each data set: {(time.perf_counter() - start) / len(fresh):.2f} s")
-    first = compare(lambda: drain(fresh.pop()), lambda: drain(peer), rounds=rounds)
-    first.report("First epoch, filling the cache")
-    cached = guarded(root)
-    assert drain(cached) == drain(peer)
-    compare(lambda: drain(cached), lambda: drain(peer), rounds=rounds).report("Later epochs")
+    def first_epoch(work: str, ours: Callable[[], tf.data.Dataset]) -> None:
+        """Each round has data sets that have never been read."""
+        sides = [iter([make() for _ in range(rounds + 1)]) for make in (ours, lambda: native(root))]
+        passes = (lambda side=side: drain(next(side)) for side in sides)
+        compare(*passes, rounds=rounds).report(work)
+
+    first_epoch("First epoch, filling the cache", lambda: guarded(root))
+    first_epoch("First epoch, without a cache", lambda: guarded(root, cache_megabytes=0))
+    first_epoch("The peer's own function under guarded_map", lambda: native(root, guarded_map))
+    cached, peer = guarded(root), native(root)
+    compare(lambda: drain(cached), lambda: drain(peer), rounds=3 * rounds).report("Later epochs")
 
 
 def growth(root: Path, times: int) -> None:

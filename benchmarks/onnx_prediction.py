@@ -1,4 +1,8 @@
-"""Times prediction through ONNX Runtime against Keras, with the same model and images."""
+"""Times prediction through ONNX Runtime against Keras, with the same model and images.
+
+`Model.predict` is what a script calls. Giving Keras one image at a time is faster on a CPU, since
+the activations then fit in its caches, so that is timed too.
+"""
 
 from __future__ import annotations
 
@@ -15,20 +19,24 @@ from tfrobust.models import with_input_scaling
 from tfrobust.serving import Predictor
 
 
-def measure(name: str, encoder: str | None, images: np.ndarray, rounds: int) -> None:
-    network = create_model(name, num_classes=11, encoder=encoder, encoder_weights=None)
+def measure(name: str, images: np.ndarray, rounds: int, **options: object) -> None:
+    network = create_model(name, num_classes=11, encoder_weights=None, **options)
     model = with_input_scaling(network, mean=[128] * 3, std=[64] * 3)
     with tempfile.TemporaryDirectory() as folder:
         export_onnx(model, Path(folder, "model.onnx"))
         predictor = Predictor.from_onnx(Path(folder, "model.onnx"))
 
-    def with_keras() -> np.ndarray:
+    def at_once() -> np.ndarray:
+        return model.predict(images, verbose=0).argmax(-1)
+
+    def one_by_one() -> np.ndarray:
         return np.stack([model.predict_on_batch(image[None])[0].argmax(-1) for image in images])
 
-    assert np.mean(predictor.predict(images) == with_keras()) > 0.9999
-    comparison = compare(lambda: predictor.predict(images), with_keras, rounds=rounds)
-    label = f"{name} on {encoder}" if encoder else name
-    comparison.report(f"{len(images)} images of 480x360 through {label}, ONNX against Keras")
+    assert np.mean(predictor.predict(images) == at_once()) > 0.9999
+    work = f"{len(images)} images of 480x360 through {name} {options.get('encoder', '')}".strip()
+    for peer, label in (at_once, "Model.predict"), (one_by_one, "predict_on_batch on each"):
+        comparison = compare(lambda: predictor.predict(images), peer, rounds=rounds)
+        comparison.report(f"{work}, ONNX against {label}")
 
 
 def main() -> None:
@@ -37,8 +45,8 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     keras.utils.set_random_seed(0)
     images = np.random.default_rng(0).uniform(0, 255, (8, 360, 480, 3)).astype("float32")
-    for name, encoder in ("unet", None), ("light_unet", None), ("light_unet", "resnet18"):
-        measure(name, encoder, images, rounds)
+    measure("unet", images, rounds)
+    measure("light_unet", images, rounds, encoder="resnet18", depth=4)
 
 
 if __name__ == "__main__":

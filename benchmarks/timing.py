@@ -25,8 +25,8 @@ class Comparison:
         print(
             f"{work}: {statistics.median(ratios):.2f}x {'the time' if as_time else 'as fast'} "
             f"({min(ratios):.2f}-{max(ratios):.2f}, {len(ratios)} rounds; "
-            f"ours {statistics.median(self.ours):.3f} s, "
-            f"peer {statistics.median(self.peer):.3f} s)",
+            f"ours {statistics.median(self.ours):.3g} s, "
+            f"peer {statistics.median(self.peer):.3g} s)",
             flush=True,
         )
 
@@ -34,15 +34,16 @@ class Comparison:
 def compare(
     ours: Callable[[], object], peer: Callable[[], object], *, rounds: int = 7, warm_up: int = 1
 ) -> Comparison:
-    """Times both in each round, changing which goes first."""
+    """Times both in each round, changing which goes first. Freeing a result is not timed."""
     result = Comparison([], [])
     sides = [(ours, result.ours), (peer, result.peer)]
     for round_number in range(-warm_up, rounds):
         for work, seconds in sides if round_number % 2 else reversed(sides):
             start = time.perf_counter()
-            work()
+            made = work()
             if round_number >= 0:
                 seconds.append(time.perf_counter() - start)
+            del made
     return result
 
 

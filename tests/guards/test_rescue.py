@@ -297,3 +297,25 @@ def test_a_sample_too_long_for_its_padding_costs_itself():
     varied = Dataset.range(8).map(lambda n: tf.fill([tf.where(n == 2, 9, 3)], n))
     batches, (fault,), _ = read(varied.padded_batch(4, [4]))
     assert (numbers(batches), fault.code) == (without(2, count=8), "shape_mismatch")
+
+
+@pytest.mark.parametrize("calls", [None, 3])
+@pytest.mark.parametrize("seed", range(3))
+def test_small_elements_share_a_run_and_still_fail_alone(seed, calls):
+    random, tried = np.random.default_rng(seed), []
+    bad = {0, 31, 32, 69, *np.flatnonzero(random.random(70) < 0.3).tolist()}
+
+    def load(number):
+        tried.append(int(number))
+        if number in bad:
+            raise OSError("planted")
+        return number
+
+    dataset = Dataset.range(70).map(
+        lambda n: tf.ensure_shape(tf.numpy_function(load, [n], tf.int64), []), calls
+    )
+    batches, faults, source = read(dataset.batch(4), FaultPolicy(max_fault_fraction=1))
+    good = [number for number in range(70) if number not in bad]
+    assert numbers(batches) == good
+    assert [int(fault.message.split()[1]) for fault in faults] == sorted(bad)
+    assert (sorted(tried), source.dropped) == (sorted([*good, *bad, *bad]), len(bad))

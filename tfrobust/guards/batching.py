@@ -42,11 +42,10 @@ def batch_stream(
         ragged: The types of the row splits of a `ragged_batch`.
     """
     trusted = not (stream.guarded or stream.fallible) and _declared(stream.spec) != b""
-    stream = stream.settled(ledger)
     if size > 1 and padding is None and not ragged and not trusted and _dense_places(stream.spec):
-        stream = _without_odd_shapes(stream, size).settled(ledger)
+        stream = _without_odd_shapes(stream, size, ledger)
     elif padding is not None:
-        stream = _without_oversized(stream, padding[0]).settled(ledger)
+        stream = _without_oversized(stream, padding[0], ledger)
 
     def group(samples: Dataset) -> Dataset:
         if ragged:
@@ -56,13 +55,15 @@ def batch_stream(
         key_shape = samples.element_spec[0].shape
         return samples.padded_batch(size, (key_shape, padding[0]), ("", padding[1]), whole)
 
-    batches = _grouped(stream.keyed_values(), size, group, stream.fallible)
+    batches = _grouped(stream.keyed_values(ledger), size, group, stream.fallible)
     return dataclasses.replace(
         stream,
         elements=boxed_batches(batches),
         spec=batches.element_spec[1],
         outline=stream.outline.map(lambda *_: 0).batch(size, drop_remainder=whole),
         batch_size=size * (stream.batch_size or 1),
+        guarded=False,
+        shifted=stream.shifted or stream.guarded,
     )
 
 
@@ -99,12 +100,12 @@ def _shapes_of(boxed: tf.Tensor, spec: Any) -> tf.Tensor:
     return tf.strings.join([tf.strings.reduce_join(each, separator="x") for each in sizes], ", ")
 
 
-def _without_oversized(stream: Stream, padded_shapes: Any) -> Stream:
+def _without_oversized(stream: Stream, padded_shapes: Any, ledger: Ledger) -> Stream:
     limits = [np.asarray(shape) for shape in tf.nest.flatten(padded_shapes)]
     allowed = [limits[place] for place in _dense_places(stream.spec)]
     required = ", ".join("x".join(str(n) if n >= 0 else "?" for n in each) for each in allowed)
 
-    def check(key: tf.Tensor, found: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def check(key: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
         fits = tf.constant(True)
         for part, limit in zip(contents(boxed, stream.spec), limits, strict=True):
             sizes = tf.concat([tf.shape(part, tf.int64), tf.zeros_like(limit)], 0)[: len(limit)]
@@ -114,38 +115,43 @@ def _without_oversized(stream: Stream, padded_shapes: Any) -> Stream:
             inputs = [key, _shapes_of(boxed, stream.spec), required]
             return key, tf.reshape(tf.numpy_function(_mismatch, inputs, tf.string), []), empty_box()
 
-        return tf.cond(fits, lambda: (key, found, boxed), refuse)
+        return tf.cond(fits, lambda: (key, tf.constant(""), boxed), refuse)
 
     if not allowed:
         return stream
-    return dataclasses.replace(stream, elements=stream.elements.map(check), guarded=True)
+    return dataclasses.replace(stream, elements=stream.survivors(ledger, check), guarded=True)
 
 
-def _without_odd_shapes(stream: Stream, size: int) -> Stream:
-    window = size * -(-_FEWEST_VOTERS // size)
+def _without_odd_shapes(stream: Stream, size: int, ledger: Ledger) -> Stream:
+    window, among = size * -(-_FEWEST_VOTERS // size), stream.population()
 
-    def judge(state: tf.Tensor, voters: tuple[tf.Tensor, ...]) -> tuple[Any, Any]:
-        keys, shapes, boxes = voters
-        state, findings = tf.numpy_function(
-            lambda *arrays: _vote(size, *arrays), [state, keys, shapes], [tf.string, tf.string]
-        )
-        return tf.reshape(state, [2]), (keys, tf.reshape(findings, [-1]), boxes)
+    @before_exit()
+    def settle(first: np.int64, *arrays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        state, findings = _vote(size, *arrays)
+        for position, found in enumerate(findings, int(first)):
+            if found:
+                ledger.enter(among, position, found, is_lost=True)
+        return state, np.array([row for row, found in enumerate(findings) if not found], np.int64)
 
-    def apply_verdict(key: tf.Tensor, found: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return key, found, tf.cond(found == "", lambda: boxed, empty_box)
+    def judge(state: tuple[tf.Tensor, tf.Tensor], voters: tuple[tf.Tensor, ...]) -> tuple[Any, Any]:
+        (first, votes), (keys, shapes, boxes) = state, voters
+        votes, kept = tf.numpy_function(settle, [first, votes, keys, shapes], [tf.string, tf.int64])
+        kept = tf.reshape(kept, [-1])
+        elements = tf.gather(keys, kept), tf.fill(tf.shape(kept), ""), tf.gather(boxes, kept)
+        return (first + tf.size(shapes, tf.int64), tf.reshape(votes, [2])), elements
 
-    measured = stream.elements.map(
-        lambda key, _, boxed: (key, _shapes_of(boxed, stream.spec), boxed)
+    measured = stream.survivors(
+        ledger, lambda key, boxed: (key, _shapes_of(boxed, stream.spec), boxed)
     )
     windows = _grouped(measured, window, lambda each: each.batch(window), stream.fallible)
-    judged = windows.scan(tf.constant([_declared(stream.spec), b""]), judge).unbatch()
-    return dataclasses.replace(stream, elements=judged.map(apply_verdict), guarded=True)
+    start = tf.constant(0, tf.int64), tf.constant([_declared(stream.spec), b""])
+    elements = windows.scan(start, judge).unbatch()
+    return dataclasses.replace(stream, elements=elements, guarded=False, shifted=True)
 
 
-@before_exit()
 def _vote(
     size: int, state: np.ndarray, keys: np.ndarray, shapes: Sequence[bytes]
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, list[bytes]]:
     """Returns the next state, and the findings of each sample in a window.
 
     Shapes are left alone while every batch agrees within itself, as `Dataset.batch` asks. From
@@ -165,7 +171,7 @@ def _vote(
         _mismatch(key, shape, required) if required and shape != required else b""
         for key, shape in zip(keys, shapes, strict=True)
     ]
-    return np.array([required, commonest], dtype=object), np.array(findings, dtype=object)
+    return np.array([required, commonest], dtype=object), findings
 
 
 def _mismatch(key: np.ndarray, shape: bytes, required: bytes) -> bytes:

@@ -1,9 +1,9 @@
 """A try/except around a graph function, inside tf.data.
 
-Each element is mapped in a data set of its own, with two attempts and `ignore_errors`. Only
-when the first attempt raises does the second run, and it calls the function from Python, where
-the error can be read. `ignore_errors` so covers this function alone: an error from an earlier
-step still reaches the reader, and cannot hang it.
+Each run of elements is mapped in a data set of its own, with `ignore_errors`. Only when the first
+attempt on an element raises does a second run, and it calls the function from Python, where the
+error can be read. `ignore_errors` so covers this function alone: an error from an earlier step
+still reaches the reader, and cannot hang it.
 """
 
 from __future__ import annotations
@@ -63,6 +63,8 @@ _INFALLIBLE = frozenset(
     ]
 )
 _STATEFUL_BUT_PURE = frozenset({"Assert", "ReadFile"})
+_RUN_BYTES = 2**20
+_LONGEST_RUN = 32
 
 
 def guard_functions(stream: Stream, functions: Sequence[Traced], ledger: Ledger) -> Stream:
@@ -78,14 +80,15 @@ def guard_functions(stream: Stream, functions: Sequence[Traced], ledger: Ledger)
         )
         return dataclasses.replace(stream, elements=elements, spec=spec)
     guard = _Guard(stream, functions, ledger)
+    length = _run_length(stream, functions)
+    runs = stream.elements.batch(length)
     calls = _parallel_calls(functions)
     if calls is None:
-        elements = stream.elements.flat_map(guard.attempts)
+        elements = runs.flat_map(guard.attempts)
     else:
         cycle = calls if calls > 0 else os.cpu_count() or 1
-        elements = stream.elements.interleave(
-            guard.attempts, cycle, num_parallel_calls=cycle, deterministic=True
-        )
+        elements = runs.interleave(guard.attempts, cycle, length, cycle, deterministic=True)
+    elements = elements.map(guard.checked)
     return dataclasses.replace(stream, elements=elements, spec=spec, guarded=True)
 
 
@@ -108,6 +111,20 @@ def is_stateful(function: Traced) -> bool:
     )
 
 
+def _run_length(stream: Stream, functions: Sequence[Traced]) -> int:
+    """Returns how many elements share a data set, which costs more than a small one's work.
+
+    Several runs are read ahead, so only elements that are known to be small are grouped. And
+    `batch` would lose those that it holds if the stream raised.
+    """
+    parts = flatten([stream.spec, functions[-1].output_spec])
+    if stream.fallible or not all(part.shape.is_fully_defined() for part in parts):
+        return 1
+    size = sum(part.shape.num_elements() * part.dtype.size for part in parts)
+    has_files = any(part.dtype in (tf.string, tf.variant) for part in parts)
+    return 1 if has_files else min(max(_RUN_BYTES // max(size, 1), 1), _LONGEST_RUN)
+
+
 def _parallel_calls(functions: Sequence[Traced]) -> int | None:
     stateful = [function for function in functions if is_stateful(function)]
     if stateful and tf_private.ops_are_deterministic():
@@ -124,7 +141,7 @@ def _run(functions: Sequence[Traced], value: Any) -> Any:
 
 
 class _Guard:
-    """The two attempts on one element. Methods with tensors as results are traced."""
+    """The two attempts on each element. Methods with tensors as results are traced."""
 
     def __init__(self, stream: Stream, functions: Sequence[Traced], ledger: Ledger) -> None:
         self._spec = stream.spec
@@ -142,21 +159,29 @@ class _Guard:
         self._known: dict[tuple[str, ...], Fault] = {}
         self._tokens: dict[tuple[bytes, ...], list[int]] = collections.defaultdict(list)
 
-    def attempts(self, key: tf.Tensor, findings: tf.Tensor, boxed: tf.Tensor) -> tf.data.Dataset:
-        """Returns a data set of one element: the first of the attempts that does not raise."""
+    def attempts(self, keys: tf.Tensor, findings: tf.Tensor, boxes: tf.Tensor) -> tf.data.Dataset:
+        """Returns a data set with, for each element, the first attempt that does not raise."""
 
-        def attempt(number: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def attempt(state: tuple[tf.Tensor, tf.Tensor], number: tf.Tensor) -> tuple[Any, Any]:
+            # An attempt that raises uses up its number, and leaves the state as it was.
+            row, expected = state
+            key, boxed = tf.gather(keys, row), tf.gather(boxes, row)
             new_key, found, result = tf.cond(
                 is_full(boxed),
                 lambda: tf.cond(
-                    number == 0, lambda: self._first(key, boxed), lambda: self._second(key, boxed)
+                    number == expected,
+                    lambda: self._first(key, boxed),
+                    lambda: self._second(key, boxed),
                 ),
                 lambda: (key, tf.constant(""), empty_box()),
             )
             new_key.set_shape(key.shape)
-            return new_key, findings + tf.reshape(found, []), tf.reshape(result, [])
+            found = tf.gather(findings, row) + tf.reshape(found, [])
+            return (row + 1, number + 1), (new_key, found, tf.reshape(result, []))
 
-        return tf.data.Dataset.range(2).map(attempt).ignore_errors().take(1).map(self._checked)
+        count, start = tf.size(findings, tf.int64), tf.constant(0, tf.int64)
+        numbers = tf.data.Dataset.range(2 * count)
+        return numbers.scan((start, start), attempt).ignore_errors().take(count)
 
     def _first(self, key: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
         def run() -> tf.Tensor:
@@ -176,7 +201,7 @@ class _Guard:
         )
         return new_key, found, result
 
-    def _checked(self, key: tf.Tensor, found: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def checked(self, key: tf.Tensor, found: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Raises, past `ignore_errors`, if the second attempt met a bug."""
         met_bug = tf.strings.regex_full_match(found, "(?s).*\0")
         with tf.control_dependencies([tf.Assert(~met_bug, [found], summarize=1)]):
@@ -213,7 +238,7 @@ class _Guard:
                     if sample.paths:
                         self._known[sample.paths] = fault
                 return key, encode([Finding(fault, (sample,))]), empty_box()
-        except BaseException as error:  # `ignore_errors` would swallow it; `_checked` raises.
+        except BaseException as error:  # `ignore_errors` would swallow it; `checked` raises.
             self._ledger.stop = self._ledger.stop or error
             return key, f"{cause_of(error)}\0".encode(errors="replace"), empty_box()
         finally:

@@ -87,7 +87,7 @@ def apply_guard(stream: Stream, function: Traced | PythonFunction, ledger: Ledge
 @tf.autograph.experimental.do_not_convert
 def _build(note: GuardNote) -> Dataset:
     stream = apply_guard(Stream.of(note.source, fallible=True), note.function, note.ledger)
-    return stream.settled(note.ledger).values()
+    return stream.values(note.ledger)
 
 
 def _trace(dataset: Dataset, fn: Callable[..., Any], calls: int | None) -> Traced | None:

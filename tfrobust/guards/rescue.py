@@ -92,14 +92,14 @@ def rescue(dataset: Dataset, *, seed: int | None = None, share: Share | None = N
         share: The part of each batch to read, on one worker of several.
     """
     builder = _Builder(seed, share)
-    stream = builder.build(dataset).settled(builder.ledger)
+    stream = builder.build(dataset)
     options = tf.data.Options().merge(dataset.options())
     # Fusing a guard into `batch` would bring back the loss of whole batches.
     options.experimental_optimization.map_and_batch_fusion = False
     options.experimental_warm_start = False
     length = length_of(dataset) if not builder.divided else None
     return Rescued(
-        batches=stream.keyed_values().with_options(options),
+        batches=stream.keyed_values(builder.ledger).with_options(options),
         keyed=stream.batched,
         length=length or length_of(stream.outline),
         total=stream.total,
@@ -262,7 +262,7 @@ class _Builder:
 
     def _rekeyed(self, dataset: Dataset, node: Node, stream: Stream) -> Stream:
         """Applies a step that cannot carry keys, and gives its results new ones."""
-        values = node.rebuild(stream.settled(self.ledger).values())
+        values = node.rebuild(stream.values(self.ledger))
         stream = Stream.of(values, fallible=True)
         return dataclasses.replace(stream, outline=dataset, shifted=True)
 
@@ -270,7 +270,7 @@ class _Builder:
         names = node.inputs[0]
         self.record_files.append(RecordFiles(files_in(names), node.rebuild))
         present = without_missing_files(
-            self.build(names).settled(self.ledger).values(), files_in(names), self.ledger
+            self.build(names).values(self.ledger), files_in(names), self.ledger
         )
         return dataclasses.replace(Stream.of(node.rebuild(present), fallible=True), shifted=True)
 

@@ -158,11 +158,15 @@ class Stream:
         elements = self.elements.map(rename)
         return dataclasses.replace(self, elements=elements, names=count_names(self.spec))
 
-    def settled(self, ledger: Ledger) -> Stream:
-        """Enters all findings in `ledger`, and removes the samples that have failed."""
+    def population(self) -> Population:
+        """Returns what the faults of this stream are counted among."""
+        return Population(self.origin if self.total else object(), self.total, self.batch_size)
+
+    def survivors(self, ledger: Ledger, make: Callable[[tf.Tensor, tf.Tensor], Any]) -> Dataset:
+        """Enters all findings in `ledger`, and maps `make` over each key and box that is left."""
         if not self.guarded:
-            return self
-        among = Population(self.origin if self.total else object(), self.total, self.batch_size)
+            return self.elements.map(lambda key, _, boxed: make(key, boxed))
+        among = self.population()
 
         @before_exit()
         def enter(position: np.int64, findings: bytes, survives: np.bool_) -> np.bool_:
@@ -181,16 +185,15 @@ class Stream:
             return tf.logical_and(entered, is_full(boxed))
 
         elements = self.elements.enumerate().filter(survives)
-        elements = elements.map(lambda _, element: (element[0], tf.constant(""), element[2]))
-        return dataclasses.replace(self, elements=elements, guarded=False, shifted=True)
+        return elements.map(lambda _, element: make(element[0], element[2]))
 
-    def keyed_values(self) -> Dataset:
-        """Returns the `(key, value)` pairs of a settled stream."""
-        return self.elements.map(lambda key, _, boxed: (key, unbox(boxed, self.spec)))
+    def keyed_values(self, ledger: Ledger) -> Dataset:
+        """Returns the `(key, value)` pair of each survivor."""
+        return self.survivors(ledger, lambda key, boxed: (key, unbox(boxed, self.spec)))
 
-    def values(self) -> Dataset:
-        """Returns the values of a settled stream."""
-        return self.elements.map(lambda _key, _findings, boxed: unbox(boxed, self.spec))
+    def values(self, ledger: Ledger) -> Dataset:
+        """Returns the value of each survivor."""
+        return self.survivors(ledger, lambda _, boxed: unbox(boxed, self.spec))
 
 
 def length_of(dataset: Dataset) -> int | None:
