@@ -91,6 +91,10 @@ def test_workers_load_their_own_share_alone():
     assert labels == [[[0, 4], [6, 8]], [[1, 3], [5, 7]]]
 
 
+def test_a_worker_may_have_no_sample():
+    assert not list(rescue(guarded_batches(Numbers(1), 4), share=Share(1, 2)).batches)
+
+
 def test_failures_in_a_row_are_counted_across_batches():
     policy = FaultPolicy(max_fault_fraction=1, max_consecutive=5)
     assert len(read(guarded_batches(Numbers(20, range(3, 8)), 4), policy)[1]) == 5

@@ -8,6 +8,8 @@ be to fill one batch. `rebatch` then copies nothing, unless a sample has failed 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import os
 import weakref
 from collections.abc import Sequence
@@ -27,6 +29,7 @@ from tfrobust.guards.stream import Share, Stream, boxed_batches, pack
 Dataset: TypeAlias = tf.data.Dataset
 
 _MOST_THREADS = 16
+_PASSES_AT_ONCE = 4
 # A larger batch is loaded in parts, which bounds the memory that all threads hold.
 _MOST_RUN_BYTES = 2**26
 
@@ -132,6 +135,9 @@ class _Loading:
         self._size = size
         self._ledger = ledger
         self._share = share
+        self._draws = functools.lru_cache(_PASSES_AT_ONCE)(
+            lambda epoch: source.draws(epoch)[share.index :: share.count]
+        )
         self._threads = min(os.cpu_count() or 1, _MOST_THREADS)
         sizes = [spec.shape.num_elements() * spec.dtype.size for spec in source.spec]
         self._run_length = min(size, max(_MOST_RUN_BYTES // sum(sizes), 1))
@@ -145,48 +151,47 @@ class _Loading:
             self._settle(*report)
             return (keys, batch) if keyed else batch
 
-        runs = Dataset.from_tensors(0).flat_map(self._runs)
+        runs = Dataset.from_tensors(0).map(self._runs).rebatch(1)
         loaded = runs.map(self._loaded, self._threads + 1, deterministic=True)
         return loaded.map(settled).rebatch(self._size)
 
-    def _runs(self, _: tf.Tensor) -> Dataset:
-        """Returns the first position and the draws of each run. A pass is planned as it begins."""
-        draws, edges = tf.numpy_function(self._plan, [], (tf.int64, tf.int64))
-        edges = tf.reshape(edges, [-1])
-        ranges = Dataset.from_tensor_slices((edges[:-1], edges[1:]))
-        return ranges.map(lambda start, stop: (start, draws[start:stop]))
+    def _runs(self, _: tf.Tensor) -> tf.Tensor:
+        """Returns the pass, start and end of each run. A pass is planned as it begins."""
+        return tf.reshape(tf.numpy_function(self._plan, [], tf.int64), [-1, 3])
 
-    def _loaded(self, start: tf.Tensor, draws: tf.Tensor) -> tuple[Any, ...]:
+    def _loaded(self, run: tf.Tensor) -> tuple[Any, ...]:
         rows = [
             tf.TensorSpec([None, *each.shape], each.dtype)
             for each in (tf.TensorSpec([1 + MOST_NAMES], tf.string), *self._source.spec)
         ]
         findings, is_lost, *parts = tf.numpy_function(
-            self._load, [start, draws], [tf.string, tf.bool, *(each.dtype for each in rows)]
+            self._load, [run], [tf.string, tf.bool, *(each.dtype for each in rows)]
         )
         keys, *batch = pack(rows, parts)
-        return (start, findings, is_lost), keys, tuple(batch)
+        return (run, findings, is_lost), keys, tuple(batch)
 
-    def _settle(self, start: tf.Tensor, findings: tf.Tensor, is_lost: tf.Tensor) -> None:
+    def _settle(self, run: tf.Tensor, findings: tf.Tensor, is_lost: tf.Tensor) -> None:
         """Enters the findings of a run. Runs come here in order, as the limits need."""
         tf.cond(
             tf.reduce_all(findings == ""),
             lambda: tf.constant(True),
-            lambda: tf.numpy_function(self._enter, [start, findings, is_lost], tf.bool),
+            lambda: tf.numpy_function(self._enter, [run, findings, is_lost], tf.bool),
         )
 
     @before_exit()
-    def _plan(self) -> tuple[np.ndarray, np.ndarray]:
-        source, share = self._source, self._share
-        draws = source.draws(source.epoch)[share.index :: share.count]
-        source.epoch += 1
-        starts = np.flatnonzero(~source.have_failed(draws))[:: self._run_length]
-        return draws, np.unique([0, *starts[1:], len(draws)]).astype(np.int64)
+    def _plan(self) -> np.ndarray:
+        epoch = self._source.epoch
+        self._source.epoch += 1
+        draws = self._draws(epoch)
+        starts = np.flatnonzero(~self._source.have_failed(draws))[:: self._run_length]
+        edges = [0, *starts[1:], len(draws)]
+        return np.array([(epoch, *ends) for ends in itertools.pairwise(edges)], np.int64)
 
     @before_exit()
-    def _load(self, start: np.int64, draws: np.ndarray) -> list[np.ndarray]:
+    def _load(self, run: np.ndarray) -> list[np.ndarray]:
+        ((epoch, start, stop),) = run.tolist()
         findings, is_lost, keys, samples = [], [], [], []
-        for place, draw in enumerate(draws, int(start)):
+        for place, draw in enumerate(self._draws(epoch)[start:stop], start):
             position = place * self._share.count + self._share.index
             key = SampleKey(position, self._source.paths_of(draw))
             sample, found = try_sample(self._source.sample, draw, (key,), self._ledger)
@@ -203,11 +208,11 @@ class _Loading:
                 column[row] = sample[index]
             columns.append(column)
         key_rows = np.array(keys, object).reshape(-1, 1 + MOST_NAMES)
-        return [np.array(findings, object), np.array(is_lost), key_rows, *columns]
+        return [np.array(findings, object), np.array(is_lost, bool), key_rows, *columns]
 
     @before_exit()
-    def _enter(self, start: np.int64, findings: np.ndarray, is_lost: np.ndarray) -> np.bool_:
+    def _enter(self, run: np.ndarray, findings: np.ndarray, is_lost: np.ndarray) -> np.bool_:
         among = Population(self._source, self._source.total)
         for row in np.flatnonzero(findings):
-            self._ledger.enter(among, int(start + row), findings[row], is_lost=is_lost[row])
+            self._ledger.enter(among, int(run[0, 1] + row), findings[row], is_lost=is_lost[row])
         return np.True_
