@@ -1,4 +1,4 @@
-"""The progress bar of a scan."""
+"""The progress bar of work on many files."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ def progress_bar(description: str) -> Iterator[Progress]:
     from rich import console, progress
 
     columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True, soft_wrap=True), transient=True
+    ) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tfrobust.corpus import ImageFormat, LabelScheme, Pair, ReadLimits
-from tfrobust.faults import Fault, Severity, counted, printable, remedy_for
+from tfrobust.faults import Fault, Severity, counted, printable, remedy_for, with_paths
 from tfrobust.storage import original_path
 
 _VERSION = 1
@@ -95,14 +95,6 @@ class AuditReport:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns what `--json` writes, and `train --exclude` reads. Remote files have URLs."""
-        is_remote = original_path(self.root) != self.root
-
-        def stored(fault: Fault) -> dict[str, Any]:
-            if is_remote and fault.path is not None:
-                related = tuple(map(original_path, fault.related))
-                fault = dataclasses.replace(fault, path=original_path(fault.path), related=related)
-            return fault.to_dict()
-
         return {
             "version": _VERSION,
             "root": original_path(self.root),
@@ -111,7 +103,7 @@ class AuditReport:
             "usable": self.usable,
             "classes": [dataclasses.asdict(each) for each in self.classes],
             "ignore_label": self.ignore_label,
-            "findings": [stored(fault) for fault in self.findings],
+            "findings": [with_paths(fault, original_path).to_dict() for fault in self.findings],
             "bad_slices": {original_path(path): bad for path, bad in self.bad_slices.items()},
         }
 

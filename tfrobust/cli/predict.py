@@ -24,21 +24,15 @@ def predict(
     max_pixels: shared.MaxPixels = None,
 ) -> None:
     """Write a mask for each image."""
-    import rich.console
-    import rich.progress
-
+    from tfrobust.audit import progress_bar
     from tfrobust.corpus import ReadLimits
     from tfrobust.learner import toml_file
     from tfrobust.serving import predict_folder, read_bundle
 
     bundle = read_bundle(model)
     tile_size = toml_file.parse(bundle.config.encode(), origin=model).get("tile_size")
-    console = rich.console.Console(stderr=True, soft_wrap=True)
     predictor = bundle.predictor(runtime, tile_size=tile_size)
-    with rich.progress.Progress(
-        console=console, transient=True, disable=not console.is_interactive
-    ) as bar:
-        task = bar.add_task("Predicting")
+    with progress_bar("Predicting") as progress:
         result = predict_folder(
             predictor,
             images,
@@ -47,7 +41,7 @@ def predict(
             image_format=bundle.image_format,
             probabilities=probabilities,
             limits=None if max_pixels is None else ReadLimits(max_pixels=max_pixels),
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
+            progress=progress,
         )
     print(printable(f"Wrote {counted(len(result.written), 'mask')} to {out}"))
     if result.failed:

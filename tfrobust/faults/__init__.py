@@ -3,7 +3,7 @@
 from tfrobust.faults.errors import FaultError, TooManyFaults, UsageError
 from tfrobust.faults.log import FaultLog, as_fault_log
 from tfrobust.faults.policy import FaultPolicy, SampleTally, StepTally, commonest_cause
-from tfrobust.faults.record import Fault, Severity, Stage
+from tfrobust.faults.record import Fault, Severity, Stage, with_paths
 from tfrobust.faults.remedies import remedy_for
 from tfrobust.faults.text import counted, printable, say
 
@@ -24,4 +24,5 @@ __all__ = [
     "printable",
     "remedy_for",
     "say",
+    "with_paths",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from tfrobust.faults.text import one_line, printable
@@ -68,3 +68,9 @@ class Fault:
         """Reads what `to_dict` returned."""
         names = (field.name for field in dataclasses.fields(cls))
         return cls(**{name: stored[name] for name in names if name in stored})
+
+
+def with_paths(fault: Fault, rename: Callable[[str], str]) -> Fault:
+    """Returns a copy of `fault` in which `rename` has been applied to every path."""
+    path, related = fault.path and rename(fault.path), tuple(map(rename, fault.related))
+    return dataclasses.replace(fault, path=path, related=related)

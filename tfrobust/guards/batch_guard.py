@@ -12,7 +12,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -42,7 +42,7 @@ class Warned:
     warnings: Sequence[Fault] = ()
 
 
-class SampleSource(Protocol):
+class SampleSource(Hashable, Protocol):
     """Samples of one shape, which depend on the number of the pass alone.
 
     A draw is a row of integers that says what a sample is made from.

@@ -126,8 +126,10 @@ def _without_odd_shapes(stream: Stream, size: int, ledger: Ledger) -> Stream:
     window, among = size * -(-_FEWEST_VOTERS // size), stream.population()
 
     @before_exit()
-    def settle(first: np.int64, *arrays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        state, findings = _vote(size, *arrays)
+    def settle(
+        first: np.int64, state: np.ndarray, keys: np.ndarray, shapes: Sequence[bytes]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        state, findings = _vote(size, state, keys, shapes)
         for position, found in enumerate(findings, int(first)):
             if found:
                 ledger.enter(among, position, found, is_lost=True)

@@ -50,7 +50,8 @@ def segmentation_dataset(
 
     Images are float32 (N, H, W, channels), with their raw values. Masks are int32 (N, H, W) class
     numbers, where ignored pixels hold 255 (65535 past 255 classes). Each pass reads every pair
-    once, in a new order and with new crops, which `seed` replays.
+    once, in a new order and with new crops, which `seed` replays. tf.data's autotuner is off, so
+    give a `map` that you add its own `num_parallel_calls`.
 
     Args:
         root: A folder or URL, whose layout is detected.

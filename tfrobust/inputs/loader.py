@@ -9,7 +9,7 @@ import numpy as np
 
 from tfrobust.corpus import Pair, ReadLimits, Sample, Survey, SurveyedPair, read_pair
 from tfrobust.corpus.holdout import HELD_OUT, lot
-from tfrobust.faults import Fault, FaultError
+from tfrobust.faults import Fault, FaultError, with_paths
 from tfrobust.inputs.augmentation import Size, resized
 from tfrobust.inputs.cache import PixelCache
 from tfrobust.storage import original_path
@@ -51,8 +51,7 @@ class Loader:
 
 def as_given(fault: Fault) -> Fault:
     """Returns `fault` with URLs in place of the local copies of remote files."""
-    path = fault.path and original_path(fault.path)
-    return dataclasses.replace(fault, path=path, related=tuple(map(original_path, fault.related)))
+    return with_paths(fault, original_path)
 
 
 def rejections(survey: Survey) -> dict[Pair, Fault]:

@@ -21,9 +21,9 @@ def training_examples(data: Data, feed: Feed | None, *, count: int) -> list[Exam
     examples: list[Example] = []
     if feed is not None:
         for draw in itertools.takewhile(lambda _: len(examples) < count, feed.draws(0)):
-            pair = feed.pair_of(draw)
             with contextlib.suppress(FaultError), watch.reading(feed.paths_of(draw)):
-                examples.append(Example.of(pair.name, *feed.sample(draw).value))
+                image, mask = feed.sample(draw).value
+                examples.append(Example.of(feed.pair_of(draw).name, image, mask))
         return examples
     batches = iter(data.datasets["train"])
     for _ in itertools.takewhile(lambda _: len(examples) < count, range(_MOST_TRIED)):

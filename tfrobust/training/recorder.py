@@ -10,7 +10,15 @@ import threading
 import time
 from typing import NoReturn
 
-from tfrobust.faults import Fault, FaultLog, FaultPolicy, TooManyFaults, as_fault_log, say
+from tfrobust.faults import (
+    Fault,
+    FaultLog,
+    FaultPolicy,
+    TooManyFaults,
+    as_fault_log,
+    say,
+    with_paths,
+)
 from tfrobust.storage import original_path
 from tfrobust.training.cluster import Cluster
 
@@ -41,9 +49,7 @@ class Recorder:
     def record(self, fault: Fault, *, quiet: bool = False) -> None:
         """Records a fault that this worker has just met."""
         fault = dataclasses.replace(
-            fault,
-            path=fault.path and original_path(fault.path),
-            related=tuple(map(original_path, fault.related)),
+            with_paths(fault, original_path),
             epoch=self.epoch if fault.epoch is None else fault.epoch,
             worker=self._cluster.index if self._cluster.size > 1 else None,
             time=time.time(),
