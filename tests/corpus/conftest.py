@@ -9,4 +9,3 @@ def in_process(monkeypatch):
         return enumerate(map(function, items))
 
     monkeypatch.setattr("tfrobust.corpus.scan.map_isolated", map_here)
-    monkeypatch.setattr("tfrobust.corpus.survey.map_isolated", map_here)

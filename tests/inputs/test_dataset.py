@@ -83,6 +83,13 @@ def test_each_pass_differs_and_a_seed_replays_them(clean):
     assert not np.array_equal(passes(2)[0], first)
 
 
+def test_an_iterator_that_is_never_read_changes_no_order(clean):
+    peeked, untouched = segmentation_dataset(clean), segmentation_dataset(clean)
+    idle = iter(peeked)
+    assert [numbers_in(peeked) for _ in range(2)] == [numbers_in(untouched) for _ in range(2)]
+    del idle
+
+
 def test_plain_fit_reads_it(clean):
     history = tiny_model().fit(segmentation_dataset(clean), epochs=2, verbose=0, shuffle=False)
     assert np.isfinite(history.history["loss"]).all()

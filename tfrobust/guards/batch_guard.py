@@ -104,6 +104,7 @@ def guarded_batches(
     options = tf.data.Options()
     # There is nothing to tune, and the tuner's thread can hold up the end of a pass for a minute.
     options.autotune.enabled = False
+    options.experimental_warm_start = False  # An iterator that is never read must not use a pass.
     batches = _Loading(source, size, ledger, Share(0, 1)).batches(keyed=False).with_options(options)
     BATCH_NOTES[batches] = BatchNote(source, size, ledger)
     return batches
