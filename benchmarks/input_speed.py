@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
 import psutil
 import tensorflow as tf
 
@@ -58,6 +59,13 @@ def drain(dataset: tf.data.Dataset) -> Iterator[object]:
     return batches
 
 
+def first_touch(megabytes: int = 1024) -> float:
+    """Returns the milliseconds that the system takes to hand out a megabyte, as a cache needs."""
+    start = time.perf_counter()
+    np.ones(megabytes * 2**20, np.uint8)
+    return (time.perf_counter() - start) * 1000 / megabytes
+
+
 def speed(root: Path, rounds: int) -> None:
     def first_epoch(work: str, ours: Callable[[], tf.data.Dataset]) -> None:
         """Each round has data sets that have never been read."""
@@ -65,6 +73,7 @@ def speed(root: Path, rounds: int) -> None:
         passes = (lambda side=side: drain(next(side)) for side in sides)
         compare(*passes, rounds=rounds).report(work)
 
+    print(f"First touch of memory: {first_touch():.2f} ms a megabyte")
     first_epoch("First epoch, filling the cache", lambda: guarded(root))
     first_epoch("First epoch, without a cache", lambda: guarded(root, cache_megabytes=0))
     first_epoch("The peer's own function under guarded_map", lambda: native(root, guarded_map))
@@ -83,7 +92,7 @@ def growth(root: Path, times: int) -> None:
         result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     print(
         f"{result['pairs']:,} pairs: survey {result['survey']:.1f} s; epochs "
-        f"{', '.join(f'{each:.1f}' for each in result['seconds'])} s; peak memory in each "
+        f"{', '.join(f'{each:.2f}' for each in result['seconds'])} s; peak memory in each "
         f"{', '.join(f'{each:,.0f}' for each in result['megabytes'])} MB",
         flush=True,
     )
@@ -103,7 +112,7 @@ def measure(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--copies", type=int, nargs="*", default=[1, 10])
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()

@@ -139,7 +139,7 @@ class _Loading:
         self._draws = functools.lru_cache(_PASSES_AT_ONCE)(
             lambda epoch: source.draws(epoch)[share.index :: share.count]
         )
-        self._threads = min(os.cpu_count() or 1, _MOST_THREADS)
+        self._threads = min(max(os.cpu_count() or 1, 2), _MOST_THREADS)
         sizes = [spec.shape.num_elements() * spec.dtype.size for spec in source.spec]
         self._run_length = min(size, max(_MOST_RUN_BYTES // sum(sizes), 1))
         self._buffers = [Buffers(self._run_length * each, self._threads + 2) for each in sizes]
@@ -153,7 +153,7 @@ class _Loading:
             return (keys, batch) if keyed else batch
 
         runs = Dataset.from_tensors(0).map(self._runs).rebatch(1)
-        loaded = runs.map(self._loaded, self._threads + 1, deterministic=True)
+        loaded = runs.map(self._loaded, self._threads, deterministic=True)
         return loaded.map(settled).rebatch(self._size)
 
     def _runs(self, _: tf.Tensor) -> tf.Tensor:
