@@ -319,3 +319,9 @@ def test_small_elements_share_a_run_and_still_fail_alone(seed, calls):
     assert numbers(batches) == good
     assert [int(fault.message.split()[1]) for fault in faults] == sorted(bad)
     assert (sorted(tried), source.dropped) == (sorted([*good, *bad, *bad]), len(bad))
+
+
+def test_a_short_batch_that_is_padded_to_a_fixed_size_passes_a_later_guard():
+    padded = Dataset.range(7).batch(3).map(lambda rows: tf.reshape(tf.tile(rows, [3])[:3], [3]))
+    batches, faults, _ = read(padded.prefetch(1).map(lambda rows: tf.gather(tf.range(7), rows)))
+    assert (numbers(batches), faults) == ([0, 1, 2, 3, 4, 5, 6, 6, 6], [])

@@ -8,17 +8,22 @@ from tfrobust.models import with_input_scaling
 
 
 @pytest.mark.parametrize(
-    ("settings", "is_fresh", "encoder", "classifier"),
+    ("settings", "classes", "is_fresh", "encoder", "classifier"),
     [
-        ({}, True, 1 / 3, 10),
-        ({"encoder_weights": "none"}, True, 1, 10),
-        ({"optimizer": "sgd"}, True, 1 / 3, 1),
-        ({}, False, 1, 1),
+        ({}, 12, True, 1 / 3, 10),
+        ({"encoder_weights": "none"}, 3, True, 1, 3),
+        ({"optimizer": "sgd"}, 3, True, 1 / 3, 1),
+        ({}, 3, False, 1, 1),
     ],
 )
-def test_each_part_moves_at_its_own_rate(settings, is_fresh, encoder, classifier):
+def test_each_part_moves_at_its_own_rate(settings, classes, is_fresh, encoder, classifier):
     network = create_model(
-        "light_unet", num_classes=2, encoder="resnet18", encoder_weights=None, depth=2, filters=2
+        "light_unet",
+        num_classes=classes,
+        encoder="resnet18",
+        encoder_weights=None,
+        depth=2,
+        filters=2,
     )
     model = with_input_scaling(network, mean=[0] * 3, std=[1] * 3)
     config = LearnerConfig(encoder="resnet18", weight_decay=0, **settings)

@@ -114,11 +114,12 @@ def is_stateful(function: Traced) -> bool:
 def _run_length(stream: Stream, functions: Sequence[Traced]) -> int:
     """Returns how many elements share a data set, which costs more than a small one's work.
 
-    Several runs are read ahead, so only elements that are known to be small are grouped. And
+    Several runs are read ahead, so only samples that are known to be small are grouped. And
     `batch` would lose those that it holds if the stream raised.
     """
     parts = flatten([stream.spec, functions[-1].output_spec])
-    if stream.fallible or not all(part.shape.is_fully_defined() for part in parts):
+    is_known = all(part.shape.is_fully_defined() for part in parts)
+    if stream.fallible or stream.batched or not is_known:
         return 1
     size = sum(part.shape.num_elements() * part.dtype.size for part in parts)
     has_files = any(part.dtype in (tf.string, tf.variant) for part in parts)

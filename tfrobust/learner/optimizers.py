@@ -13,8 +13,9 @@ from tfrobust.training import keras_private
 
 _KEEPING = 1 / 3  # For weights that are worth keeping.
 # Adam moves a weight by about the learning rate in a step. At that pace the few weights of the
-# last layer take thousands of steps to give a rare class a logit that can win.
-_CLASSIFIER = 10.0
+# last layer take thousands of steps to give a rare class a logit that can win. So its rate is
+# multiplied by the number of classes, up to this. With two classes, more only adds noise.
+_FASTEST_CLASSIFIER = 10
 
 
 def peak_rate(config: LearnerConfig, *, is_trained: bool) -> float:
@@ -35,20 +36,19 @@ def build_optimizer(
         fresh: The model, if it is of the zoo and has not been trained. Its pretrained encoder
             then learns more slowly than `rate`, and under Adam its classifier learns faster.
     """
-    factors = {}
-    if config.encoder is not None and config.encoder_weights != "none":
-        factors["encoder"] = _KEEPING
     optimizer: _Paced
     if config.optimizer == "sgd":
         optimizer = SGD(rate, 0.9, True, weight_decay=config.weight_decay)
     else:
         optimizer = AdamW(rate, weight_decay=config.weight_decay)
-        factors["logits"] = _CLASSIFIER
     optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma"])
     if fresh is not None:
         network = next(layer for layer in fresh.layers if isinstance(layer, keras.Model))
-        for name, factor in factors.items():
-            optimizer.scale_rate(network.get_layer(name).trainable_variables, factor)
+        if config.encoder is not None and config.encoder_weights != "none":
+            optimizer.scale_rate(network.get_layer("encoder").trainable_variables, _KEEPING)
+        if config.optimizer == "adamw":
+            factor = min(network.output.shape[-1], _FASTEST_CLASSIFIER)
+            optimizer.scale_rate(network.get_layer("logits").trainable_variables, factor)
     return optimizer
 
 
