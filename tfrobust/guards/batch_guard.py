@@ -149,7 +149,7 @@ class _Loading:
         """Returns the batches, or `(keys, batch)` pairs."""
 
         def settled(report: tuple[tf.Tensor, ...], keys: tf.Tensor, batch: Any) -> Any:
-            self._settle(*report)
+            tf.numpy_function(self._enter, report, tf.bool)
             return (keys, batch) if keyed else batch
 
         runs = Dataset.from_tensors(0).map(self._runs).rebatch(1)
@@ -170,14 +170,6 @@ class _Loading:
         )
         keys, *batch = pack(rows, parts)
         return (run, findings, is_lost), keys, tuple(batch)
-
-    def _settle(self, run: tf.Tensor, findings: tf.Tensor, is_lost: tf.Tensor) -> None:
-        """Enters the findings of a run. Runs come here in order, as the limits need."""
-        tf.cond(
-            tf.reduce_all(findings == ""),
-            lambda: tf.constant(True),
-            lambda: tf.numpy_function(self._enter, [run, findings, is_lost], tf.bool),
-        )
 
     @before_exit()
     def _plan(self) -> np.ndarray:
@@ -213,6 +205,7 @@ class _Loading:
 
     @before_exit()
     def _enter(self, run: np.ndarray, findings: np.ndarray, is_lost: np.ndarray) -> np.bool_:
+        """Enters the findings of a run. Runs come here in order, as the limits need."""
         among = Population(self._source, self._source.total)
         for row in np.flatnonzero(findings):
             self._ledger.enter(among, int(run[0, 1] + row), findings[row], is_lost=is_lost[row])
