@@ -46,7 +46,7 @@ class LoneImage:
 
 @dataclasses.dataclass(frozen=True)
 class KeptMask:
-    """An upright mask that has been decoded, and the `file_stamp` its file before that."""
+    """An upright mask that has been decoded, and the stamp that its file had before that."""
 
     mask: Mask
     stamp: tuple[int, ...]

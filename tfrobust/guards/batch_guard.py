@@ -165,11 +165,11 @@ class _Loading:
             tf.TensorSpec([None, *each.shape], each.dtype)
             for each in (tf.TensorSpec([1 + MOST_NAMES], tf.string), *self._source.spec)
         ]
-        findings, is_lost, *parts = tf.numpy_function(
-            self._load, [run], [tf.string, tf.bool, *(each.dtype for each in rows)]
+        findings, *parts = tf.numpy_function(
+            self._load, [run], [tf.string, *(each.dtype for each in rows)]
         )
         keys, *batch = pack(rows, parts)
-        return (run, findings, is_lost), keys, tuple(batch)
+        return (run, findings), keys, tuple(batch)
 
     @before_exit()
     def _plan(self) -> np.ndarray:
@@ -183,7 +183,7 @@ class _Loading:
     @before_exit()
     def _load(self, run: np.ndarray) -> list[np.ndarray]:
         ((epoch, start, stop),) = run.tolist()
-        findings, is_lost, keys, samples = [], [], [], []
+        findings, keys, samples = [], [], []
         for place, draw in enumerate(self._draws(epoch)[start:stop], start):
             position = place * self._share.count + self._share.index
             key = SampleKey(position, self._source.paths_of(draw))
@@ -193,7 +193,6 @@ class _Loading:
                 keys.append(key.as_row())
                 samples.append(sample.value)
             findings.append(found)
-            is_lost.append(sample is None)
         columns = []
         for index, (spec, buffers) in enumerate(zip(self._source.spec, self._buffers, strict=True)):
             column = buffers.empty((len(samples), *spec.shape), spec.dtype.as_numpy_dtype)
@@ -201,12 +200,12 @@ class _Loading:
                 column[row] = sample[index]
             columns.append(column)
         key_rows = np.array(keys, object).reshape(-1, 1 + MOST_NAMES)
-        return [np.array(findings, object), np.array(is_lost, bool), key_rows, *columns]
+        return [np.array(findings, object), key_rows, *columns]
 
     @before_exit()
-    def _enter(self, run: np.ndarray, findings: np.ndarray, is_lost: np.ndarray) -> np.bool_:
+    def _enter(self, run: np.ndarray, findings: np.ndarray) -> np.bool_:
         """Enters the findings of a run. Runs come here in order, as the limits need."""
         among = Population(self._source, self._source.total)
         for row in np.flatnonzero(findings):
-            self._ledger.enter(among, int(run[0, 1] + row), findings[row], is_lost=is_lost[row])
+            self._ledger.enter(among, int(run[0, 1] + row), findings[row])
         return np.True_

@@ -73,8 +73,13 @@ class Ledger:
         finally:
             (self._sink, self._policy), self._tallies = before, {}
 
-    def enter(self, among: Population, position: int, findings: bytes, *, is_lost: bool) -> None:
-        """Records the findings of the element at `position` of a pass. Called by the pipeline."""
+    def enter(
+        self, among: Population, position: int, findings: bytes, *, is_lost: bool = False
+    ) -> None:
+        """Records the findings of the element at `position` of a pass. Called by the pipeline.
+
+        `is_lost` matters only where the element is a batch: it says that none of it is left.
+        """
         with self._lock:
             lost: dict[SampleKey, Finding] = {}
             for finding in _decode(findings):
