@@ -6,7 +6,8 @@ import pytest
 
 from tfrobust import supervisor
 from tfrobust.cli import main as entry
-from tfrobust.faults import TooManyFaults, UsageError, watch
+from tfrobust.faults import TooManyFaults, UsageError
+from tfrobust.liveness import watch
 from tfrobust.storage import StorageError
 
 STARTUP_LINES = """\

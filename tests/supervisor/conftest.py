@@ -31,7 +31,8 @@ class Script:
 
     def __call__(self, body):
         body = textwrap.dedent(body)
-        imports = "from tfrobust.faults import FaultError, watch\n" if "watch." in body else ""
+        names = "from tfrobust.faults import FaultError\nfrom tfrobust.liveness import watch\n"
+        imports = names if "watch." in body else ""
         (self.folder / "child.py").write_text(PRELUDE + imports + body)
         return [sys.executable, str(self.folder / "child.py")]
 

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from tfrobust.faults import UsageError
-from tfrobust.faults.status import Mode
+from tfrobust.liveness.status import Mode
 from tfrobust.supervisor import read_restarts, supervise
 from tfrobust.supervisor.silence import Silence
 

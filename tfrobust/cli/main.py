@@ -16,7 +16,8 @@ import typer
 
 import tfrobust
 from tfrobust.cli.quiet import VERBOSE_VARIABLE, quiet_tensorflow
-from tfrobust.faults import TooManyFaults, UsageError, printable, watch
+from tfrobust.faults import TooManyFaults, UsageError, printable
+from tfrobust.liveness import watch
 from tfrobust.storage import StorageError
 
 _COMMANDS = ("audit", "train", "evaluate", "predict", "export", "supervise")

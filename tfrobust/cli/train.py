@@ -12,7 +12,8 @@ import typer
 
 from tfrobust.cli import label_options as shared
 from tfrobust.cli.scores import print_scores
-from tfrobust.faults import UsageError, counted, printable, watch
+from tfrobust.faults import UsageError, counted, printable
+from tfrobust.liveness import watch
 
 if TYPE_CHECKING:
     from tfrobust.learner import LearnerConfig

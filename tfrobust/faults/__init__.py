@@ -1,6 +1,7 @@
 """The fault record, the log and the limits. Nothing here loads TensorFlow."""
 
 from tfrobust.faults.errors import FaultError, TooManyFaults, UsageError
+from tfrobust.faults.identity import SampleId, files_of
 from tfrobust.faults.log import FaultLog, as_fault_log
 from tfrobust.faults.policy import FaultPolicy, SampleTally, StepTally, commonest_cause
 from tfrobust.faults.record import Fault, Severity, Stage, with_paths
@@ -12,6 +13,7 @@ __all__ = [
     "FaultError",
     "FaultLog",
     "FaultPolicy",
+    "SampleId",
     "SampleTally",
     "Severity",
     "Stage",
@@ -21,6 +23,7 @@ __all__ = [
     "as_fault_log",
     "commonest_cause",
     "counted",
+    "files_of",
     "printable",
     "remedy_for",
     "say",

@@ -24,7 +24,7 @@ class FaultLog:
     bad_files = {fault.path for fault in log}
     ```
 
-    A bad file is recorded once, however many epochs meet it.
+    A bad sample is recorded once, however many epochs meet it.
 
     Args:
         path: A file that each fault is appended to. The faults already in it are read first.
@@ -82,7 +82,9 @@ def as_fault_log(log: FaultLog | str | os.PathLike[str] | None) -> FaultLog:
 def identity(fault: Fault) -> Hashable:
     """Returns what makes two records the same fault."""
     if fault.path is not None:
-        return fault.code, fault.severity, fault.path
+        return fault.code, fault.severity, fault.path, fault.item
+    if fault.item is not None:  # Training and validation each number their own samples.
+        return fault.code, fault.severity, fault.stage, fault.item, fault.worker
     if fault.stage == "step":
         return fault.code, fault.stage, fault.epoch, fault.step, fault.worker, fault.message
     return fault.code, fault.stage, fault.related, fault.message

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from tfrobust.faults.identity import SampleId
 from tfrobust.faults.text import one_line, printable
 
 FORMAT_VERSION = 1
@@ -24,6 +25,7 @@ class Fault:
         severity: `error` if the sample or step was left out, `warning` if it was used.
         stage: The part of the work that met the fault.
         path: The file at fault, or `None` where it cannot be known.
+        item: The slice, record or line in that file, or else the sample's position in its source.
         related: Other files concerned: the partner, the duplicates, those of a failed batch.
         message: One line that names the cause.
         epoch: The epoch, counted from 0 as Keras's callbacks count it.
@@ -36,6 +38,7 @@ class Fault:
     severity: Severity = "error"
     stage: Stage
     path: str | None = None
+    item: int | None = None
     related: tuple[str, ...] = ()
     message: str
     epoch: int | None = None
@@ -46,17 +49,26 @@ class Fault:
     def __post_init__(self) -> None:
         if self.path is not None:
             object.__setattr__(self, "path", os.fsdecode(self.path))
+        if self.item is not None:
+            object.__setattr__(self, "item", int(self.item))
         object.__setattr__(self, "related", tuple(os.fsdecode(path) for path in self.related))
         object.__setattr__(self, "message", one_line(self.message))
 
     def __str__(self) -> str:
-        where = self.path
-        if where is None and self.epoch is not None:
+        where = str(SampleId(self.path, self.item))
+        if not where and self.epoch is not None:
             where = f"epoch {self.epoch + 1}"
             if self.step is not None:
                 where += f", {'validation batch' if self.stage == 'validation' else 'step'}"
                 where += f" {self.step + 1}"
         return printable(": ".join(part for part in (self.code, where, self.message) if part))
+
+    def of(self, sample: SampleId) -> Fault:
+        """Returns this fault as one of `sample`. A file that it already blames stays its `path`."""
+        path = self.path or sample.path
+        related = dict.fromkeys(each for each in (*sample.files, *self.related) if each != path)
+        item = sample.item if sample.path or not path else self.item
+        return dataclasses.replace(self, path=path, item=item, related=tuple(related))
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the fault as it is stored in `faults.jsonl` and in an audit."""

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, FaultError, watch
+from tfrobust.faults import Fault, FaultError
 from tfrobust.guards import tf_private
 from tfrobust.guards.blame import files_read, input_fault
 from tfrobust.guards.causes import cause_of, is_bug
@@ -36,6 +36,7 @@ from tfrobust.guards.stream import (
     when_full,
 )
 from tfrobust.guards.tf_private import Traced
+from tfrobust.liveness import watch
 
 # Operations that cannot fail on floating-point tensors of the shapes that they were traced for.
 _INFALLIBLE = frozenset(

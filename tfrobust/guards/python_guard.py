@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import FaultError, UsageError, watch
+from tfrobust.faults import FaultError, UsageError
 from tfrobust.guards.blame import input_fault
 from tfrobust.guards.causes import cause_of, is_bug
 from tfrobust.guards.keys import SampleKey, paths_of
 from tfrobust.guards.ledger import Finding, Ledger, encode
 from tfrobust.guards.shutdown import before_exit
 from tfrobust.guards.stream import Stream, box, contents, empty_box, flatten, is_full, pack
+from tfrobust.liveness import watch
 
 _ELEMENTS_PROBED = 100
 _RESULTS_COMPARED = 5

@@ -21,8 +21,9 @@ from tfrobust.corpus import (
     read_exclusions,
     survey_corpus,
 )
-from tfrobust.faults import Fault, watch
+from tfrobust.faults import Fault
 from tfrobust.learner.config import DATA_KEYS, LearnerConfig
+from tfrobust.liveness import watch
 from tfrobust.storage import local_copy
 
 

@@ -8,9 +8,10 @@ import itertools
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import FaultError, watch
+from tfrobust.faults import FaultError
 from tfrobust.inputs import Feed
 from tfrobust.learner.data import Data
+from tfrobust.liveness import watch
 from tfrobust.reports.examples import Example
 
 _MOST_TRIED = 100

@@ -10,8 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, FaultError, FaultLog, watch
+from tfrobust.faults import Fault, FaultError, FaultLog
 from tfrobust.learner.data import Data
+from tfrobust.liveness import watch
 from tfrobust.reports.examples import Example
 from tfrobust.serving import ConfusionMatrix, Predictor
 from tfrobust.serving.predictor import most_likely

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tfrobust.faults import UsageError, say
-from tfrobust.faults.journal import Read, cleared_paths, write_brief
+from tfrobust.liveness.journal import Read, cleared_paths, write_brief
 from tfrobust.storage import write_json
 from tfrobust.supervisor.failure import Failure, Kind
 

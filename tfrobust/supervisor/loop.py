@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tfrobust.faults import UsageError, counted, say
-from tfrobust.faults.journal import Read, reads_in_flight
-from tfrobust.faults.status import read_statuses
+from tfrobust.liveness.journal import Read, reads_in_flight
+from tfrobust.liveness.status import read_statuses
 from tfrobust.storage import working_path
 from tfrobust.supervisor.attempt import TICK, Attempt
 from tfrobust.supervisor.cluster import worker_variables

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from tfrobust.faults.status import Mode
+from tfrobust.liveness.status import Mode
 
 _IDLE_SHARE = 0.03
 _IDLE_SLACK = 0.05

@@ -8,8 +8,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tfrobust.faults.journal import Read, reads_in_flight
-from tfrobust.faults.status import FINAL_NAME, FOLDER_VARIABLE, Mode, read_statuses
+from tfrobust.liveness.journal import Read, reads_in_flight
+from tfrobust.liveness.status import FINAL_NAME, FOLDER_VARIABLE, Mode, read_statuses
 from tfrobust.supervisor.failure import Ending, Failure, Kind, explain_exit
 from tfrobust.supervisor.family import Family, is_alive, is_stopped, processor_seconds
 from tfrobust.supervisor.silence import Silence

@@ -14,7 +14,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, UsageError, say, watch
+from tfrobust.faults import Fault, UsageError, say
+from tfrobust.liveness import watch
 from tfrobust.storage import fingerprint_files
 from tfrobust.training import archive, callback_state, description, variables
 from tfrobust.training.checkpoint_folder import CheckpointFolder

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import watch
+from tfrobust.liveness import watch
 from tfrobust.training.strategies import worker_index
 
 _SMALLEST_MESSAGE = 64

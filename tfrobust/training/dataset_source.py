@@ -13,12 +13,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, SampleTally, Stage, TooManyFaults, UsageError, watch
+from tfrobust.faults import Fault, SampleTally, Stage, TooManyFaults, UsageError
 from tfrobust.guards import inspection
 from tfrobust.guards.causes import cause_of, is_bug, python_error_name
 from tfrobust.guards.joins import ZIP_ADVICE
 from tfrobust.guards.rescue import Rescued, needs_rescue, rescue
 from tfrobust.guards.stream import Share, length_of
+from tfrobust.liveness import watch
 from tfrobust.storage import fingerprint_files
 from tfrobust.training.batches import Batch, size_of
 from tfrobust.training.recorder import Recorder

@@ -10,7 +10,8 @@ from typing import Any
 
 import keras
 
-from tfrobust.faults import Fault, FaultLog, FaultPolicy, UsageError, counted, watch
+from tfrobust.faults import Fault, FaultLog, FaultPolicy, UsageError, counted
+from tfrobust.liveness import watch
 from tfrobust.training.evaluator import Evaluator
 from tfrobust.training.feed import Feed
 from tfrobust.training.inputs import either, open_source

@@ -9,8 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfrobust.faults import Fault, SampleTally, TooManyFaults, commonest_cause, counted, watch
+from tfrobust.faults import Fault, SampleTally, TooManyFaults, commonest_cause, counted
 from tfrobust.guards.keys import SampleKey, paths_of
+from tfrobust.liveness import watch
 from tfrobust.training.batches import Batch, has_rows
 from tfrobust.training.feed import Feed
 from tfrobust.training.finite import are_broken, holds_non_finite

@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from tfrobust.faults import watch
 from tfrobust.guards.stream import Share
+from tfrobust.liveness import watch
 from tfrobust.training.batches import Batch
 from tfrobust.training.cluster import Cluster
 from tfrobust.training.recorder import Recorder

@@ -10,8 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfrobust.faults import Fault, FaultLog, FaultPolicy, UsageError, counted, watch
+from tfrobust.faults import Fault, FaultLog, FaultPolicy, UsageError, counted
 from tfrobust.guards.inspection import share_a_reshuffled_source
+from tfrobust.liveness import watch
 from tfrobust.training.checkpointer import Checkpointer, Run, shared_seed
 from tfrobust.training.evaluator import Evaluator
 from tfrobust.training.feed import Feed

@@ -9,8 +9,9 @@ from typing import Any
 
 import keras
 
-from tfrobust.faults import Fault, StepTally, TooManyFaults, commonest_cause, counted, say, watch
+from tfrobust.faults import Fault, StepTally, TooManyFaults, commonest_cause, counted, say
 from tfrobust.guards.keys import paths_of
+from tfrobust.liveness import watch
 from tfrobust.training import callback_state, keras_private
 from tfrobust.training.batches import Batch
 from tfrobust.training.checkpointer import Checkpointer, Run

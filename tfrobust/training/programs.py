@@ -14,8 +14,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfrobust.faults import watch
 from tfrobust.guards.causes import cause_of
+from tfrobust.liveness import watch
 from tfrobust.training.batches import common_spec, fits, spec_of, with_batch_size, with_shapes
 
 _SHAPE_ERRORS = (ValueError, TypeError, tf.errors.InvalidArgumentError)

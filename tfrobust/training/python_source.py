@@ -11,8 +11,9 @@ from typing import Any
 
 import keras
 
-from tfrobust.faults import Fault, SampleTally, TooManyFaults, UsageError, commonest_cause, watch
+from tfrobust.faults import Fault, SampleTally, TooManyFaults, UsageError, commonest_cause
 from tfrobust.guards.causes import cause_of, is_bug
+from tfrobust.liveness import watch
 from tfrobust.training.batches import (
     Batch,
     as_tensors,

@@ -11,8 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import watch
 from tfrobust.guards.causes import cause_of, is_bug, python_error_name
+from tfrobust.liveness import watch
 from tfrobust.training import finite, keras_private, variables
 from tfrobust.training.batches import fits
 from tfrobust.training.programs import Program, Programs, StepFailed

@@ -12,8 +12,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tfrobust.faults.journal import Journal
-from tfrobust.faults.status import FINAL_NAME, FOLDER_VARIABLE, Mode, StatusWriter
+from tfrobust.liveness.journal import Journal
+from tfrobust.liveness.status import FINAL_NAME, FOLDER_VARIABLE, Mode, StatusWriter
 
 
 class _Channel:

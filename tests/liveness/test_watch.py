@@ -2,9 +2,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from tfrobust.faults import FaultError, watch
-from tfrobust.faults.journal import cleared_paths, reads_in_flight, write_brief
-from tfrobust.faults.status import FOLDER_VARIABLE, Mode, read_statuses
+from tfrobust.faults import FaultError
+from tfrobust.liveness import watch
+from tfrobust.liveness.journal import cleared_paths, reads_in_flight, write_brief
+from tfrobust.liveness.status import FOLDER_VARIABLE, Mode, read_statuses
 
 
 @pytest.fixture

@@ -1,0 +1,36 @@
+"""Which sample is meant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class SampleId(NamedTuple):
+    """A sample, as readers, guards, steps, checkpoints and reports all name it.
+
+    Attributes:
+        path: Its file, if it has one.
+        item: Its slice or record in that file, from 0, or its line, from 1. Without a file, its
+            position in the source.
+        related: Its other files, such as a mask.
+    """
+
+    path: str | None = None
+    item: int | None = None
+    related: tuple[str, ...] = ()
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """All its files."""
+        return () if self.path is None else (self.path, *self.related)
+
+    def __str__(self) -> str:
+        if self.path is None:
+            return "" if self.item is None else f"sample {self.item}"
+        return self.path if self.item is None else f"{self.path}, item {self.item}"
+
+
+def files_of(samples: Iterable[SampleId]) -> tuple[str, ...]:
+    """Returns the files of all `samples`, each once."""
+    return tuple(dict.fromkeys(path for sample in samples for path in sample.files))

@@ -1,0 +1,1 @@
+"""What a process tells its supervisor: that it is alive, and which files it is reading."""
