@@ -13,7 +13,7 @@ from tfrobust.corpus.pairing import pair_groups
 from tfrobust.corpus.tree import Folder, read_tree, stem_of
 from tfrobust.corpus.unsupported import refuse_unsupported
 from tfrobust.corpus.vocabulary import Split, meaning_of, normal
-from tfrobust.faults import Fault, UsageError, counted
+from tfrobust.faults import Fault, SampleId, UsageError, counted
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -33,6 +33,11 @@ class Pair:
     mask: str
     split: Split = "train"
     slice: int | None = None
+
+    @property
+    def id(self) -> SampleId:
+        """The identity by which guards, steps and reports know this pair."""
+        return SampleId(self.image, self.slice, (self.mask,) if self.mask else ())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
