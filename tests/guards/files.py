@@ -4,10 +4,8 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from tfrobust import FaultPolicy
-from tfrobust.training.cluster import Cluster
-from tfrobust.training.dataset_source import DatasetSource
-from tfrobust.training.recorder import Recorder
+from tfrobust.faults import Accountant
+from tfrobust.training.adapters.dataset import DatasetAdapter
 
 
 def write_pairs(folder, count=12):
@@ -37,11 +35,11 @@ def decode_pair(path):
 
 def read(dataset, policy=None, limit=None):
     """Returns the batches of one pass as `fit_robust` reads them, the faults, and the source."""
-    recorder = Recorder(None, policy or FaultPolicy(), Cluster(tf.distribute.get_strategy()))
-    source = DatasetSource(dataset, recorder, role="training")
+    accountant = Accountant(policy)
+    source = DatasetAdapter(dataset, accountant.account("training"))
     with source.opened(seed=None, share=None):
         batches = [b for b, _ in zip(source.read(0), range(limit or 10**6), strict=False)]
-    return batches, recorder.faults, source
+    return batches, accountant.faults, source
 
 
 def numbers(batches, part=None):

@@ -69,18 +69,18 @@ def test_batches_are_those_of_the_good_samples_whatever_was_expected(monkeypatch
 )
 def test_a_run_sees_the_faults_and_warnings(ending):
     batches, faults, source = read(ending(guarded_batches(Numbers(5, {1}, warned={2}), 2)))
-    assert (numbers(batches, 0), source.dropped) == ([0, 2, 3, 4], 1)
+    assert (numbers(batches, 0), source.account.dropped) == ([0, 2, 3, 4], 1)
     assert [(fault.code, fault.path) for fault in faults] == [
         ("truncated", "1.png"),
         ("nodata", "2.png"),
     ]
 
 
-def test_each_row_keeps_its_file_and_position():
+def test_each_row_keeps_its_file():
     batches, _, source = read(guarded_batches(Numbers(6, {0, 3}, expected={0}), 3))
-    keys = [[(key.position, key.public) for key in batch.keys] for batch in batches]
-    assert keys == [[(1, "1.png"), (2, "2.png"), (4, "4.png")], [(5, "5.png")]]
-    assert (source.batch_size, source.length, source.total) == (3, 2, 6)
+    keys = [[sample.path for sample in batch.samples] for batch in batches]
+    assert keys == [["1.png", "2.png", "4.png"], ["5.png"]]
+    assert (source.batch_size, source.length, source.account.total) == (3, 2, 6)
 
 
 def test_workers_load_their_own_share_alone():

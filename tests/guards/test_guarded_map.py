@@ -72,7 +72,7 @@ def test_a_reader_gives_its_own_faults():
     dataset = guarded_map(Dataset.range(4), load, output_signature=tf.TensorSpec((), tf.int64))
     for pipeline in (dataset.batch(2), dataset.batch(2).rebatch(2)):
         batches, faults, source = read(pipeline)
-        assert (numbers(batches), source.dropped) == ([0, 2, 3], 1)
+        assert (numbers(batches), source.account.dropped) == ([0, 2, 3], 1)
         assert [fault.code for fault in faults] == ["truncated"]
 
 

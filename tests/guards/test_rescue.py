@@ -45,8 +45,10 @@ def test_bad_files_cost_themselves_alone_and_the_order_is_kept(pairs, tmp_path):
         masks[7]: "input_error",
         images[9]: "shape_mismatch",
     }
-    assert [key.public for key in batches[0].keys] == [images[n] for n in numbers(batches[:1], 0)]
-    assert (source.dropped, source.length, source.total) == (8, 6, 12)
+    assert [each.path for each in batches[0].samples] == [
+        images[n] for n in numbers(batches[:1], 0)
+    ]
+    assert (source.account.dropped, source.length, source.account.total) == (8, 6, 12)
 
 
 @pytest.mark.parametrize("declared", [False, True])
@@ -140,8 +142,8 @@ def test_a_split_of_one_unseeded_order_stays_a_split(pairs):
 def test_a_map_after_batch_loses_only_the_bad_rows():
     texts = ["0", "1", "two", "3", "4", "5"]
     batches, (fault,), source = read(slices(texts).batch(3).map(tf.strings.to_number))
-    assert (numbers(batches), source.dropped) == ([0, 1, 3, 4, 5], 1)
-    assert [key.public for batch in batches for key in batch.keys] == [0, 1, 3, 4, 5]
+    assert (numbers(batches), source.account.dropped) == ([0, 1, 3, 4, 5], 1)
+    assert [each.item for batch in batches for each in batch.samples] == [0, 1, 3, 4, 5]
     assert "element 2" in fault.message
 
 
@@ -318,7 +320,7 @@ def test_small_elements_share_a_run_and_still_fail_alone(seed, calls):
     good = [number for number in range(70) if number not in bad]
     assert numbers(batches) == good
     assert [int(fault.message.split()[1]) for fault in faults] == sorted(bad)
-    assert (sorted(tried), source.dropped) == (sorted([*good, *bad, *bad]), len(bad))
+    assert (sorted(tried), source.account.dropped) == (sorted([*good, *bad, *bad]), len(bad))
 
 
 def test_a_short_batch_that_is_padded_to_a_fixed_size_passes_a_later_guard():

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfrobust import LearnerConfig
 from tfrobust.learner import schedule
-from tfrobust.training.cluster import Cluster
+from tfrobust.training.distribute.cluster import Cluster
 
 
 @pytest.fixture

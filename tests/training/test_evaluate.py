@@ -39,11 +39,7 @@ def test_a_failed_batch_is_tried_one_sample_at_a_time(jit_compile):
         model.evaluate(images, labels, return_dict=True, verbose=0)
     )
     assert (result.samples, result.dropped) == (21, 3)
-    assert [fault.message.split(":")[0] for fault in result.faults] == [
-        "sample 1",
-        "sample 9",
-        "sample 21",
-    ]
+    assert [fault.item for fault in result.faults] == [1, 9, 21]
     assert {fault.stage for fault in result.faults} == {"validation"}
 
 

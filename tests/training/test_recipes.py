@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.conftest import REPOSITORY
 from tests.guards.files import empty
-from tfrobust.training.train_step import TrainStep
+from tfrobust.training.step.train_step import TrainStep
 
 
 def recipe(name):
@@ -31,7 +31,7 @@ def test_the_keras_unet_names_four_bad_pairs_and_trains_on_the_rest(tmp_path, mo
     used, step = set(), TrainStep.__call__
 
     def spy(self, batch, size):
-        used.update(key.public for key in batch.keys)
+        used.update(sample.path for sample in batch.samples)
         return step(self, batch, size)
 
     monkeypatch.setattr(TrainStep, "__call__", spy)

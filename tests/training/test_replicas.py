@@ -8,7 +8,8 @@ import tensorflow as tf
 from tests.training import builders
 from tests.training.test_resume import assert_identical, crash, train
 from tfrobust import UsageError, evaluate_robust, fit_robust, predict_robust
-from tfrobust.training import create_strategy, replicas
+from tfrobust.training import create_strategy
+from tfrobust.training.distribute import replicas
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,8 @@ from tests.training.builders import make_model
 from tests.training.test_parity import Batches, endless
 from tfrobust import UsageError, fit_robust
 from tfrobust.storage import StorageError
-from tfrobust.training import archive, checkpoint_folder
+from tfrobust.training.checkpoint import archive
+from tfrobust.training.checkpoint import folder as checkpoint_folder
 
 Dataset = tf.data.Dataset
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 
 class SampleId(NamedTuple):
@@ -19,6 +19,12 @@ class SampleId(NamedTuple):
     path: str | None = None
     item: int | None = None
     related: tuple[str, ...] = ()
+
+    @classmethod
+    def from_json(cls, stored: Sequence[Any]) -> SampleId:
+        """Reads the list as which JSON stores it."""
+        path, item, related = stored
+        return cls(path, item, tuple(related))
 
     @property
     def files(self) -> tuple[str, ...]:

@@ -83,11 +83,11 @@ def identity(fault: Fault) -> Hashable:
     """Returns what makes two records the same fault."""
     if fault.path is not None:
         return fault.code, fault.severity, fault.path, fault.item
-    if fault.item is not None:  # Training and validation each number their own samples.
-        return fault.code, fault.severity, fault.stage, fault.item, fault.worker
+    if fault.stage == "step" and fault.item is not None:
+        return fault.code, fault.stage, fault.item, fault.worker
     if fault.stage == "step":
         return fault.code, fault.stage, fault.epoch, fault.step, fault.worker, fault.message
-    return fault.code, fault.stage, fault.related, fault.message
+    return fault.code, fault.stage, fault.item, fault.related, fault.message
 
 
 def _open(path: Path) -> list[Fault]:

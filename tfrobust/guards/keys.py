@@ -8,7 +8,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+
+from tfrobust.faults import SampleId
 
 MOST_NAMES = 4
 _LONGEST_NAME = 4096
@@ -34,9 +37,16 @@ class SampleKey:
         return [b"%d" % self.position, *names[:MOST_NAMES]]
 
     @property
-    def public(self) -> str | int:
-        """The source path where it is known, else the position."""
-        return self.paths[0] if self.paths else self.position
+    def id(self) -> SampleId:
+        """Its identity."""
+        if self.paths:
+            return SampleId(self.paths[0], None, self.paths[1:])
+        return SampleId(None, self.position)
+
+
+def identities(keys: tf.Tensor) -> list[SampleId]:
+    """Reads the keys of a batch."""
+    return [SampleKey.parse(list(row)).id for row in np.asarray(keys)]
 
 
 def is_path(name: str) -> bool:

@@ -5,13 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
-from tfrobust.faults import Fault, FaultLog, FaultPolicy, SampleTally, TooManyFaults
+from tfrobust.faults import (
+    Account,
+    Accountant,
+    Fault,
+    FaultLog,
+    FaultPolicy,
+    SampleId,
+    TooManyFaults,
+)
 from tfrobust.guards.keys import SampleKey
-
-Sink = Callable[[Fault, int], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,20 +63,16 @@ class Ledger:
     def __init__(self, policy: FaultPolicy, logs: Iterable[FaultLog] = ()) -> None:
         self.logs = list(logs)
         self.stop: BaseException | None = None
-        self._policy = policy
-        self._tallies: dict[Hashable, tuple[SampleTally, int]] = {}
-        self._sink: Sink | None = None
-        self._lock = threading.Lock()
+        self._account = self._own = Accountant(policy, *self.logs[:1]).account("samples")
 
     @contextlib.contextmanager
-    def reporting_to(self, sink: Sink, policy: FaultPolicy) -> Iterator[None]:
-        """Hands each fault, and how many samples it dropped, to a run with its own limits."""
-        before = self._sink, self._policy
-        self._sink, self._policy, self._tallies, self.stop = sink, policy, {}, None
+    def reporting_to(self, account: Account) -> Iterator[None]:
+        """Hands each fault to a run, which has its own limits."""
+        before, self._account, self.stop = self._account, account, None
         try:
             yield
         finally:
-            (self._sink, self._policy), self._tallies = before, {}
+            self._account = before
 
     def enter(
         self, among: Population, position: int, findings: bytes, *, is_lost: bool = False
@@ -80,35 +81,31 @@ class Ledger:
 
         `is_lost` matters only where the element is a batch: it says that none of it is left.
         """
-        with self._lock:
-            lost: dict[SampleKey, Finding] = {}
+        account = self._account
+        account.total = account.total or among.total
+        place = position * (among.batch_size or 1)
+        lost: dict[SampleKey, Fault] = {}
+        try:
             for finding in _decode(findings):
-                dropped = finding.samples if finding.fault.severity == "error" else ()
-                dropped = tuple(sample for sample in dropped if sample not in lost)
-                lost.update(dict.fromkeys(dropped, finding))
-                if self._sink is not None:
-                    self._sink(finding.fault, len(dropped))
-                for log in self.logs:
-                    log.record(finding.fault, quiet=self._sink is not None)
-            # The samples of a batch that is lost whole are not known to be bad.
-            alone = [(key, each.fault) for key, each in lost.items() if len(each.samples) == 1]
-            for row, (key, fault) in enumerate(alone):
-                place = position * (among.batch_size or 1) + row
-                self._count(among, key.paths or key.position, fault, place)
+                fault = finding.fault
+                dropped = [each for each in finding.samples if each not in lost]
+                for log in self.logs if account is not self._own else ():
+                    log.record(fault, quiet=True)
+                if fault.severity != "error" or not dropped:
+                    account.accountant.record(fault)
+                    continue
+                if len(finding.samples) == 1:
+                    account.drop(dropped[0].id, fault, place + len(lost))
+                else:
+                    account.lose(fault, len(dropped))
+                lost.update(dict.fromkeys(dropped, fault))
             if among.batch_size and is_lost and lost:
-                batches = Population((among.name, "batches"))
-                self._count(batches, position, next(iter(lost.values())).fault, position)
+                batch = SampleId(None, position)
+                account.beside("batches").count(batch, next(iter(lost.values())), position)
+        except TooManyFaults as stop:
+            self.halt(stop)
 
     def halt(self, error: BaseException) -> None:
         """Keeps `error` for the reader, and raises it inside the pipeline."""
         self.stop = self.stop or error
         raise error
-
-    def _count(self, among: Population, name: Hashable, fault: Fault, position: int) -> None:
-        tally, last = self._tallies.get(among.name, (None, -1))
-        # Among those tried, each pass is counted by itself: a sample may have moved.
-        if tally is None or (among.total is None and position <= last):
-            tally = SampleTally(self._policy, among.total)
-        self._tallies[among.name] = tally, position
-        if reason := tally.failed(name, fault, position):
-            self.halt(TooManyFaults(reason, self.logs[0] if self.logs else ()))

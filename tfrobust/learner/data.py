@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.corpus import ImageFormat, LabelScheme, Survey, SurveyedPair
-from tfrobust.faults import Fault, FaultLog, FaultPolicy, SampleTally, TooManyFaults, UsageError
+from tfrobust.faults import Accountant, Fault, FaultLog, FaultPolicy, SampleId, UsageError
 from tfrobust.inputs import PART_BYTES, Loader, PixelCache, as_given, class_pixels, rejections
 from tfrobust.learner import folders
 from tfrobust.learner.config import LearnerConfig
@@ -117,15 +117,10 @@ class Data:
         """Raises `TooManyFaults` if too many of the folder's pairs have proved bad so far."""
         if self.loader is None:
             return
-        survey, reason = self.loader.survey, None
-        tally = SampleTally(self._policy, len(survey.pairs) + len(survey.rejected))
-        for number, (pair, fault) in enumerate((self.rejected | self.loader.failures).items()):
-            reason = tally.failed(pair, fault, 2 * number)  # They did not fail in a row.
-        if reason:
-            for fault in list(self.loader.failures.values()):
-                log.record(fault)
-            where = f"\nEvery file is listed in {original_path(log.path)}." if log.path else ""
-            raise TooManyFaults(reason + where, log)
+        survey, accountant = self.loader.survey, Accountant(self._policy, log, rename=original_path)
+        account = accountant.account("pairs", len(survey.pairs) + len(survey.rejected))
+        for pair, fault in (self.rejected | self.loader.failures).items():
+            account.drop(SampleId(pair.image, pair.slice, (pair.mask,)), fault)
 
     def _survey(
         self,

@@ -32,7 +32,7 @@ from tfrobust.serving import Predictor, save_model, write_bundle
 from tfrobust.storage import working_path, write_bytes, write_json
 from tfrobust.supervisor import read_restarts
 from tfrobust.training import RobustHistory, fit_robust
-from tfrobust.training.cluster import Cluster
+from tfrobust.training.distribute.cluster import Cluster
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -32,7 +32,7 @@ from tfrobust.serving import Bundle, Predictor, export_onnx, read_bundle
 from tfrobust.serving.keras_file import CustomObjects
 from tfrobust.storage import local_copy, output_file, write_bytes
 from tfrobust.training import RobustHistory, create_strategy
-from tfrobust.training.cluster import Cluster
+from tfrobust.training.distribute.cluster import Cluster
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,7 +9,7 @@ from typing import Any
 
 from tfrobust.learner.config import DEFAULT_EPOCHS, LearnerConfig
 from tfrobust.training import StatefulCallback
-from tfrobust.training.cluster import Cluster
+from tfrobust.training.distribute.cluster import Cluster
 
 Decay = Callable[[float], float]
 

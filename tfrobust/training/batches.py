@@ -5,47 +5,53 @@ from __future__ import annotations
 import dataclasses
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.guards.keys import SampleKey
+from tfrobust.faults import SampleId
+
+
+def by_position(keys: Any) -> list[SampleId]:
+    """Identifies samples that have no file by their keys, which are their positions."""
+    return [SampleId(None, position) for position in np.asarray(keys).tolist()]
 
 
 @dataclasses.dataclass
 class Batch:
-    """The nested tensors of one step, and where its samples came from.
+    """The nested tensors of one step, and which samples they are.
 
     Attributes:
         data: What `train_step` is given.
-        positions: Each sample's place in the pass, for a pipeline that carries no keys.
-        key_rows: The key tensor of each sample, for one that does.
+        keys: An array, a tensor or a range, with a row for each sample.
+        identify: Turns `keys` into identities. It is called only where they are needed.
+        start: The place of its first sample in the pass.
     """
 
     data: Any
-    positions: Sequence[int]
-    key_rows: Any = None
-
-    @property
-    def size(self) -> int:
-        """The number of samples."""
-        return len(self.positions)
+    keys: Any
+    identify: Callable[[Any], list[SampleId]] = by_position
+    start: int = 0
 
     @functools.cached_property
-    def keys(self) -> list[SampleKey]:
-        """The key of each sample."""
-        if self.key_rows is None or len(self.key_rows) != self.size:
-            return [SampleKey(position) for position in self.positions]
-        return [SampleKey.parse(list(row)) for row in np.asarray(self.key_rows)]
+    def size(self) -> int:
+        """The number of samples."""
+        return len(self.keys)
 
-    def cut(self, start: int, stop: int) -> Batch:
-        """Returns the samples from `start` up to `stop`."""
-        data = tf.nest.map_structure(lambda leaf: _cut(leaf, self.size, start, stop), self.data)
-        keyed = self.key_rows is not None and len(self.key_rows) == self.size
-        return Batch(data, self.positions[start:stop], self.key_rows[start:stop] if keyed else None)
+    @functools.cached_property
+    def samples(self) -> list[SampleId]:
+        """The identity of each sample."""
+        return self.identify(self.keys)
+
+    def take(self, rows: Sequence[int]) -> Batch:
+        """Returns the samples in `rows`."""
+        index = np.asarray(rows, np.int64)
+        data = tf.nest.map_structure(lambda leaf: _take(leaf, self.size, index), self.data)
+        start = self.start + (rows[0] if len(rows) else 0)
+        return Batch(data, np.asarray(self.keys)[index], self.identify, start)
 
     def digest(self) -> int:
         """Returns a checksum of the values, by which a replayed batch is recognised."""
@@ -133,10 +139,13 @@ def _length(leaf: Any) -> int:
     return int(leaf.nrows()) if isinstance(leaf, tf.RaggedTensor) else int(leaf.shape[0])
 
 
-def _cut(leaf: Any, size: int, start: int, stop: int) -> Any:
+def _take(leaf: Any, size: int, rows: np.ndarray) -> Any:
     if not has_rows(leaf, size):
         return leaf
     if isinstance(leaf, tf.SparseTensor):
         rest = leaf.shape.as_list()[1:]
-        return tf.sparse.slice(leaf, [start, *[0] * len(rest)], [stop - start, *rest])
-    return leaf[start:stop]
+        parts = [tf.sparse.slice(leaf, [row, *[0] * len(rest)], [1, *rest]) for row in rows]
+        return (
+            tf.sparse.concat(0, parts) if parts else tf.sparse.slice(leaf, [0, *rest], [0, *rest])
+        )
+    return tf.gather(leaf, rows)

@@ -10,15 +10,21 @@ from typing import Any
 
 import keras
 
-from tfrobust.faults import Fault, FaultLog, FaultPolicy, UsageError, counted
+from tfrobust.faults import (
+    Accountant,
+    Fault,
+    FaultLog,
+    FaultPolicy,
+    UsageError,
+    counted,
+)
 from tfrobust.liveness import watch
+from tfrobust.training.adapters.arguments import adapter_for, either
+from tfrobust.training.adapters.epoch_iterator import EpochIterator
+from tfrobust.training.distribute.replicas import Replicas
 from tfrobust.training.evaluator import Evaluator
-from tfrobust.training.feed import Feed
-from tfrobust.training.inputs import either, open_source
-from tfrobust.training.logs import as_python
-from tfrobust.training.recorder import Recorder
-from tfrobust.training.replicas import Replicas
-from tfrobust.training.samples import SampleResult, samples_of
+from tfrobust.training.sample_results import SampleResult, samples_of
+from tfrobust.training.step.logs import as_python
 
 # Workers that divide a shuffled data set must all see it in one order.
 _CLUSTER_SEED = 1
@@ -104,12 +110,12 @@ def evaluate_robust(
     if not scores and compute_metrics is None:
         raise UsageError("There is nothing to score. Compile the model, or pass compute_metrics.")
     replicas = Replicas(model)
-    recorder = Recorder(fault_log, policy, replicas.cluster)
-    feed = _feed(either(dataset, x), y, sample_weight, batch_size, steps, recorder)
+    accountant = replicas.cluster.accountant(policy, fault_log)
+    feed = _feed(either(dataset, x), y, sample_weight, batch_size, steps, accountant)
     predicts = compute_metrics is not None
     seed = _CLUSTER_SEED if replicas.cluster.size > 1 else None
     with feed.opened(replicas.cluster, seed=seed, divide=not predicts), watch.watching():
-        evaluator = Evaluator(model, replicas, feed, recorder, scores=scores, predicts=predicts)
+        evaluator = Evaluator(model, replicas, feed, accountant, scores=scores, predicts=predicts)
         hooks = _hooks(model, callbacks, verbose if scores else 0, feed)
         hooks.on_test_begin()
         batches = evaluator.run(hooks, lambda: False)
@@ -126,11 +132,13 @@ def evaluate_robust(
         )
         collections.deque(samples, maxlen=0)
         hooks.on_test_end(finished[0])
-    if recorder.faults and replicas.cluster.is_chief:
-        recorder.summarise(
+    if accountant.faults and replicas.cluster.is_chief:
+        accountant.summarise(
             f"Scored {counted(evaluator.samples, 'sample')}, and dropped {evaluator.dropped:,}."
         )
-    return Evaluation({**finished[0], **own}, recorder.faults, evaluator.samples, evaluator.dropped)
+    return Evaluation(
+        {**finished[0], **own}, accountant.faults, evaluator.samples, evaluator.dropped
+    )
 
 
 def predict_robust(
@@ -162,24 +170,24 @@ def predict_robust(
         TooManyFaults: Past a limit of `policy`, or if no sample could be predicted.
     """
     replicas = Replicas(model)
-    recorder = Recorder(fault_log, policy, replicas.cluster)
-    feed = _feed(either(dataset, x), None, None, batch_size, steps, recorder)
+    accountant = replicas.cluster.accountant(policy, fault_log)
+    feed = _feed(either(dataset, x), None, None, batch_size, steps, accountant)
 
     def stream() -> Iterator[SampleResult]:
         with feed.opened(replicas.cluster, seed=None, divide=False):
-            evaluator = Evaluator(model, replicas, feed, recorder, scores=False, predicts=True)
+            evaluator = Evaluator(model, replicas, feed, accountant, scores=False, predicts=True)
             hooks = _hooks(model, None, verbose, feed)
             hooks.on_test_begin()
             for batch, outputs in evaluator.run(hooks, lambda: False):
                 yield from samples_of(batch, outputs)
             hooks.on_test_end()
-            evaluator.finish(was_cut_short=not recorder.faults)
+            evaluator.finish(was_cut_short=not accountant.faults)
 
     return stream()
 
 
 def _hooks(
-    model: keras.Model, callbacks: Any, verbose: int | str, feed: Feed
+    model: keras.Model, callbacks: Any, verbose: int | str, feed: EpochIterator
 ) -> keras.callbacks.CallbackList:
     return keras.callbacks.CallbackList(
         callbacks,
@@ -197,16 +205,15 @@ def _feed(
     sample_weight: Any,
     batch_size: int | None,
     steps: int | None,
-    recorder: Recorder,
-) -> Feed:
-    source = open_source(
+    accountant: Accountant,
+) -> EpochIterator:
+    source = adapter_for(
         x,
         y,
         sample_weight,
         batch_size=batch_size,
         steps=steps,
         shuffle=False,
-        recorder=recorder,
-        role="evaluation",
+        account=accountant.account("evaluation"),
     )
-    return Feed(source, recorder, steps=steps, is_training=False)
+    return EpochIterator(source, steps=steps, is_training=False)

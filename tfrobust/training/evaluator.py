@@ -9,17 +9,23 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfrobust.faults import Fault, SampleTally, TooManyFaults, commonest_cause, counted
-from tfrobust.guards.keys import SampleKey, paths_of
+from tfrobust.faults import (
+    Accountant,
+    Fault,
+    SampleId,
+    TooManyFaults,
+    commonest_cause,
+    counted,
+    files_of,
+)
 from tfrobust.liveness import watch
+from tfrobust.training.adapters.epoch_iterator import EpochIterator
 from tfrobust.training.batches import Batch, has_rows
-from tfrobust.training.feed import Feed
-from tfrobust.training.finite import are_broken, holds_non_finite
-from tfrobust.training.logs import final_logs, merge_logs
-from tfrobust.training.programs import StepFailed
-from tfrobust.training.recorder import Recorder
-from tfrobust.training.replicas import Replicas
-from tfrobust.training.step import Step
+from tfrobust.training.distribute.replicas import Replicas
+from tfrobust.training.step.finite import are_broken, holds_non_finite
+from tfrobust.training.step.guarded import Step
+from tfrobust.training.step.logs import final_logs, merge_logs
+from tfrobust.training.step.programs import StepFailed
 
 _BAD_OUTPUTS = "the model gave NaN or infinite outputs for finite inputs"
 _MOST_FILES_NAMED = 100
@@ -35,7 +41,7 @@ class Evaluator:
         model: The model.
         replicas: Its replicas.
         feed: The batches.
-        recorder: Where faults go.
+        accountant: Where faults go.
         scores: Whether the compiled loss and metrics are computed.
         predicts: Whether the outputs are wanted.
 
@@ -48,8 +54,8 @@ class Evaluator:
         self,
         model: keras.Model,
         replicas: Replicas,
-        feed: Feed,
-        recorder: Recorder,
+        feed: EpochIterator,
+        accountant: Accountant,
         *,
         scores: bool,
         predicts: bool,
@@ -58,10 +64,10 @@ class Evaluator:
         self.samples = self.dropped = 0
         self._model = model
         self._replicas = replicas
-        self._recorder = recorder
+        self._accountant = accountant
         self._scores, self._predicts = scores, predicts
         self._logs: dict[str, Any] = {}
-        self._spoilers: list[SampleKey] = []
+        self._spoilers: list[SampleId] = []
         self._stop: TooManyFaults | None = None
         self._build()
 
@@ -74,8 +80,12 @@ class Evaluator:
             if model.test_function is not self._keras_function:
                 self._build()
             model.reset_metrics()
-        self.samples, self.dropped, self._logs, self._spoilers = 0, -feed.source.dropped, {}, []
-        self._tally = SampleTally(self._recorder.policy, feed.source.total)
+        self.samples, self.dropped, self._logs, self._spoilers = (
+            0,
+            -feed.adapter.account.dropped,
+            {},
+            [],
+        )
         feed.begin_epoch()
         model.stop_evaluating = False
         group = model.steps_per_execution if model.compiled else 1
@@ -97,7 +107,7 @@ class Evaluator:
         if number % group and self.samples:
             callbacks.on_test_batch_end(number - number % group + group - 1, self._logs)
         feed.end_epoch()
-        self.dropped += feed.source.dropped
+        self.dropped += feed.adapter.account.dropped
 
     def finish(self, *, was_cut_short: bool = False) -> dict[str, Any]:
         """Joins the workers' counts and faults, and returns the compiled metrics."""
@@ -106,12 +116,12 @@ class Evaluator:
             self._record_spoilers()
         counts = self.samples, self.dropped, len(self._spoilers)
         with watch.patient():
-            self._recorder.exchange(self._stop)
+            cluster.share_faults(self._accountant, self._stop)
             gathered = cluster.gather(*(counts if self._counts_here else (0, 0, 0)))
         self.samples, self.dropped, spoiled = (sum(each) for each in zip(*gathered, strict=True))
         if not (self.samples or spoiled or was_cut_short):
-            cause = commonest_cause(self._recorder.faults) or "Check that the data is not empty."
-            self._recorder.stop(f"Stopped: no sample could be evaluated.\n{cause}")
+            cause = commonest_cause(self._accountant.faults) or "Check that the data is not empty."
+            self._accountant.stop("no sample could be evaluated", cause)
         if not self._scores:
             return {}
         logs = final_logs(self._model, self._logs)
@@ -123,7 +133,7 @@ class Evaluator:
         return self._replicas.cluster.is_chief or not (self._predicts and self.feed.is_shared)
 
     def _build(self) -> None:
-        model, replicas, spec = self._model, self._replicas, self.feed.source.spec
+        model, replicas, spec = self._model, self._replicas, self.feed.adapter.spec
         if self._scores:
             model.make_test_function()
             self._keras_function = model.test_function
@@ -147,16 +157,17 @@ class Evaluator:
                 return
             before = self.samples
             for row in range(batch.size):
-                yield from self._survivors(batch.cut(row, row + 1), number)
+                yield from self._survivors(batch.take([row]), number)
             if self.samples - before == batch.size:
                 message = f"a batch failed, and its samples passed one by one: {failure.message}"
-                self._recorder.record(
+                self._accountant.record(
                     Fault(
                         code=failure.code, severity="warning", stage="validation", message=message
                     )
                 )
         else:
             self.samples += batch.size
+            self.feed.adapter.account.clear(lambda: batch.samples)
             yield batch, outputs
 
     def _attempt(self, batch: Batch) -> Any:
@@ -183,24 +194,13 @@ class Evaluator:
         return outputs
 
     def _drop(self, sample: Batch, failure: StepFailed, number: int) -> None:
-        key = sample.keys[0]
-        position = self.samples + self.dropped + self.feed.source.dropped
-        self.dropped += 1
         if self._is_model_at_fault(sample, failure):
-            self._spoilers.append(key)
+            self._spoilers += sample.samples
             if not self._predicts:
+                self.dropped += 1
                 return
-        fault = Fault(
-            code=failure.code,
-            stage="validation",
-            path=key.paths[0] if key.paths else None,
-            related=key.paths[1:],
-            message=failure.message if key.paths else f"sample {key.position}: {failure.message}",
-            step=number,
-        )
-        self._recorder.record(fault)
-        if reason := self._tally.failed(key, fault, position):
-            raise TooManyFaults(reason)
+        fault = Fault(code=failure.code, stage="validation", message=failure.message, step=number)
+        self.feed.adapter.account.drop(sample.samples[0], fault, sample.start)
 
     def _is_model_at_fault(self, sample: Batch, failure: StepFailed) -> bool:
         if failure.message == _BAD_OUTPUTS:
@@ -215,14 +215,14 @@ class Evaluator:
         return failure.message.endswith("inf")
 
     def _record_spoilers(self) -> None:
-        epoch = self._recorder.epoch
+        epoch = self._accountant.epoch
         subject = "the scores are NaN" if epoch is None else f"epoch {epoch + 1} cannot be the best"
         count = counted(len(self._spoilers), "sample")
-        self._recorder.record(
+        self._accountant.record(
             Fault(
                 code="non_finite",
                 stage="validation",
-                related=paths_of(self._spoilers)[:_MOST_FILES_NAMED],
+                related=files_of(self._spoilers)[:_MOST_FILES_NAMED],
                 message=f"{subject}: on {count}, {_BAD_OUTPUTS}",
             )
         )

@@ -10,19 +10,25 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfrobust.faults import Fault, FaultLog, FaultPolicy, UsageError, counted
+from tfrobust.faults import (
+    Accountant,
+    Fault,
+    FaultLog,
+    FaultPolicy,
+    UsageError,
+    counted,
+)
 from tfrobust.guards.inspection import share_a_reshuffled_source
 from tfrobust.liveness import watch
-from tfrobust.training.checkpointer import Checkpointer, Run, shared_seed
+from tfrobust.training.adapters.arguments import adapter_for, class_weighting, either, split_arrays
+from tfrobust.training.adapters.epoch_iterator import EpochIterator
+from tfrobust.training.checkpoint.checkpointer import Checkpointer, Run, shared_seed
+from tfrobust.training.distribute.replicas import Replicas
 from tfrobust.training.evaluator import Evaluator
-from tfrobust.training.feed import Feed
 from tfrobust.training.history import RobustHistory
-from tfrobust.training.inputs import class_weighting, either, open_source, split_arrays
 from tfrobust.training.loop import TrainingLoop
-from tfrobust.training.recorder import Recorder
-from tfrobust.training.replicas import Replicas
 from tfrobust.training.signals import Signals
-from tfrobust.training.train_step import TrainStep
+from tfrobust.training.step.train_step import TrainStep
 
 
 def fit_robust(
@@ -90,21 +96,22 @@ def fit_robust(
         training, validation_data = split_arrays(training, validation_split)
     replicas = Replicas(model)
     cluster, signals, history = replicas.cluster, Signals(), RobustHistory()
-    recorder = Recorder(fault_log, policy, cluster)
+    accountant = cluster.accountant(policy, fault_log)
 
-    def feed_of(data: tuple[Any, ...], size: int | None, steps: int | None, role: str) -> Feed:
+    def feed_of(
+        data: tuple[Any, ...], size: int | None, steps: int | None, role: str
+    ) -> EpochIterator:
         learns = role == "training"
-        source = open_source(
+        source = adapter_for(
             *data,
             batch_size=size,
             steps=steps,
             shuffle=learns and shuffle,
-            recorder=recorder,
-            role=role,
+            account=accountant.account(role),
         )
         # As in Keras, an epoch is a whole number of executions.
         limit = steps and -(-steps // model.steps_per_execution) * model.steps_per_execution
-        return Feed(source, recorder, steps=limit or None, is_training=learns)
+        return EpochIterator(source, steps=limit or None, is_training=learns)
 
     feed = feed_of(training, batch_size, steps_per_epoch, "training")
     validation_feed = None
@@ -112,12 +119,12 @@ def fit_robust(
         validation = keras.utils.unpack_x_y_sample_weight(validation_data)
         size = validation_batch_size or batch_size
         validation_feed = feed_of(validation, size, validation_steps, "validation")
-        _warn_of_leak(training[0], validation[0], recorder)
+        _warn_of_leak(training[0], validation[0], accountant)
 
     with signals.held_back(), contextlib.ExitStack() as stack:
         checkpointer, seed = None, shared_seed(cluster) if cluster.size > 1 else None
         if checkpoint_dir is not None:
-            checkpointer = Checkpointer(checkpoint_dir, checkpoint_every, cluster, recorder)
+            checkpointer = Checkpointer(checkpoint_dir, checkpoint_every, cluster, accountant)
             stack.enter_context(checkpointer.opened())
             seed = checkpointer.seed
         for each in filter(None, (feed, validation_feed)):
@@ -138,14 +145,14 @@ def fit_robust(
         weigh = class_weighting(class_weight) if class_weight else lambda data: data
         run = Run(
             model=model,
-            train_step=TrainStep(model, replicas, feed.source, weigh),
+            train_step=TrainStep(model, replicas, feed.adapter, weigh),
             feed=feed,
             validation_feed=validation_feed,
             callbacks=hooks.callbacks,
         )
         if checkpointer is not None:
             settings = {
-                "batch_size": batch_size or feed.source.batch_size,
+                "batch_size": batch_size or feed.adapter.batch_size,
                 "steps_per_epoch": steps_per_epoch,
                 "class_weight": repr(class_weight and sorted(class_weight.items())),
                 "the number of workers": cluster.size,
@@ -155,7 +162,7 @@ def fit_robust(
         evaluator = None
         if validation_feed is not None:
             evaluator = Evaluator(
-                model, replicas, validation_feed, recorder, scores=True, predicts=False
+                model, replicas, validation_feed, accountant, scores=True, predicts=False
             )
         stack.enter_context(watch.watching())
         TrainingLoop(
@@ -164,20 +171,20 @@ def fit_robust(
             history=history,
             evaluator=evaluator,
             checkpointer=checkpointer,
-            recorder=recorder,
+            accountant=accountant,
             cluster=cluster,
             signals=signals,
             epochs=epochs,
             validation_freq=validation_freq,
         ).train(initial_epoch)
-    history.faults = recorder.faults
-    if cluster.is_chief and (verbose != 0 or (history.faults and recorder.log.echo)):
+    history.faults = accountant.faults
+    if cluster.is_chief and (verbose != 0 or (history.faults and accountant.log.echo)):
         steps = counted(sum(counts.steps for counts in history.counts), "step")
-        recorder.summarise(f"Trained {steps} in {counted(len(history.counts), 'epoch')}.")
+        accountant.summarise(f"Trained {steps} in {counted(len(history.counts), 'epoch')}.")
     return history
 
 
-def _warn_of_leak(training: Any, validation: Any, recorder: Recorder) -> None:
+def _warn_of_leak(training: Any, validation: Any, accountant: Accountant) -> None:
     are_pipelines = all(isinstance(each, tf.data.Dataset) for each in (training, validation))
     if are_pipelines and share_a_reshuffled_source(training, validation):
         message = (
@@ -185,6 +192,6 @@ def _warn_of_leak(training: Any, validation: Any, recorder: Recorder) -> None:
             "so they leak into each other. Pass shuffle=False to list_files, or "
             "reshuffle_each_iteration=False to shuffle, and shuffle after the cut."
         )
-        recorder.record(
+        accountant.record(
             Fault(code="split_leak", severity="warning", stage="check", message=message)
         )

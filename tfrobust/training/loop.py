@@ -9,21 +9,28 @@ from typing import Any
 
 import keras
 
-from tfrobust.faults import Fault, StepTally, TooManyFaults, commonest_cause, counted, say
-from tfrobust.guards.keys import paths_of
+from tfrobust.faults import (
+    Accountant,
+    Fault,
+    TooManyFaults,
+    commonest_cause,
+    counted,
+    files_of,
+    say,
+)
 from tfrobust.liveness import watch
-from tfrobust.training import callback_state, keras_private
+from tfrobust.training import keras_private
 from tfrobust.training.batches import Batch
-from tfrobust.training.checkpointer import Checkpointer, Run
-from tfrobust.training.cluster import Cluster
+from tfrobust.training.checkpoint import callback_state
+from tfrobust.training.checkpoint.checkpointer import Checkpointer, Run
+from tfrobust.training.distribute.cluster import Cluster
 from tfrobust.training.evaluator import Evaluator
 from tfrobust.training.history import EpochCounts, RobustHistory
-from tfrobust.training.logs import final_logs
-from tfrobust.training.programs import StepFailed
 from tfrobust.training.progress import Progress
-from tfrobust.training.recorder import Recorder
 from tfrobust.training.signals import Interrupted, Signals
-from tfrobust.training.train_step import PeerFailed
+from tfrobust.training.step.logs import final_logs
+from tfrobust.training.step.programs import StepFailed
+from tfrobust.training.step.train_step import PeerFailed
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -35,7 +42,7 @@ class TrainingLoop:
     history: RobustHistory
     evaluator: Evaluator | None
     checkpointer: Checkpointer | None
-    recorder: Recorder
+    accountant: Accountant
     cluster: Cluster
     signals: Signals
     epochs: int
@@ -46,7 +53,6 @@ class TrainingLoop:
         model = self.run.model
         model.stop_training = False
         self.hooks.on_train_begin()
-        self._tally = StepTally(self.recorder.policy)
         self._progress = progress = self._starting_point(initial_epoch)
         self.history.counts = progress.counts
         goals = [self.epochs, callback_state.goals_of(self.run.callbacks)]
@@ -63,7 +69,7 @@ class TrainingLoop:
         if self.epochs > 0 and isinstance(model.optimizer, keras.optimizers.Optimizer):
             with model.distribute_strategy.scope():
                 model.optimizer.finalize_variable_values(model.trainable_weights)
-        self.history.faults = self.recorder.faults
+        self.history.faults = self.accountant.faults
         with watch.patient():
             self.hooks.on_train_end(progress.ended_epochs[-1][1] if progress.ended_epochs else None)
 
@@ -75,7 +81,7 @@ class TrainingLoop:
 
     def _begin_epoch(self) -> None:
         progress = self._progress
-        self.recorder.epoch = progress.epoch
+        self.accountant.epoch = progress.epoch
         self.run.model.reset_metrics()
         with watch.patient():
             self.hooks.on_epoch_begin(progress.epoch)
@@ -88,7 +94,7 @@ class TrainingLoop:
             self.checkpointer.restore_state(self.run)
         if self.checkpointer is not None:
             self.checkpointer.forget()
-        self._dropped_before = self.run.feed.source.dropped
+        self._dropped_before = self.run.feed.adapter.account.dropped
 
     def _train_epoch(self) -> None:
         progress, group = self._progress, self.run.model.steps_per_execution
@@ -112,11 +118,11 @@ class TrainingLoop:
         if progress.step % group:
             self._end_batch(progress.step - progress.step % group + group - 1)
         if not progress.counts[-1].steps:
-            cause = commonest_cause(self.recorder.faults) or (
+            cause = commonest_cause(self.accountant.faults) or (
                 "The data gave no batch. If it is a generator that ends, make it loop and pass "
                 "steps_per_epoch."
             )
-            self.recorder.stop(f"Stopped: epoch {progress.epoch + 1} had no good step.\n{cause}")
+            self.accountant.stop(f"epoch {progress.epoch + 1} had no good step", cause)
 
     def _fetch(self) -> tuple[Batch | None, int]:
         """Returns this worker's batch, and the number of samples on all workers."""
@@ -125,8 +131,8 @@ class TrainingLoop:
             batch = self.run.feed.next()
         except TooManyFaults as error:
             stop = error
-        self.recorder.exchange(stop)
-        dropped = self.run.feed.source.dropped
+        self.cluster.share_faults(self.accountant, stop)
+        dropped = self.run.feed.adapter.account.dropped
         gathered = self.cluster.gather(batch.size if batch else 0, dropped - self._dropped_before)
         self._dropped_before = dropped
         self._progress.counts[-1].dropped_samples += sum(row[1] for row in gathered)
@@ -139,7 +145,7 @@ class TrainingLoop:
         except StepFailed as failure:
             counts.skipped_steps += 1
             counts.dropped_samples += cluster_size
-            paths = paths_of(batch.keys) if batch else ()
+            paths = files_of(batch.samples) if batch else ()
             path = paths[0] if paths and cluster_size == 1 else None
             fault = Fault(
                 code=failure.code,
@@ -150,13 +156,16 @@ class TrainingLoop:
                 step=progress.step,
             )
             if not isinstance(failure, PeerFailed):
-                self.recorder.record(fault)
-            if reason := self._tally.failed(fault):
-                self.recorder.exchange(TooManyFaults(reason))
+                self.accountant.record(fault)
+            try:
+                self.accountant.step_failed(fault)
+            except TooManyFaults as stop:
+                self.cluster.share_faults(self.accountant, stop)
         else:
             counts.steps += 1
             counts.samples += cluster_size
-            self._tally.passed()
+            self.accountant.step_passed()
+            self.run.feed.adapter.account.clear(lambda: batch.samples if batch else ())
 
     def _end_batch(self, step: int) -> None:
         # After a skipped step the logs are still those of the last good one, if there is one.
@@ -193,12 +202,12 @@ class TrainingLoop:
     def _end_epoch(self, logs: dict[str, Any]) -> None:
         progress = self._progress
         self.run.feed.end_epoch()
-        self.history.faults = self.recorder.faults
+        self.history.faults = self.accountant.faults
         with watch.patient(), callback_state.never_best(self.run.callbacks, logs):
             self.hooks.on_epoch_end(progress.epoch, logs)
         if (
             self.cluster.is_chief
-            and self.recorder.log.echo
+            and self.accountant.log.echo
             and (lost := progress.counts[-1].losses())
         ):
             say(f"epoch {progress.epoch + 1} left out {lost}")

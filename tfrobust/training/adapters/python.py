@@ -11,9 +11,16 @@ from typing import Any
 
 import keras
 
-from tfrobust.faults import Fault, SampleTally, TooManyFaults, UsageError, commonest_cause
+from tfrobust.faults import (
+    Account,
+    Fault,
+    SampleId,
+    UsageError,
+    commonest_cause,
+)
 from tfrobust.guards.causes import cause_of, is_bug
 from tfrobust.liveness import watch
+from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.batches import (
     Batch,
     as_tensors,
@@ -22,19 +29,15 @@ from tfrobust.training.batches import (
     spec_of,
     with_batch_size,
 )
-from tfrobust.training.recorder import Recorder
-from tfrobust.training.source import Source
 
 _FIRST_BATCHES_TRIED = 100
 
 
-class PyDatasetSource(Source):
+class PyDatasetAdapter(Adapter):
     """A `PyDataset`, indexed directly: a batch that raises costs itself alone."""
 
-    def __init__(
-        self, dataset: keras.utils.PyDataset, recorder: Recorder, *, shuffle: bool
-    ) -> None:
-        super().__init__(recorder)
+    def __init__(self, dataset: keras.utils.PyDataset, account: Account, *, shuffle: bool) -> None:
+        super().__init__(account)
         self._dataset = dataset
         self._shuffle = shuffle
         self.length = dataset.num_batches
@@ -43,8 +46,8 @@ class PyDatasetSource(Source):
         tried = range(min(self.length or _FIRST_BATCHES_TRIED, _FIRST_BATCHES_TRIED))
         self._first = _first_batches(self._accepted(enumerate(map(self._load, tried)), tried))
         if not self._first:
-            cause = commonest_cause(recorder.faults)
-            recorder.stop(f"Stopped: no batch of the PyDataset could be loaded.\n{cause}")
+            cause = commonest_cause(account.accountant.faults)
+            account.accountant.stop("no batch of the PyDataset could be loaded", cause)
         self.spec = _spec_of_most(self._first)
         self._epochs_ended = 0
 
@@ -97,35 +100,35 @@ class PyDatasetSource(Source):
     def _accepted(
         self, loaded: Iterable[tuple[int, Any]], indices: Sequence[int]
     ) -> Iterator[Batch]:
-        # Each pass is counted by itself, since a bad file may move from batch to batch.
-        tally = SampleTally(self._recorder.policy, self.length)
+        batches = self.account.beside("batches", self.length)
         samples = size = 0
         for position, data in loaded:
+            index = SampleId(None, indices[position])
             if isinstance(data, Fault):
-                self._recorder.record(data)
                 # Its size is not known, so it is taken to be like its neighbour.
-                self.dropped += size
+                self.account.lose(data, size)
                 samples += size
                 watch.beat()
-                if reason := tally.failed(indices[position], data, position):
-                    raise TooManyFaults(
-                        reason.replace("samples", "batches", 1), self._recorder.faults
-                    )
+                batches.count(index, data, position)
             elif size := size_of(data):
+                batches.clear([index].copy)
                 yield Batch(data, range(samples, samples + size))
                 samples += size
 
 
-class GeneratorSource(Source):
+class GeneratorAdapter(Adapter):
     """A generator. Once it has raised it cannot go on, and the log says so."""
 
-    def __init__(self, generator: Iterator[Any], recorder: Recorder) -> None:
-        super().__init__(recorder)
+    def __init__(self, generator: Iterator[Any], account: Account) -> None:
+        super().__init__(account)
         rest = self._guarded(generator)
         self._first = _first_batches(rest)
         if not self._first:
-            cause = commonest_cause(recorder.faults) or "Pass a generator that is not used up."
-            recorder.stop(f"Stopped: the generator gave no batch.\n{cause}")
+            cause = (
+                commonest_cause(account.accountant.faults)
+                or "Pass a generator that is not used up."
+            )
+            account.accountant.stop("the generator gave no batch", cause)
         self.spec = _spec_of_most(self._first)
         self._batches = itertools.chain(self._first, rest)
 
@@ -155,7 +158,7 @@ class GeneratorSource(Source):
                 fault = Fault(
                     code="input_error", stage="read", path=_file_of(error), message=message
                 )
-                self._recorder.record(fault)
+                self.account.accountant.record(fault)
                 return
             if size := size_of(data):
                 yield Batch(data, range(samples, samples + size))

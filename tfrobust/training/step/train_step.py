@@ -10,12 +10,12 @@ import keras
 import tensorflow as tf
 
 from tfrobust.faults import UsageError
+from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.batches import Batch
-from tfrobust.training.logs import merge_logs
-from tfrobust.training.programs import StepFailed
-from tfrobust.training.replicas import Replicas
-from tfrobust.training.source import Source
-from tfrobust.training.step import Step
+from tfrobust.training.distribute.replicas import Replicas
+from tfrobust.training.step.guarded import Step
+from tfrobust.training.step.logs import merge_logs
+from tfrobust.training.step.programs import StepFailed
 
 
 class PeerFailed(StepFailed):
@@ -36,11 +36,11 @@ class TrainStep:
     """
 
     def __init__(
-        self, model: keras.Model, replicas: Replicas, source: Source, weigh: Callable[[Any], Any]
+        self, model: keras.Model, replicas: Replicas, source: Adapter, weigh: Callable[[Any], Any]
     ) -> None:
         self._model = model
         self._replicas = replicas
-        self._source = source
+        self._adapter = source
         self._weigh = weigh
         self._filler: Batch | None = None
         self._alone = tf.ones([1])
@@ -56,7 +56,7 @@ class TrainStep:
     def prepare(self, traced_shapes: list[Any]) -> None:
         """Creates every variable that an earlier process had, and changes none."""
         self.step.programs.retrace(traced_shapes)
-        if self._model.run_eagerly and (example := self._source.example()) is not None:
+        if self._model.run_eagerly and (example := self._adapter.example()) is not None:
             parts, _ = self._replicas.split(example)
             try:
                 self.step(parts, tf.ones([len(parts)]))
@@ -98,7 +98,7 @@ class TrainStep:
             )
             return merge_logs(model, replicas, logs, weights, across_workers=learn)
 
-        return Step(model, replicas, compute, self._source.spec, learns=True)
+        return Step(model, replicas, compute, self._adapter.spec, learns=True)
 
     def _arguments(self, batch: Batch, cluster_size: int) -> tuple[list[Any], tf.Tensor]:
         parts, sizes = self._replicas.split(batch)
@@ -115,7 +115,7 @@ class TrainStep:
             else:
                 self._rehearsal(parts, weights)
                 self._rehearsal.roll_back()
-                self._filler = batch.cut(0, 1)
+                self._filler = batch.take([0])
         except StepFailed as error:
             failure = error
         self._vote(failure, each_records=True)
@@ -133,7 +133,7 @@ class TrainStep:
 
     def _idle_batch(self) -> Batch:
         """Returns a sample to run with weight zero, since every worker must join the step."""
-        self._filler = self._filler or self._source.example()
+        self._filler = self._filler or self._adapter.example()
         if self._filler is None:
             raise UsageError("This worker has no data at all. Give each worker some samples.")
         return self._filler

@@ -10,12 +10,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfrobust.faults import UsageError
+from tfrobust.faults import Account, UsageError
 from tfrobust.training import keras_private
-from tfrobust.training.dataset_source import ArraySource, DatasetSource
-from tfrobust.training.python_source import GeneratorSource, PyDatasetSource
-from tfrobust.training.recorder import Recorder
-from tfrobust.training.source import Source
+from tfrobust.training.adapters.adapter import Adapter
+from tfrobust.training.adapters.dataset import ArrayAdapter, DatasetAdapter
+from tfrobust.training.adapters.python import GeneratorAdapter, PyDatasetAdapter
 
 _BATCHED_KINDS = (tf.data.Dataset, keras.utils.PyDataset, types.GeneratorType)
 
@@ -27,7 +26,7 @@ def either(dataset: Any, x: Any) -> Any:
     return x if dataset is None else dataset
 
 
-def open_source(
+def adapter_for(
     x: Any,
     y: Any,
     sample_weight: Any,
@@ -35,9 +34,8 @@ def open_source(
     batch_size: int | None,
     steps: int | None,
     shuffle: Any,
-    recorder: Recorder,
-    role: str,
-) -> Source:
+    account: Account,
+) -> Adapter:
     """Returns the source for any input that Keras takes."""
     if isinstance(x, tf.distribute.DistributedDataset):
         raise UsageError("Pass the tf.data.Dataset itself: it is distributed for you.")
@@ -46,17 +44,17 @@ def open_source(
             f"A {type(x).__name__} gives its own targets and weights. Drop y and sample_weight."
         )
     if isinstance(x, tf.data.Dataset):
-        return DatasetSource(x, recorder, role=role)
+        return DatasetAdapter(x, account)
     if isinstance(x, keras.utils.PyDataset):
-        return PyDatasetSource(x, recorder, shuffle=bool(shuffle))
+        return PyDatasetAdapter(x, account, shuffle=bool(shuffle))
     if isinstance(x, types.GeneratorType):
-        return GeneratorSource(x, recorder)
+        return GeneratorAdapter(x, account)
     dataset = keras_private.adapt(
         x, y, sample_weight, batch_size=batch_size, steps=steps, shuffle=shuffle
     )
     if _are_arrays(x):
-        return ArraySource(dataset, (x, y, sample_weight), recorder)
-    return DatasetSource(dataset, recorder, role=role)
+        return ArrayAdapter(dataset, (x, y, sample_weight), account)
+    return DatasetAdapter(dataset, account)
 
 
 def split_arrays(arrays: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:

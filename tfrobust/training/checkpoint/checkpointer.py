@@ -14,16 +14,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, UsageError, say
+from tfrobust.faults import Accountant, UsageError, say
 from tfrobust.liveness import watch
 from tfrobust.storage import fingerprint_files
-from tfrobust.training import archive, callback_state, description, variables
-from tfrobust.training.checkpoint_folder import CheckpointFolder
-from tfrobust.training.cluster import Cluster
-from tfrobust.training.feed import Feed
+from tfrobust.training import variables
+from tfrobust.training.adapters.epoch_iterator import EpochIterator
+from tfrobust.training.checkpoint import archive, callback_state, description
+from tfrobust.training.checkpoint.folder import CheckpointFolder
+from tfrobust.training.distribute.cluster import Cluster
 from tfrobust.training.progress import Progress
-from tfrobust.training.recorder import Recorder
-from tfrobust.training.train_step import TrainStep
+from tfrobust.training.step.train_step import TrainStep
 
 FORMAT_VERSION = 1
 _SECONDS_BETWEEN_SAVES = 60.0
@@ -36,8 +36,8 @@ class Run:
 
     model: keras.Model
     train_step: TrainStep
-    feed: Feed
-    validation_feed: Feed | None
+    feed: EpochIterator
+    validation_feed: EpochIterator | None
     callbacks: callback_state.Callbacks
 
 
@@ -53,7 +53,7 @@ class Checkpointer:
         location: str | os.PathLike[str],
         every: int | None,
         cluster: Cluster,
-        recorder: Recorder,
+        accountant: Accountant,
     ) -> None:
         if every is not None and every < 1:
             raise UsageError(f"checkpoint_every is {every}. Give a number of steps, 1 or more.")
@@ -61,7 +61,7 @@ class Checkpointer:
         self._location = os.fspath(location)
         self._every = every
         self._cluster = cluster
-        self._recorder = recorder
+        self._accountant = accountant
         self._folder: CheckpointFolder | None = None
         self._saved: dict[str, Any] | None = None
         self._description: dict[str, Any] = {}
@@ -75,7 +75,7 @@ class Checkpointer:
         with contextlib.ExitStack() as stack:
             data = b""
             if self._cluster.is_chief:
-                opened = CheckpointFolder.opened(self._location, self._recorder.record)
+                opened = CheckpointFolder.opened(self._location, self._accountant.record)
                 self._folder = stack.enter_context(opened)
                 data = self._folder.read()
             if data := self._cluster.from_chief(data):
@@ -90,7 +90,7 @@ class Checkpointer:
     def check(self, run: Run, settings: Mapping[str, Any]) -> None:
         """Refuses a checkpoint of another model or configuration, before any callback acts."""
         self._description = description.describe(run.model, settings)
-        self._fingerprint = run.feed.source.fingerprint()
+        self._fingerprint = run.feed.adapter.fingerprint()
         if self._saved is not None:
             saved = self._saved["description"]
             description.refuse_if_changed(saved, self._description, self._location)
@@ -105,8 +105,7 @@ class Checkpointer:
         run.train_step.prepare(own["traced_shapes"])
         self.restore_state(run)
         callback_state.replay_epochs(run.callbacks, progress.ended_epochs)
-        for stored in saved["faults"]:
-            self._recorder.adopt(Fault.from_dict(stored))
+        self._accountant.set_state({"faults": saved["faults"]})
         self._last_step = progress.total_steps
         current = [self._fingerprint, fingerprint_files(own["bad_files"])]
         changed = any(flag for (flag,) in self._cluster.gather(current != own["fingerprints"]))
@@ -122,7 +121,7 @@ class Checkpointer:
         self._say(f"resuming from {self._location} at epoch {progress.epoch + 1}{step}")
         run.feed.passes = progress.first_epoch
         if not run.feed.replay(position, within_epoch=progress.step > 0) and not changed:
-            self._recorder.say_once(
+            self._accountant.say_once(
                 "this input cannot be replayed: it gave other batches this time, so the run goes "
                 "on, but not exactly as it would have. Seed whatever is random in it."
             )
@@ -164,9 +163,9 @@ class Checkpointer:
         """Writes a checkpoint. Every worker must call this."""
         start = time.monotonic()
         with watch.patient():
-            self._recorder.exchange()
+            self._cluster.share_faults(self._accountant)
             learned, local = _variables_of(run)
-            faults = self._recorder.faults
+            faults = self._accountant.faults
             bad_files = [f.path for f in faults if f.path and f.stage != "checkpoint"]
             own = {
                 "variables": [[p.numpy() for p in variables.components(each)] for each in local],

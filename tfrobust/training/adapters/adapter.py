@@ -7,32 +7,31 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from tfrobust.faults import Account
 from tfrobust.guards.stream import Share
 from tfrobust.training.batches import Batch
-from tfrobust.training.recorder import Recorder
 
 
-class Source(abc.ABC):
+class Adapter(abc.ABC):
     """Batches from one of the inputs that `Model.fit` takes, without those that fail to load.
 
     Attributes:
         spec: The nested spec of a batch.
         length: The number of batches in a pass, where it is known.
-        total: The number of distinct samples, where it is known.
         batch_size: The size of a full batch, where it is known.
-        dropped: How many samples have been left out so far.
+        account: Where it reports the samples that it leaves out, and how many there are in all.
+        has_stable_ids: Whether a sample has the same identity in every pass, and not only a place.
         divided: Whether the batches hold only this worker's share.
     """
 
     spec: Any
     length: int | None = None
-    total: int | None = None
     batch_size: int | None = None
-    dropped = 0
+    has_stable_ids = False
     divided = False
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, account: Account) -> None:
+        self.account = account
 
     @abc.abstractmethod
     def read(self, number: int) -> Iterator[Batch]:

@@ -1,4 +1,4 @@
-"""Cuts a source into epochs, and finds its place again after a restart."""
+"""Cuts an input into epochs, and finds its place again after a restart."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from typing import Any
 
 from tfrobust.guards.stream import Share
 from tfrobust.liveness import watch
+from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.batches import Batch
-from tfrobust.training.cluster import Cluster
-from tfrobust.training.recorder import Recorder
-from tfrobust.training.source import Source
+from tfrobust.training.distribute.cluster import Cluster
 
 
 @dataclasses.dataclass
@@ -23,22 +22,18 @@ class _Epoch:
     ended: bool = False
 
 
-class Feed:
+class EpochIterator:
     """The batches of each epoch, for this worker.
 
     Args:
-        source: The input.
-        recorder: Where notices go.
+        adapter: The input.
         steps: The most batches in an epoch. Without it, an epoch is one pass.
         is_training: Whether an epoch of `steps` batches goes on where the last one stopped.
     """
 
-    def __init__(
-        self, source: Source, recorder: Recorder, *, steps: int | None, is_training: bool
-    ) -> None:
-        self.source = source
+    def __init__(self, adapter: Adapter, *, steps: int | None, is_training: bool) -> None:
+        self.adapter = adapter
         self.is_shared = False
-        self._recorder = recorder
         self._steps = steps
         self._is_training = is_training
         self._continues = is_training and steps is not None
@@ -48,27 +43,28 @@ class Feed:
         self._last: Batch | None = None
         self._first_digest: int | None = None
         self._replays = False
-        self.passes = 0
+        self.passes = self._delivered = 0
 
     @property
     def length(self) -> int | None:
         """The number of batches that an epoch should have, where it is known."""
-        return self._steps or self.source.length
+        return self._steps or self.adapter.length
 
     @contextlib.contextmanager
     def opened(self, cluster: Cluster, *, seed: int | None, divide: bool = True) -> Iterator[None]:
-        """Opens the source. Workers that hold the same data `divide` it among them."""
+        """Opens the adapter. Workers that hold the same data `divide` it among them."""
         if cluster.size > 1:
-            identities = set(cluster.gather_bytes(self.source.identity().encode()))
+            identities = set(cluster.gather_bytes(self.adapter.identity().encode()))
             self.is_shared = len(identities) == 1 and identities != {b""}
             if self.is_shared and divide:
+                self.adapter.account.is_shared = True
                 self._share = Share(cluster.index, cluster.size)
             elif len(identities) > 1 and cluster.is_chief:
-                self._recorder.say_once(
+                self.adapter.account.accountant.say_once(
                     "the workers hold different data, so each reads all its own"
                 )
         self._replays = seed is not None
-        with self.source.opened(seed=seed, share=self._share):
+        with self.adapter.opened(seed=seed, share=self._share):
             try:
                 yield
             finally:
@@ -77,8 +73,8 @@ class Feed:
     def begin_epoch(self) -> None:
         """Starts an epoch."""
         if not (self._is_training and self._epochs):
-            self.source.end_epoch()  # As Keras does at the start of `fit` and of each `evaluate`.
-        self.source.begin_epoch()
+            self.adapter.end_epoch()  # As Keras does at the start of `fit` and of each `evaluate`.
+        self.adapter.begin_epoch()
         self._epochs.append(_Epoch())
         if not self._continues:
             self._batches = None
@@ -86,8 +82,8 @@ class Feed:
     def end_epoch(self) -> None:
         """Ends an epoch."""
         if self._epochs[-1].ended and self._steps is None:
-            self.source.abandon_pass()
-        self.source.end_epoch()
+            self.adapter.abandon_pass()
+        self.adapter.end_epoch()
 
     def next(self) -> Batch | None:
         """Returns the next batch, or `None` at the end of the epoch. A share may be empty."""
@@ -96,25 +92,28 @@ class Feed:
             return None
         batch = None if self._batches is None else next(self._batches, None)
         if batch is None and epoch.batches == 0:
-            self._batches = self.source.read(self.passes)
-            self.passes += 1
+            self._batches = self.adapter.read(self.passes)
+            self.passes, self._delivered = self.passes + 1, 0
             batch = next(self._batches, None)
         if batch is None:
             epoch.ended, self._batches = True, None
             if self._steps is not None and epoch.batches:
-                self._recorder.say_once(
+                self.adapter.account.accountant.say_once(
                     f"the data ran out after {epoch.batches:,} of {self._steps:,} steps, so the "
                     "epoch ends there. Add repeat() to a data set to fill every epoch."
                 )
             return None
         epoch.batches += 1
-        self._last = batch
+        self._last, batch.start = batch, self._delivered
+        self._delivered += batch.size
         if self._replays and self._first_digest is None:
             self._first_digest = batch.digest()
-        if self._share is None or self.source.divided:
+        if self._share is None or self.adapter.divided:
             return batch
         index, count = self._share.index, self._share.count
-        return batch.cut(-(-batch.size * index // count), -(-batch.size * (index + 1) // count))
+        return batch.take(
+            range(-(-batch.size * index // count), -(-batch.size * (index + 1) // count))
+        )
 
     def position(self) -> dict[str, Any]:
         """Returns what `replay` needs."""
@@ -139,7 +138,7 @@ class Feed:
         for number, (batches, ended) in enumerate(epochs, 1):
             is_open = within_epoch and number == len(epochs)
             self.begin_epoch()
-            was_skipped = not (is_open or self._continues) and self.source.skip(self.passes)
+            was_skipped = not (is_open or self._continues) and self.adapter.skip(self.passes)
             if was_skipped:
                 self.passes += 1
                 self._first_digest = first_digest

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.training.replicas import Replicas
+from tfrobust.training.distribute.replicas import Replicas
 
 
 def merge_logs(

@@ -36,8 +36,8 @@ def samples_of(batch: Batch, outputs: Any) -> Iterator[SampleResult]:
     inputs, labels, _ = keras.utils.unpack_x_y_sample_weight(batch.data)
     nested = (inputs, labels, outputs)
     columns = [_rows(leaf, batch.size) for leaf in tf.nest.flatten(nested)]
-    for key, values in zip(batch.keys, zip(*columns, strict=True), strict=True):
-        name = original_path(key.public) if isinstance(key.public, str) else key.public
+    for sample, values in zip(batch.samples, zip(*columns, strict=True), strict=True):
+        name = original_path(sample.path) if sample.path else sample.item or 0
         yield SampleResult(name, *tf.nest.pack_sequence_as(nested, values))
 
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.training.transaction import total_of
+from tfrobust.training.step.transaction import total_of
 
 
 def quick_test(sums: list[tf.Tensor], outputs: Any, parts: list[Any]) -> tf.Tensor:

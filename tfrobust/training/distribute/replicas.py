@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.training.batches import Batch
-from tfrobust.training.cluster import Cluster
+from tfrobust.training.distribute.cluster import Cluster
 from tfrobust.training.variables import distinct, optimizers_of
 
 StepFunction = Callable[[Any], Any]
@@ -44,7 +44,7 @@ class Replicas:
         even = batch.size - batch.size % self.count
         if not self.static or even in (0, batch.size):
             return [batch]
-        return [batch.cut(0, even), batch.cut(even, batch.size)]
+        return [batch.take(range(even)), batch.take(range(even, batch.size))]
 
     def split(self, batch: Batch) -> tuple[list[Any], list[int]]:
         """Returns each replica's data, and how many real samples that is."""
@@ -55,7 +55,7 @@ class Replicas:
         spans = [
             (end - size, end) if size else (0, 1) for size, end in zip(sizes, ends, strict=True)
         ]
-        return [batch.cut(*span).data for span in spans], sizes
+        return [batch.take(range(*span)).data for span in spans], sizes
 
     def run(
         self, step: StepFunction, parts: Sequence[Any], weights: tf.Tensor, *, learn: bool

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from tfrobust.faults import Accountant, FaultLog, FaultPolicy, TooManyFaults
 from tfrobust.liveness import watch
-from tfrobust.training.strategies import worker_index
+from tfrobust.storage import original_path
+from tfrobust.training.distribute.strategies import worker_index
 
 _SMALLEST_MESSAGE = 64
 _LARGEST_MESSAGE = 64 * 16**4
@@ -56,6 +60,28 @@ class Cluster:
         )
         joined = self._sum(buffer.view(_WORD)).tobytes()
         return [joined[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    def accountant(
+        self, policy: FaultPolicy | None, log: FaultLog | str | os.PathLike[str] | None
+    ) -> Accountant:
+        """Returns the accountant of a run. Every worker learns all faults, and the chief writes."""
+        worker = self.index if self.size > 1 else None
+        return Accountant(
+            policy, log if self.is_chief else None, worker=worker, rename=original_path
+        )
+
+    def share_faults(self, accountant: Accountant, stop: TooManyFaults | None = None) -> None:
+        """Tells the other workers of new faults, and raises on all if one is past a limit."""
+        reasons = [str(stop)] if stop else []
+        if self.size > 1:
+            news = accountant.news()
+            message = json.dumps([news, reasons]).encode() if news or stop else b""
+            received = [json.loads(each) for each in self.gather_bytes(message) if each]
+            for state in (state for news, _ in received for state in news):
+                accountant.set_state(state)
+            reasons = [reason for _, reasons in received for reason in reasons]
+        if reasons:
+            raise TooManyFaults(reasons[0], accountant.faults) from None
 
     def from_chief(self, message: bytes) -> bytes:
         """Returns the chief's `message`."""

@@ -13,17 +13,23 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, SampleTally, Stage, TooManyFaults, UsageError
+from tfrobust.faults import (
+    Account,
+    Fault,
+    SampleId,
+    Stage,
+    UsageError,
+)
 from tfrobust.guards import inspection
 from tfrobust.guards.causes import cause_of, is_bug, python_error_name
 from tfrobust.guards.joins import ZIP_ADVICE
+from tfrobust.guards.keys import identities
 from tfrobust.guards.rescue import Rescued, needs_rescue, rescue
 from tfrobust.guards.stream import Share, length_of
 from tfrobust.liveness import watch
 from tfrobust.storage import fingerprint_files
+from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.batches import Batch, size_of
-from tfrobust.training.recorder import Recorder
-from tfrobust.training.source import Source
 
 Dataset: TypeAlias = tf.data.Dataset
 
@@ -32,16 +38,15 @@ _RESCUED: weakref.WeakKeyDictionary[Dataset, dict[str, Rescued]] = weakref.WeakK
 _EXAMPLES_TRIED = 100
 
 
-class DatasetSource(Source):
+class DatasetAdapter(Adapter):
     """A pipeline, which is rebuilt with guards unless nothing in it can fail."""
 
-    def __init__(self, dataset: Dataset, recorder: Recorder, *, role: str) -> None:
-        super().__init__(recorder)
+    def __init__(self, dataset: Dataset, account: Account) -> None:
+        super().__init__(account)
         self.spec = tf.nest.map_structure(_none_if_absent, dataset.element_spec)
         self.length = length_of(dataset)
         self.batch_size = inspection.batch_size_of(dataset)
         self._dataset = self._batches = dataset
-        self._role = role
         self._kinds = inspection.kinds_in(dataset)
         self._sources = inspection.sample_sources(dataset)
         self._rescued: Rescued | None = None
@@ -50,20 +55,19 @@ class DatasetSource(Source):
     @contextlib.contextmanager
     def opened(self, *, seed: int | None, share: Share | None) -> Iterator[None]:
         for fault in (fault for source in self._sources for fault in source.faults):
-            self._recorder.record(fault, quiet=True)
+            self.account.accountant.record(fault, quiet=True)
         with contextlib.ExitStack() as stack:
             if (rescued := self._rescue(seed, share)) is not None:
                 self._rescued, self._batches = rescued, rescued.batches
                 self.length, self.divided = rescued.length, rescued.divided
-                self.total = rescued.total
+                self.account.total = rescued.total
                 for ledger in rescued.ledgers:
-                    stack.enter_context(ledger.reporting_to(self._report, self._recorder.policy))
+                    stack.enter_context(ledger.reporting_to(self.account))
             yield
 
     def read(self, number: int) -> Iterator[Batch]:
         for source in self._sources:
             source.epoch = number
-        tally = SampleTally(self._recorder.policy, self.total)
         samples = tried = 0
         keyed = self._rescued is not None and self._rescued.keyed
         with contextlib.closing(_elements_or_errors(self._batches)) as elements:
@@ -71,15 +75,17 @@ class DatasetSource(Source):
                 if isinstance(element, tf.errors.OpError):
                     self._raise_if_halted()
                     fault = self._explain(element, tried, keyed)
-                    if reason := tally.failed(tried, fault, tried):
-                        raise TooManyFaults(reason)
+                    self.account.beside("reads").count(SampleId(None, tried), fault, tried)
                     tried += 1
                     continue
                 keys, data = (None, element) if self._rescued is None else element
                 if self._has_absent_parts:
                     data = tf.nest.map_structure(_none_if_absent, data)
                 if size := size_of(data):
-                    yield Batch(data, range(samples, samples + size), keys if keyed else None)
+                    if keyed and keys is not None and len(keys) == size:
+                        yield Batch(data, keys, identities)
+                    else:
+                        yield Batch(data, range(samples, samples + size))
                 samples += size
                 tried += size if keyed else 1
         self._raise_if_halted()
@@ -131,13 +137,9 @@ class DatasetSource(Source):
             if seed is not None or share is not None or self._kinds == {"opaque"}:
                 return rescue(self._dataset, seed=seed, share=share)
             built = _RESCUED.setdefault(self._dataset, {})
-            if self._role not in built:
-                built[self._role] = rescue(self._dataset)
-            return built[self._role]
-
-    def _report(self, fault: Fault, dropped: int) -> None:
-        self.dropped += dropped
-        self._recorder.record(fault)
+            if self.account.name not in built:
+                built[self.account.name] = rescue(self._dataset)
+            return built[self.account.name]
 
     def _raise_if_halted(self) -> None:
         for ledger in self._rescued.ledgers if self._rescued else ():
@@ -167,12 +169,12 @@ class DatasetSource(Source):
             Fault(code="input_error", stage=stage, message=f"{place}, {lost}: {cause}")
         ]
         for fault in faults:
-            self._recorder.record(fault)
-        self.dropped += keyed
+            self.account.accountant.record(fault)
+        self.account.dropped += keyed
         if rescued is not None and rescued.fragile_zip:
             raise UsageError(f"One side of a zip has failed: {cause}\n{ZIP_ADVICE}") from None
         if rescued is not None and rescued.unguarded:
-            self._recorder.say_once(
+            self.account.accountant.say_once(
                 f"this pipeline cannot be rewritten before its {rescued.unguarded[0]} step, so it "
                 f"falls back to skipping {'samples' if keyed else 'whole batches'} without naming "
                 "their files. To name them, load the files with guarded_map."
@@ -180,13 +182,13 @@ class DatasetSource(Source):
         return faults[0]
 
 
-class ArraySource(DatasetSource):
+class ArrayAdapter(DatasetAdapter):
     """Arrays, batched by Keras. Nothing in its pipeline can fail."""
 
-    def __init__(self, dataset: Dataset, arrays: Any, recorder: Recorder) -> None:
-        super().__init__(dataset, recorder, role="arrays")
+    def __init__(self, dataset: Dataset, arrays: Any, account: Account) -> None:
+        super().__init__(dataset, account)
         self._arrays = [leaf for leaf in keras.tree.flatten(arrays) if leaf is not None]
-        self.total = self._arrays[0].shape[0]
+        self.account.total = self._arrays[0].shape[0]
 
     def identity(self) -> str:
         return self.fingerprint()

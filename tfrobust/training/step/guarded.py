@@ -13,11 +13,12 @@ import tensorflow as tf
 
 from tfrobust.guards.causes import cause_of, is_bug, python_error_name
 from tfrobust.liveness import watch
-from tfrobust.training import finite, keras_private, variables
+from tfrobust.training import keras_private, variables
 from tfrobust.training.batches import fits
-from tfrobust.training.programs import Program, Programs, StepFailed
-from tfrobust.training.replicas import Replicas
-from tfrobust.training.transaction import Transaction
+from tfrobust.training.distribute.replicas import Replicas
+from tfrobust.training.step import finite
+from tfrobust.training.step.programs import Program, Programs, StepFailed
+from tfrobust.training.step.transaction import Transaction
 
 _STEP_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError, tf.errors.DataLossError)
 _MEMORY_ERRORS = (tf.errors.ResourceExhaustedError, MemoryError)

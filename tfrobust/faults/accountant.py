@@ -1,0 +1,237 @@
+"""The one place where a run's faults are recorded, counted and held to their limits."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+from tfrobust.faults.errors import TooManyFaults
+from tfrobust.faults.identity import SampleId
+from tfrobust.faults.limits import WINDOW, commonest_cause, limit_passed
+from tfrobust.faults.log import FaultLog, as_fault_log
+from tfrobust.faults.policy import FaultPolicy
+from tfrobust.faults.record import Fault, with_paths
+from tfrobust.faults.text import say
+
+
+class Accountant:
+    """Records each fault of one run once, and stops the run at a limit. Thread-safe.
+
+    Args:
+        policy: The limits.
+        log: Where faults are written. It may hold those of other runs too.
+        worker: This worker's index, in a cluster.
+        rename: Turns a path into the one that the user knows.
+
+    Attributes:
+        epoch: The epoch that new faults are put in.
+    """
+
+    def __init__(
+        self,
+        policy: FaultPolicy | None = None,
+        log: FaultLog | str | os.PathLike[str] | None = None,
+        *,
+        worker: int | None = None,
+        rename: Callable[[str], str] = str,
+    ) -> None:
+        self.policy = policy or FaultPolicy()
+        self.log = as_fault_log(log)
+        self.epoch: int | None = None
+        self._worker = worker
+        self._rename = rename
+        self._own = FaultLog(echo=False)
+        self._accounts: dict[str, Account] = {}
+        self._steps: collections.deque[Fault | None] = collections.deque(maxlen=WINDOW)
+        self._steps_in_a_row = 0
+        self._unsent: collections.deque[dict[str, Any]] = collections.deque()
+        self._said: set[str] = set()
+
+    @property
+    def faults(self) -> list[Fault]:
+        """The faults so far, in order."""
+        return list(self._own)
+
+    def account(self, name: str, total: int | None = None, noun: str = "samples") -> Account:
+        """Returns the account of one set, such as `training`, which has `total` members."""
+        account = self._accounts.setdefault(name, Account(self, name))
+        account.total, account.noun = total or account.total, noun
+        return account
+
+    def record(self, fault: Fault, *, quiet: bool = False) -> None:
+        """Records a fault that this worker has just met, and counts it against no limit."""
+        fault = dataclasses.replace(
+            with_paths(fault, self._rename),
+            epoch=self.epoch if fault.epoch is None else fault.epoch,
+            worker=self._worker,
+            time=time.time(),
+        )
+        if self._own.record(fault):
+            self.log.record(fault, quiet=quiet)
+            self.tell({"faults": [fault.to_dict()]})
+
+    def step_passed(self) -> None:
+        """Counts a good step."""
+        self._steps.append(None)
+        self._steps_in_a_row = 0
+
+    def step_failed(self, fault: Fault) -> None:
+        """Counts a step that was lost whole, and raises `TooManyFaults` past a limit."""
+        self._steps.append(fault)
+        self._steps_in_a_row += 1
+        bad, tried = list(filter(None, self._steps)), len(self._steps)
+        counts = {"bad": len(bad), "among": tried, "tried": tried, "in_a_row": self._steps_in_a_row}
+        if limit := limit_passed(self.policy, "steps", **counts):
+            self.stop(limit, commonest_cause(bad))
+
+    def stop(self, reason: str, advice: str = "") -> NoReturn:
+        """Raises `TooManyFaults`, with every fault of the run."""
+        lines = [f"Stopped: {reason}.", advice]
+        if self.log.path:
+            lines.append(f"Every fault is listed in {self._rename(str(self.log.path))}.")
+        raise TooManyFaults("\n".join(filter(None, lines)), self.faults) from None
+
+    def say_once(self, message: str) -> None:
+        """Tells the user something that is true of the whole run."""
+        if message not in self._said:
+            self._said.add(message)
+            say(message)
+
+    def summarise(self, done: str) -> None:
+        """Says what was `done`, and what it cost."""
+        errors = [fault for fault in self._own if fault.severity == "error"]
+        codes = collections.Counter(fault.code for fault in errors).most_common()
+        causes = ", ".join(f"{count:,} {code}" for code, count in codes)
+        parts = [f"Skipped: {causes}." if errors else "Nothing was skipped."]
+        if warnings := len(self._own) - len(errors):
+            parts.append(f"Warnings: {warnings:,}.")
+        if len(self._own) and self.log.path:
+            parts.append(f"See {self._rename(str(self.log.path))}.")
+        say(" ".join([done, *parts]))
+
+    def tell(self, state: dict[str, Any]) -> None:
+        """Keeps a part of the state for the other workers, if there are any."""
+        if self._worker is not None:
+            self._unsent.append(state)
+
+    def news(self) -> list[dict[str, Any]]:
+        """Returns what the other workers have yet to learn, for their `set_state`."""
+        return [self._unsent.popleft() for _ in range(len(self._unsent))]
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the faults and the counts as JSON values."""
+        return {
+            "faults": [fault.to_dict() for fault in self._own],
+            "accounts": {name: each.get_state() for name, each in list(self._accounts.items())},
+            "steps": [[fault and fault.to_dict() for fault in self._steps], self._steps_in_a_row],
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Takes in what `get_state` returned, or any part of it, beside what is known already."""
+        for fault in map(Fault.from_dict, state.get("faults", ())):
+            if self._own.record(fault):
+                self.log.record(fault, quiet=True)
+        for name, stored in state.get("accounts", {}).items():
+            self._accounts.setdefault(name, Account(self, name)).set_state(stored)
+        if "steps" in state:
+            steps, self._steps_in_a_row = state["steps"]
+            self._steps.clear()
+            self._steps.extend(each and Fault.from_dict(each) for each in steps)
+
+
+class Account:
+    """The samples of one set that are bad at present. Each call takes constant time.
+
+    Attributes:
+        total: How many distinct samples the set has, where that is known.
+        noun: What the members are called, where they are not samples.
+        dropped: How many samples have been left out, over all passes.
+        is_shared: Whether the other workers read parts of the same set.
+    """
+
+    def __init__(self, accountant: Accountant, name: str) -> None:
+        self.accountant, self.name = accountant, name
+        self.total: int | None = None
+        self.noun = "samples"
+        self.dropped = 0
+        self.is_shared = False
+        self._bad: dict[SampleId, Fault] = {}
+        self._named: set[SampleId] = set()
+        self._tried = self._in_a_row = 0
+        self._last_position = -2
+        self._lock = threading.RLock()
+
+    def beside(self, noun: str, total: int | None = None) -> Account:
+        """Returns the account of the set's `batches` or `files`, where those fail whole."""
+        return self.accountant.account(f"{self.name} {noun}", total, noun)
+
+    def drop(self, sample: SampleId, fault: Fault, position: int | None = None) -> None:
+        """Records that `sample` is bad and has been left out, and counts it.
+
+        Args:
+            sample: Which one.
+            fault: Why. It is given the sample's identity.
+            position: Its place in the pass, which tells how many were tried and fail in a row.
+        """
+        fault = fault.of(sample)
+        if fault.path is None and fault.stage != "validation" and self.name == "validation":
+            fault = dataclasses.replace(fault, message=f"in validation, {fault.message}")
+        with self._lock:
+            self.dropped += 1
+            if sample not in self._named:
+                self.accountant.record(fault)
+                if self.is_shared:
+                    bad = [[sample, fault.to_dict()]]
+                    self.accountant.tell({"accounts": {self.name: {"bad": bad}}})
+            self.count(sample, fault, position)
+
+    def lose(self, fault: Fault, samples: int) -> None:
+        """Records that some samples were left out together, of which none is known to be bad."""
+        with self._lock:
+            self.dropped += samples
+        self.accountant.record(fault)
+
+    def count(self, member: SampleId, fault: Fault, position: int | None = None) -> None:
+        """Counts a bad member without recording it, and raises `TooManyFaults` past a limit."""
+        with self._lock:
+            self._bad[member] = fault
+            self._named.add(member)
+            if position is not None:
+                self._in_a_row = self._in_a_row + 1 if position == self._last_position + 1 else 1
+                self._tried, self._last_position = max(self._tried, position + 1), position
+            if limit := limit_passed(
+                self.accountant.policy,
+                self.noun,
+                bad=len(self._bad),
+                among=self.total or max(self._tried, WINDOW),
+                tried=self.total or self._tried,
+                in_a_row=self._in_a_row,
+            ):
+                self.accountant.stop(limit, commonest_cause(self._bad.values()))
+
+    def clear(self, samples: Callable[[], Iterable[SampleId]]) -> None:
+        """No longer counts as bad the `samples` that have been used. They are listed if need be."""
+        if self._bad:
+            with self._lock:
+                for sample in self._bad.keys() & samples():
+                    del self._bad[sample]
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the bad samples as JSON values."""
+        with self._lock:
+            bad = [[sample, fault.to_dict()] for sample, fault in self._bad.items()]
+            return {"bad": bad, "named": list(self._named), "tried": self._tried}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Takes in what `get_state` returned, beside what is known already."""
+        with self._lock:
+            for stored, fault in state["bad"]:
+                self._bad[SampleId.from_json(stored)] = Fault.from_dict(fault)
+                self._named.add(SampleId.from_json(stored))
+            self._named.update(map(SampleId.from_json, state.get("named", ())))
+            self._tried = max(self._tried, state.get("tried", 0))

@@ -1,0 +1,1 @@
+"""Saves the whole state of a run, and brings it back."""

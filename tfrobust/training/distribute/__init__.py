@@ -1,0 +1,1 @@
+"""Strategies, replicas, and how workers agree."""

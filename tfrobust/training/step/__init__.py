@@ -1,0 +1,1 @@
+"""The step as a transaction, and the tests that it must pass."""
