@@ -11,16 +11,16 @@ from PIL import Image
 
 from tfrobust.audit import audit_dataset
 from tfrobust.corpus import read_pair
-from tfrobust.corpus.inspection import Request, inspect
+from tfrobust.corpus.surveying.inspection import Request, inspect
 from tfrobust.faults import FaultError
 
 HEIGHT, WIDTH = 32, 48
-_seeds = itertools.count()
+seeds = itertools.count()
 
 
 def photo(bands=3, *, dtype=np.uint8, top=255, size=(HEIGHT, WIDTH), seed=None):
     """Returns noise that differs from call to call."""
-    random = np.random.default_rng(next(_seeds) if seed is None else seed)
+    random = np.random.default_rng(next(seeds) if seed is None else seed)
     return (random.random((*size, bands)) * top).astype(dtype).squeeze()
 
 

@@ -1,4 +1,12 @@
+import itertools
+
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def same_noise(monkeypatch):
+    """Gives a test the same photos, whichever tests ran before it."""
+    monkeypatch.setattr("tests.corpus.builders.seeds", itertools.count())
 
 
 @pytest.fixture
@@ -8,4 +16,4 @@ def in_process(monkeypatch):
     def map_here(function, items, *, timeout, jobs=None):
         return enumerate(map(function, items))
 
-    monkeypatch.setattr("tfrobust.corpus.scan.map_isolated", map_here)
+    monkeypatch.setattr("tfrobust.corpus.surveying.scan.map_isolated", map_here)

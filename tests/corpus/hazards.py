@@ -5,7 +5,7 @@ import signal
 import time
 from pathlib import Path
 
-from tfrobust.corpus.inspection import inspect
+from tfrobust.corpus.surveying.inspection import inspect
 
 
 def obey(order):

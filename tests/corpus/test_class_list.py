@@ -1,6 +1,6 @@
 import pytest
 
-from tfrobust.corpus.class_list import Entry, read_class_list
+from tfrobust.corpus.labels.class_list import Entry, read_class_list
 from tfrobust.faults import UsageError
 
 NAMES = ["sky", "café table", "tv/monitor"]
@@ -75,6 +75,7 @@ def test_a_title_above_the_header(tmp_path, table, title):
         ("0 sky\n3 potted plant", [Entry("sky", 0), Entry("potted plant", 3)]),
         ("0 0 1\tsky\n0 1 0\troad", [Entry("sky", None, 1), Entry("road", None, 256)]),
         ('name,rgb\nsky,"(0, 0, 1)"', [Entry("sky", None, 1)]),
+        ("name;rgb\nsky;0,0,1\nroad;0,1,0", [Entry("sky", None, 1), Entry("road", None, 256)]),
         ("label,name\n3.0,sky", [Entry("sky", 3)]),
         ("name,value\n1,0\n2,5", [Entry("1", 0), Entry("2", 5)]),
         ("name,b,g,r\nsky,1,0,0", [Entry("sky", None, 1)]),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.corpus.builders import disc, encoded, paletted, photo, save
 from tfrobust.corpus import ImageFormat, LabelScheme, Pair, ReadLimits, read_image, read_pair
-from tfrobust.corpus.inspection import Request, inspect
+from tfrobust.corpus.surveying.inspection import Request, inspect
 from tfrobust.faults import FaultError
 
 PIXELS = photo(seed=1)

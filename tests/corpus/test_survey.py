@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import tifffile
 from PIL import Image
 
+from tests.conftest import REPOSITORY
 from tests.corpus.builders import disc, make_set, paletted, photo, save, stripes
 from tfrobust.audit import audit_dataset
 from tfrobust.corpus import (
@@ -63,8 +65,34 @@ def test_an_audit_excludes_its_errors_from_anywhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "data")
     for root in (".", "../moved"):
         survey = survey_corpus(discover(root), exclude=read_exclusions("../audit.json"))
-        assert (len(survey.pairs), survey.excluded, survey.rejected) == (4, 2, ())
-        assert all(fault.severity == "warning" for fault in survey.faults)
+        assert (len(survey.pairs), survey.excluded, len(survey.rejected)) == (4, 2, 2)
+        errors = [fault for fault in survey.faults if fault.severity == "error"]
+        assert [(fault.code, fault.item) for fault in errors] == [
+            ("empty", None),
+            ("label_out_of_range", 1),
+        ]
+        assert all(f.message.endswith("--exclude)") and os.path.exists(f.path) for f in errors)
+
+
+def test_each_bad_slice_has_its_own_fault(tmp_path):
+    save(tmp_path / "images/a.tif", np.stack([photo() for _ in range(12)]))
+    save(tmp_path / "masks/a.tif", np.stack([disc(99 if n in (2, 9) else 255) for n in range(12)]))
+    report = audit_dataset(tmp_path)
+    assert [fault.item for fault in report.errors] == [2, 9]
+    assert "masks/a.tif, item 9: " in str(report)
+    released = report.to_dict()
+    for finding in released["findings"]:
+        del finding["item"]
+    exclusions = read_exclusions(save(tmp_path / "audit.json", json.dumps(released).encode()))
+    for exclude in (None, exclusions):
+        survey = survey_corpus(discover(tmp_path), exclude=exclude)
+        assert [(p.slice, fault.item) for p, fault in survey.rejected.items()] == [(2, 2), (9, 9)]
+
+
+def test_a_released_survey_gives_each_rejected_pair_its_fault():
+    stored = json.loads((REPOSITORY / "tests/released/version_1/run/data.json").read_text())
+    faults = Survey.from_dict(stored["survey"]).rejected.values()
+    assert [fault.path[-13:] for fault in faults] == ["mages/002.png", "masks/005.png"]
 
 
 @pytest.mark.parametrize("content", [b"", b"[]", b'{"version": 1}', b'{"version": 2}'])

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfrobust.inputs.augmentation import Augmentation, cut_window, resized
+from tfrobust.corpus.resizing import resize_nearest, resize_smoothly
+from tfrobust.inputs.augmentation import Augmentation, cut_window
 
 SIDES = st.tuples(st.integers(1, 70), st.integers(1, 70))
 
@@ -51,5 +52,6 @@ def test_colour_changes_only_the_image_and_keeps_to_its_range(dtype, offset):
 
 def test_resizing_makes_up_no_label():
     mask = np.random.default_rng(0).choice([0, 7, 255], (20, 30)).astype(np.uint8)
-    image, labels = resized(np.dstack([mask] * 4), mask, (33, 17))
+    image = resize_smoothly(np.dstack([mask] * 4), (33, 17))
+    labels = resize_nearest(mask, (33, 17))
     assert (image.shape, set(np.unique(labels))) == ((33, 17, 4), {0, 7, 255})

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from tfrobust.corpus import Pair, Verdict
-from tfrobust.faults import Fault
+from tfrobust.faults import Fault, SampleId
 
 _MOST_RELATED = 20
 _SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
@@ -28,17 +28,13 @@ def find_duplicates(verdicts: Iterable[Verdict]) -> Iterator[Fault]:
         some = dict.fromkeys(pair.image for pair in [original, *copies[:_MOST_RELATED]])
         for copy in copies:
             leaks = copy.split != original.split
-            message = f"{_slice(copy)}the same pixels as {_slice(original, ' of ')}"
-            message += os.path.basename(original.image)
+            name = SampleId(os.path.basename(original.image), original.slice)
             yield Fault(
                 code="split_leak" if leaks else "duplicate",
                 severity="warning",
                 stage="check",
                 path=copy.image,
+                item=copy.slice,
                 related=tuple(path for path in some if path != copy.image),
-                message=message + (f", which is in {original.split}" if leaks else ""),
+                message=f"the same pixels as {name}" + f", which is in {original.split}" * leaks,
             )
-
-
-def _slice(pair: Pair, then: str = ": ") -> str:
-    return "" if pair.slice is None else f"slice {pair.slice + 1}{then}"

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tfrobust.corpus import ImageFormat, LabelScheme, Pair, ReadLimits
-from tfrobust.faults import Fault, Severity, counted, printable, remedy_for, with_paths
+from tfrobust.faults import Fault, SampleId, Severity, counted, printable, remedy_for, with_paths
 from tfrobust.storage import original_path
 
 _VERSION = 1
@@ -54,7 +54,6 @@ class AuditReport:
         image_format: How the images were read.
         limits: The limits under which they were read.
         samples: The pairs, or the images of a data set without masks.
-        bad_slices: For each stack with an error in some slices, those slices.
     """
 
     root: str
@@ -67,7 +66,6 @@ class AuditReport:
     image_format: ImageFormat
     limits: ReadLimits
     samples: list[Pair]
-    bad_slices: dict[str, list[int]]
 
     @property
     def ignore_label(self) -> int | list[int] | None:
@@ -78,6 +76,15 @@ class AuditReport:
     def errors(self) -> list[Fault]:
         """The findings that leave a file out."""
         return [fault for fault in self.findings if fault.severity == "error"]
+
+    @property
+    def bad_slices(self) -> dict[str, list[int]]:
+        """For each stack with an error in some slices, those slices."""
+        slices: dict[str, list[int]] = {}
+        for fault in self.errors:
+            if fault.path and fault.item is not None:
+                slices.setdefault(fault.path, []).append(fault.item)
+        return slices
 
     @property
     def headline(self) -> str:
@@ -92,6 +99,10 @@ class AuditReport:
     def shorten(self, path: str | None) -> str:
         """Returns a path as seen from the root."""
         return (path or "").removeprefix(os.path.join(self.root, ""))
+
+    def place(self, fault: Fault) -> str:
+        """Returns the file and the item of a finding, as seen from the root."""
+        return str(SampleId(self.shorten(fault.path), fault.item))
 
     def to_dict(self) -> dict[str, Any]:
         """Returns what `--json` writes, and `train --exclude` reads. Remote files have URLs."""
@@ -144,7 +155,7 @@ class AuditReport:
             title = f"{group.severity} {group.code} ({len(group.findings):,}): {group.remedy}"
             lines += textwrap.wrap(title, _WIDTH + 20, subsequent_indent="    ")
             lines += [
-                f"  {self.shorten(fault.path)}: {_cut(fault.message, 2 * _WIDTH)}"
+                f"  {self.place(fault)}: {_cut(fault.message, 2 * _WIDTH)}"
                 for fault in group.findings[:examples]
             ]
         if any(len(group.findings) > examples for group in groups):

@@ -13,7 +13,6 @@ from tfrobust.corpus import (
     LabelOptions,
     PathLike,
     ReadLimits,
-    Verdict,
     describe_splits,
     discover,
     hold_out,
@@ -93,14 +92,4 @@ def audit_dataset(
         image_format=result.image_format,
         limits=limits,
         samples=[each.pair for each in result.verdicts],
-        bad_slices=_bad_slices(paired),
     )
-
-
-def _bad_slices(verdicts: list[Verdict]) -> dict[str, list[int]]:
-    slices: dict[str, list[int]] = {}
-    for each in verdicts:
-        for fault in each.found.faults:
-            if fault.severity == "error" and fault.path and each.pair.slice is not None:
-                slices.setdefault(fault.path, []).append(each.pair.slice)
-    return slices

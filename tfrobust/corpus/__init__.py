@@ -1,5 +1,5 @@
 """Folders to pairs, bytes to arrays, masks to classes. Nothing here loads TensorFlow, but for the
-decoders of DICOM and OpenEXR.
+decoder of OpenEXR.
 
 ```python
 survey = survey_corpus(discover("data"))
@@ -8,10 +8,10 @@ for each in survey.split("train"):
 ```
 """
 
-from tfrobust.corpus.discovery import Corpus, Pair, discover, list_images
-from tfrobust.corpus.exclusions import Exclusions, read_exclusions
-from tfrobust.corpus.holdout import hold_out
 from tfrobust.corpus.images import ImageFormat
+from tfrobust.corpus.labels.scheme import LabelScheme
+from tfrobust.corpus.layouts.discovery import discover, list_images
+from tfrobust.corpus.layouts.vocabulary import Split
 from tfrobust.corpus.options import (
     DEFAULT_DECODE_TIMEOUT,
     DEFAULT_MAX_PIXELS,
@@ -19,13 +19,14 @@ from tfrobust.corpus.options import (
     PathLike,
     ReadLimits,
 )
+from tfrobust.corpus.pairs import Corpus, Pair
 from tfrobust.corpus.preview import read_preview
 from tfrobust.corpus.reader import LoneImage, Sample, read_image, read_pair
-from tfrobust.corpus.scan import Progress, Verdict, scan_corpus
-from tfrobust.corpus.scheme import LabelScheme
-from tfrobust.corpus.survey import Survey, SurveyedPair, describe_splits, survey_corpus
-from tfrobust.corpus.vocabulary import Split
-from tfrobust.corpus.workers import Crash, map_isolated
+from tfrobust.corpus.splits.holdout import hold_out
+from tfrobust.corpus.surveying.exclusions import Exclusions, read_exclusions
+from tfrobust.corpus.surveying.scan import Progress, Verdict, scan_corpus
+from tfrobust.corpus.surveying.survey import Survey, SurveyedPair, describe_splits, survey_corpus
+from tfrobust.corpus.surveying.workers import Crash, map_isolated
 from tfrobust.corpus.writer import write_mask
 
 __all__ = [

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tfrobust.corpus.raster import Raster, Refusal
+from tfrobust.corpus.decoders.raster import Raster, Refusal
 from tfrobust.faults import counted
 
 _FULL_SCALES = (1.0, 255.0, 4095.0, 65535.0)

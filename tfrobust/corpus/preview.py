@@ -8,13 +8,13 @@ import dataclasses
 import numpy as np
 
 from tfrobust.corpus.decoders import decode_file
-from tfrobust.corpus.discovery import Pair
+from tfrobust.corpus.decoders.raster import Raster, Refusal
 from tfrobust.corpus.images import as_picture
-from tfrobust.corpus.labelling import class_indices, exact_indices
-from tfrobust.corpus.masks import Mask
-from tfrobust.corpus.raster import Raster, Refusal
+from tfrobust.corpus.labels.masks import Mask
+from tfrobust.corpus.labels.scheme import LabelScheme
+from tfrobust.corpus.labels.to_classes import class_indices, exact_indices
+from tfrobust.corpus.pairs import Pair
 from tfrobust.corpus.reader import align, upright
-from tfrobust.corpus.scheme import LabelScheme
 from tfrobust.faults import FaultError
 
 
@@ -37,7 +37,7 @@ def read_preview(pair: Pair, scheme: LabelScheme, max_pixels: int) -> Preview:
     """Reads a pair in which either path may be empty, and either file damaged."""
 
     def decoded(path: str) -> Raster | None:
-        with contextlib.suppress(FaultError):
+        with contextlib.suppress(Refusal):
             return decode_file(path, max_pixels=max_pixels, page=pair.slice) if path else None
         return None
 

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tfrobust.corpus.decoders import decode_file
-from tfrobust.corpus.discovery import Pair
+from tfrobust.corpus.decoders.raster import Raster, Refusal, oriented
 from tfrobust.corpus.images import ImageFormat, Picture, as_picture, check_format, convert
-from tfrobust.corpus.labelling import class_indices
-from tfrobust.corpus.masks import Mask
+from tfrobust.corpus.labels.masks import Mask
+from tfrobust.corpus.labels.scheme import LabelScheme
+from tfrobust.corpus.labels.to_classes import class_indices
 from tfrobust.corpus.options import DEFAULT_LIMITS, PathLike, ReadLimits
-from tfrobust.corpus.raster import Raster, Refusal, oriented
-from tfrobust.corpus.scheme import LabelScheme
+from tfrobust.corpus.pairs import Pair
 from tfrobust.faults import Fault, FaultError, counted
 
 
@@ -169,19 +169,12 @@ def blame(pair: Pair, path: str) -> Iterator[None]:
         yield
     except Refusal as refusal:
         raise FaultError(fault_of(pair, path, refusal)) from None
-    except FaultError as error:
-        cause = Refusal(error.fault.code, error.fault.message, error.fault.stage)
-        raise FaultError(fault_of(pair, path, cause)) from None
 
 
 def fault_of(pair: Pair, path: str, refusal: Refusal) -> Fault:
     """Returns the record of a refusal of one file of a pair."""
-    where = "" if pair.slice is None else f"slice {pair.slice + 1}: "
-    related = tuple(each for each in (pair.image, pair.mask) if each and each != path)
-    message = where + refusal.message
-    return Fault(
-        code=refusal.code, stage=refusal.stage, path=path, related=related, message=message
-    )
+    fault = Fault(code=refusal.code, stage=refusal.stage, path=path, message=refusal.message)
+    return fault.of(pair.id)
 
 
 def as_warnings(pair: Pair, path: str, notes: Iterable[tuple[str, str]]) -> list[Fault]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tfrobust.corpus.colours import unpack
-from tfrobust.corpus.formats import HEAD_SIZE, identify
+from tfrobust.corpus.decoders.formats import HEAD_SIZE, identify
+from tfrobust.corpus.labels.colours import unpack
+from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.corpus.options import PathLike
-from tfrobust.corpus.scheme import LabelScheme
 from tfrobust.storage import atomic_path
 
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)

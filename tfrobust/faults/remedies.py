@@ -17,7 +17,8 @@ REMEDIES = {
     "multi_page": "Give each stack a mask stack of the same length, or split it into files.",
     "channel_mismatch": "Save every image with the same bands.",
     "depth_mismatch": "Save every image at the same depth and in the same units.",
-    "missing_decoder": "Install the extra: pip install 'tfrobust[io]'.",
+    "missing_decoder": 'Run: pip install "tensorflow==2.17.*" tensorflow-io==0.37.1 '
+    '"keras<3.16" "onnx<1.19"',
     "no_valid_pixels": "Label the pair, or remove it.",
     "size_mismatch": "Save each mask at the size of its image.",
     "blended_mask": "Export the masks again as PNG, resized by nearest neighbour only.",

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
 
+from tfrobust.corpus.resizing import by_band
 from tfrobust.faults import UsageError
 
 Size = tuple[int, int]
@@ -70,18 +70,6 @@ def cut_window(
     return np.ascontiguousarray(image), np.ascontiguousarray(mask)
 
 
-def resized(image: np.ndarray, mask: np.ndarray, size: Size) -> tuple[np.ndarray, np.ndarray]:
-    """Returns both at `size`: the image smoothly, and the mask by nearest neighbour."""
-    if mask.shape == size:
-        return image, mask
-    rows, columns = (
-        ((np.arange(new) + 0.5) * old / new).astype(int)
-        for new, old in zip(size, mask.shape, strict=True)
-    )
-    smooth = _by_band(image, lambda band: band.resize(size[::-1], Image.Resampling.BILINEAR))
-    return smooth, mask[np.ix_(rows, columns)]
-
-
 def _centre(
     mask: np.ndarray, covered: np.ndarray, wanted_class: int | None, random: np.random.Generator
 ) -> np.ndarray:
@@ -124,18 +112,9 @@ def _warped(
 
     labels = Image.fromarray(_region(mask, start, stop).astype(np.int32))
     return (
-        _by_band(_region(image, start, stop), lambda band: warp(band, Image.Resampling.BILINEAR)),
+        by_band(_region(image, start, stop), lambda band: warp(band, Image.Resampling.BILINEAR)),
         np.asarray(warp(labels, Image.Resampling.NEAREST)).astype(mask.dtype),
     )
-
-
-def _by_band(image: np.ndarray, change: Callable[[Image.Image], Image.Image]) -> np.ndarray:
-    """Applies a Pillow operation at full depth. Bytes stay bytes, and the rest become float32."""
-    if image.dtype == np.uint8 and image.shape[2] == 3:
-        return np.asarray(change(Image.fromarray(image)))
-    dtype = np.uint8 if image.dtype == np.uint8 else np.float32
-    bands = (Image.fromarray(band.astype(dtype)) for band in np.moveaxis(image, -1, 0))
-    return np.dstack([np.asarray(change(band)) for band in bands])
 
 
 def _recoloured(image: np.ndarray, strength: float, random: np.random.Generator) -> np.ndarray:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from tfrobust.corpus import Pair, ReadLimits, Sample, Survey, SurveyedPair, read_pair
-from tfrobust.corpus.holdout import HELD_OUT, lot
+from tfrobust.corpus.resizing import resize_nearest, resize_smoothly
 from tfrobust.faults import Fault, FaultError, with_paths
-from tfrobust.inputs.augmentation import Size, resized
+from tfrobust.inputs.augmentation import Size
 from tfrobust.inputs.cache import PixelCache
 from tfrobust.storage import original_path
 
@@ -45,7 +44,8 @@ class Loader:
         except FaultError as error:
             self.failures[pair] = as_given(error.fault)
             raise FaultError(self.failures[pair]) from None
-        image, mask = resized(sample.image, sample.mask, size or sample.mask.shape)
+        size = size or sample.mask.shape
+        image, mask = resize_smoothly(sample.image, size), resize_nearest(sample.mask, size)
         return Sample(image, mask, tuple(map(as_given, sample.warnings)))
 
 
@@ -56,18 +56,7 @@ def as_given(fault: Fault) -> Fault:
 
 def rejections(survey: Survey) -> dict[Pair, Fault]:
     """Returns each rejected pair, in the split that it would have had, with its error."""
-    errors: dict[str | None, Fault] = {}
-    for fault in survey.faults:
-        if fault.severity == "error":
-            errors.setdefault(fault.path, fault)
-            if fault.code == "missing_decoder":
-                errors.update(dict.fromkeys(fault.related, fault))
-
-    def placed(pair: Pair) -> Pair:
-        is_held_out = survey.held_out and pair.split == "train" and lot(pair.name) < HELD_OUT
-        return dataclasses.replace(pair, split="val") if is_held_out else pair
-
-    return {placed(p): as_given(errors.get(p.image) or errors[p.mask]) for p in survey.rejected}
+    return {pair: as_given(fault) for pair, fault in survey.rejected.items()}
 
 
 def typical_size(pairs: Sequence[SurveyedPair]) -> Size:

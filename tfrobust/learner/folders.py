@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
-import json
 import os
 from pathlib import Path
 
@@ -21,7 +19,6 @@ from tfrobust.corpus import (
     read_exclusions,
     survey_corpus,
 )
-from tfrobust.faults import Fault
 from tfrobust.learner.config import DATA_KEYS, LearnerConfig
 from tfrobust.liveness import watch
 from tfrobust.storage import local_copy
@@ -66,7 +63,7 @@ def run_survey(
 ) -> Survey:
     """Surveys `corpus`. A pair that `config.exclude` names is rejected, as the audit says."""
     audit = _local(config.exclude)
-    survey = survey_corpus(
+    return survey_corpus(
         corpus,
         labels=LabelOptions(
             classes=_local(config.classes), ignore_label=config.ignore_label, binary=config.binary
@@ -76,26 +73,6 @@ def run_survey(
         scheme=scheme,
         image_format=image_format,
         progress=lambda _done, _total: watch.beat(),
-    )
-    return survey if audit is None else _with_excluded(survey, corpus, audit)
-
-
-def _with_excluded(survey: Survey, corpus: Corpus, audit: Path) -> Survey:
-    stored = json.loads(audit.read_bytes())
-    findings = (Fault.from_dict(each) for each in stored["findings"])
-    errors = {os.path.realpath(f.path): f for f in findings if f.path and f.severity == "error"}
-    surveyed = {each.pair.image for each in survey.pairs} | {p.image for p in survey.rejected}
-    faults = {}
-    for pair in (pair for pair in corpus.pairs if pair.image not in surveyed):
-        for path, partner in (pair.mask, pair.image), (pair.image, pair.mask):
-            audited = os.path.join(stored.get("root", "."), os.path.relpath(path, corpus.root))
-            if fault := errors.get(os.path.realpath(path)) or errors.get(os.path.realpath(audited)):
-                message = f"{fault.message} (left out by --exclude)"
-                faults[pair] = dataclasses.replace(
-                    fault, path=path, related=(partner,), message=message, time=None
-                )
-    return dataclasses.replace(
-        survey, rejected=(*survey.rejected, *faults), faults=(*survey.faults, *faults.values())
     )
 
 

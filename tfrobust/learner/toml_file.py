@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 import tomli_w
 
+from tfrobust.corpus.text import as_text
 from tfrobust.faults import UsageError
 
 if sys.version_info >= (3, 11):
@@ -29,11 +29,10 @@ def read(path: Path) -> dict[str, Any]:
 
 def parse(data: bytes, *, origin: str) -> dict[str, Any]:
     """Returns the document in `data`. Errors name `origin`."""
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise UsageError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
+        text = as_text(data)
+    except UnicodeError:
+        raise UsageError(f"{origin} is not text. Save it as UTF-8.") from None
     if not text.strip():
         raise UsageError(f"{origin} is empty. Write the settings in it, or do without it.")
     try:

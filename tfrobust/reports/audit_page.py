@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import re
 
 import numpy as np
 
 from tfrobust.audit import AuditReport, group_findings
 from tfrobust.corpus import Crash, LabelScheme, Pair, map_isolated, read_preview
+from tfrobust.corpus.resizing import resize_nearest
 from tfrobust.faults import Fault
 from tfrobust.reports import pictures
 from tfrobust.reports.pages import render
@@ -71,9 +71,7 @@ def _pair_of(fault: Fault, pairs: dict[tuple[str, int | None], Pair]) -> Pair | 
         return None
     if fault.code == "missing_image":
         return Pair("", "", fault.path)
-    numbered = re.match(r"slice (\d+): ", fault.message)
-    key = fault.path, int(numbered[1]) - 1 if numbered else None
-    return pairs.get(key, Pair("", fault.path, ""))
+    return pairs.get((fault.path, fault.item), Pair("", fault.path, ""))
 
 
 def _draw_all(pairs: list[Pair], report: AuditReport) -> dict[Pair, _Thumbnails]:
@@ -103,4 +101,4 @@ def _draw(pair: Pair, *, scheme: LabelScheme, max_pixels: int) -> _Thumbnails:
 def _small(array: np.ndarray) -> np.ndarray:
     scale = _SIDE / max(array.shape[:2])
     height, width = (max(1, round(side * scale)) for side in array.shape[:2])
-    return pictures.resampled(array, height, width)
+    return resize_nearest(array, (height, width))

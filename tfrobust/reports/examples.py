@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfrobust.reports.pictures import coloured, displayable, resampled
+from tfrobust.corpus.resizing import resize_nearest
+from tfrobust.reports.pictures import coloured, displayable
 
 Colours = Sequence[tuple[int, int, int]]
 
@@ -36,13 +37,13 @@ class Example:
     ) -> Example:
         """Returns a small copy of a sample of any size and depth."""
         shrink = max(max(mask.shape) / _LONGEST_SIDE, 1)
-        size = [max(round(side / shrink), 1) for side in mask.shape]
-        labels = resampled(mask, *size).astype(np.int32)
+        size = max(round(mask.shape[0] / shrink), 1), max(round(mask.shape[1] / shrink), 1)
+        labels = resize_nearest(mask, size).astype(np.int32)
         return cls(
             name,
-            displayable(np.nan_to_num(resampled(image, *size), posinf=0, neginf=0)),
+            displayable(np.nan_to_num(resize_nearest(image, size), posinf=0, neginf=0)),
             np.where(labels < 0, np.iinfo(np.int32).max, labels),
-            None if predicted is None else resampled(predicted, *size),
+            None if predicted is None else resize_nearest(predicted, size),
             score,
         )
 

@@ -32,13 +32,6 @@ def overlay(picture: np.ndarray, painted_mask: np.ndarray) -> np.ndarray:
     return np.where(painted_mask.any(axis=-1, keepdims=True), blend, picture)
 
 
-def resampled(array: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Resizes an image or a mask by nearest neighbour."""
-    rows = ((np.arange(height) + 0.5) * array.shape[0] / height).astype(int)
-    columns = ((np.arange(width) + 0.5) * array.shape[1] / width).astype(int)
-    return array[rows[:, None], columns]
-
-
 def data_uri(picture: np.ndarray) -> str:
     """Returns a picture as JPEG text for the `src` of an `img`."""
     buffer = io.BytesIO()

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
 
+from tfrobust.corpus.resizing import resize_smoothly
 from tfrobust.faults import Fault, FaultError, UsageError
 from tfrobust.serving.runtimes import Runtime, keras_runtime, onnx_runtime
 from tfrobust.serving.tiling import Block, Size, Span, blended_blocks, interpolate, spans
@@ -107,7 +107,7 @@ class Predictor:
         if min(height, width) < 1:
             raise UsageError(f"output_size is {output_size}. Give a height and width of 1 or more.")
         if self._resize is not None:
-            image = _resized(image, self._resize)
+            image = resize_smoothly(image, self._resize, rounded=False)
         return blended_blocks(
             lambda rows, columns: self._tile_logits(image[rows, columns]),
             self._spans(image.shape[0], height, self._runtime.input_shape[1]),
@@ -166,15 +166,6 @@ def _centres(count: int, input_length: int, output_length: int) -> np.ndarray:
     """Returns where the first pixels of an input lie in a coarser output."""
     centres = (np.arange(count) + 0.5) * output_length / input_length - 0.5
     return np.clip(centres, 0, output_length - 1)
-
-
-def _resized(image: np.ndarray, size: Size) -> np.ndarray:
-    if image.shape[:2] == tuple(size):
-        return image
-    bands = (Image.fromarray(band.astype(np.float32)) for band in np.moveaxis(image, -1, 0))
-    return np.dstack(
-        [np.asarray(band.resize(size[::-1], Image.Resampling.BILINEAR)) for band in bands]
-    )
 
 
 def _require_finite(values: np.ndarray, message: str) -> None:

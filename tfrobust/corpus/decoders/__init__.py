@@ -10,20 +10,15 @@ import stat
 import time
 from typing import BinaryIO
 
-from tfrobust.corpus.formats import FORMAT_OF_EXTENSION, HEAD_SIZE, diagnose, identify
-from tfrobust.corpus.raster import Raster, Refusal
+from tfrobust.corpus.decoders.formats import (
+    FORMAT_OF_EXTENSION,
+    FORMATS,
+    HEAD_SIZE,
+    diagnose,
+    identify,
+)
+from tfrobust.corpus.decoders.raster import Raster, Refusal
 
-_MODULES = {
-    "PNG": "png",
-    "JPEG": "jpeg",
-    "TIFF": "tiff",
-    "BMP": "pillow",
-    "GIF": "pillow",
-    "WebP": "pillow",
-    "NumPy": "npy",
-    "DICOM": "dicom",
-    "OpenEXR": "exr",
-}
 _RETRY_DELAYS = (0.05, 0.2, 0.5)
 _LASTING_ERRORS = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR}
 
@@ -37,21 +32,19 @@ def decode_file(path: str, *, max_pixels: int, page: int | None = None) -> Raste
         page: The page of a stack. With `None`, the first, and `Raster.pages` tells of the others.
 
     Raises:
-        FaultError: The file cannot be used.
+        Refusal: The file cannot be used.
     """
     delays = iter(_RETRY_DELAYS)
     while True:
         try:
             with _open_regular(path) as file:
                 return _decode(file, path, max_pixels, page)
-        except Refusal as refusal:
-            raise refusal.of(path) from None
         except OSError as error:
             delay = None if error.errno in _LASTING_ERRORS else next(delays, None)
             if delay is None:
                 dangling = error.errno == errno.ENOENT and os.path.islink(path)
                 reason = "the link leads nowhere" if dangling else error.strerror or str(error)
-                raise Refusal("unreadable", reason, "read").of(path) from None
+                raise Refusal("unreadable", reason, "read") from None
             time.sleep(delay)
 
 
@@ -67,7 +60,7 @@ def _decode(file: BinaryIO, path: str, max_pixels: int, page: int | None) -> Ras
     if name is None:
         raise Refusal(*diagnose(head))
     file.seek(0)
-    decoder = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    decoder = importlib.import_module(f"{__name__}.{FORMATS[name].decoder}")
     try:
         raster: Raster = decoder.decode(file, max_pixels, page)
     except Refusal:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import struct
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from tfrobust.corpus.decoders.tensorflow_io import require_tensorflow_io
-from tfrobust.corpus.raster import Raster, Refusal, check_size
+from tfrobust.corpus.decoders.raster import Raster, Refusal, check_size
 
 _TILED, _DEEP, _MULTI_PART = 0x200, 0x800, 0x1000
 _SAMPLE_TYPES = ("uint32", "float16", "float32")
@@ -17,7 +18,8 @@ _LINES_IN_A_CHUNK = (1, 1, 1, 16, 32, 16, 32, 32, 32, 256)
 
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
     """Decodes every channel: R, G and B first, then the others by name. A is opacity."""
-    tfio = require_tensorflow_io()
+    if (tfio := _tensorflow_io()) is None:
+        raise Refusal("missing_decoder", "OpenEXR files need tensorflow-io")
     data = file.read()
     try:
         (flags,) = struct.unpack_from("<I", data, 4)
@@ -45,6 +47,16 @@ def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
         tfio.experimental.image.decode_exr(data, 0, name, channels[name]).numpy() for name in names
     ]
     return Raster(pixels=np.stack(planes, axis=-1), alpha=len(names) > 1 and names[-1] == "A")
+
+
+@functools.cache
+def _tensorflow_io() -> Any:
+    try:
+        module = importlib.import_module("tensorflow_io")
+        # Its library loads on first use, and fails then beside a TensorFlow that it does not fit.
+        return module if module.python.ops.core_ops.io_decode_exr else None
+    except (ImportError, NotImplementedError):
+        return None
 
 
 def _header(data: bytes) -> tuple[dict[bytes, bytes], int]:

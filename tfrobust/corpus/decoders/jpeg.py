@@ -13,8 +13,13 @@ import imagecodecs
 import numpy as np
 import simplejpeg
 
-from tfrobust.corpus.decoders.exif import exif_orientation
-from tfrobust.corpus.raster import Raster, Refusal, check_size, with_bands
+from tfrobust.corpus.decoders.raster import (
+    Raster,
+    Refusal,
+    check_size,
+    exif_orientation,
+    with_bands,
+)
 
 _MARKER = re.compile(rb"\xff+([^\x00\xff])")
 _FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy_format
 
-from tfrobust.corpus.raster import Raster, Refusal, check_size, with_bands
+from tfrobust.corpus.decoders.raster import Raster, Refusal, check_size, with_bands
 
 _MOST_LEADING_BANDS = 16
 

@@ -8,8 +8,13 @@ from typing import BinaryIO
 import numpy as np
 from PIL import BmpImagePlugin, GifImagePlugin, Image, ImageFile, PngImagePlugin, WebPImagePlugin
 
-from tfrobust.corpus.decoders.exif import exif_orientation
-from tfrobust.corpus.raster import Raster, Refusal, check_size, with_bands
+from tfrobust.corpus.decoders.raster import (
+    Raster,
+    Refusal,
+    check_size,
+    exif_orientation,
+    with_bands,
+)
 
 
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:

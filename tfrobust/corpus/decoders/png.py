@@ -11,8 +11,13 @@ from typing import BinaryIO
 import imagecodecs
 import numpy as np
 
-from tfrobust.corpus.decoders.exif import exif_orientation
-from tfrobust.corpus.raster import Raster, Refusal, check_size, with_bands
+from tfrobust.corpus.decoders.raster import (
+    Raster,
+    Refusal,
+    check_size,
+    exif_orientation,
+    with_bands,
+)
 
 _PALETTE_TYPE = 3
 _ALPHA_TYPES = (4, 6)

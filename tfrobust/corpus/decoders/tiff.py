@@ -11,8 +11,7 @@ import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from tfrobust.corpus.decoders.exif import ORIENTATION_TAG
-from tfrobust.corpus.raster import Raster, Refusal, check_size
+from tfrobust.corpus.decoders.raster import Raster, Refusal, check_size
 
 _NODATA_TAG = 42113
 _JPEG_COMPRESSIONS = (6, 7, 34892)
@@ -106,7 +105,7 @@ def _read(tiff: tifffile.TiffFile, pages: list[Any], count: int, max_pixels: int
         )
     extra = key.extrasamples
     alpha = pixels.shape[-1] in (2, 4) and len(extra) == 1 and extra[0] != EXTRASAMPLE.UNSPECIFIED
-    orientation = key.tags.valueof(ORIENTATION_TAG, 1)
+    orientation = key.tags.valueof("Orientation", 1)
     return Raster(
         pixels=pixels,
         palette=palette,

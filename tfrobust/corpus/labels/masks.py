@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from tfrobust.corpus.blending import Blend, measure_blend
-from tfrobust.corpus.colours import GREY, pack
+from tfrobust.corpus.decoders.raster import Raster, Refusal
 from tfrobust.corpus.images import full_palette
-from tfrobust.corpus.raster import Raster, Refusal
+from tfrobust.corpus.labels.blending import Blend, measure_blend
+from tfrobust.corpus.labels.colours import GREY, pack
 
 NODATA = -(2**31)
 MOST_LABELS = 4096

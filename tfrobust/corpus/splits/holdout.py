@@ -6,8 +6,8 @@ import dataclasses
 import hashlib
 from collections.abc import Sequence
 
-from tfrobust.corpus.discovery import Pair
-from tfrobust.corpus.vocabulary import meaning_of
+from tfrobust.corpus.layouts.vocabulary import meaning_of
+from tfrobust.corpus.pairs import Pair
 
 HELD_OUT = 0.2
 
@@ -40,3 +40,9 @@ def hold_out(pairs: Sequence[Pair]) -> list[Pair]:
     lowest, highest = min(lots.values()), max(lots.values())
     chosen = {p for p, n in lots.items() if n == lowest or (n < HELD_OUT and n != highest)}
     return [dataclasses.replace(pair, split="val") if pair in chosen else pair for pair in pairs]
+
+
+def by_lot_alone(pair: Pair) -> Pair:
+    """Returns a pair that cannot be used, in the split that it would have had."""
+    is_held_out = pair.split == "train" and lot(pair.name) < HELD_OUT
+    return dataclasses.replace(pair, split="val") if is_held_out else pair

@@ -6,59 +6,15 @@ import collections
 import dataclasses
 import os
 
-from tfrobust.corpus.class_list import FILE_NAMES
-from tfrobust.corpus.layout import Group, find_groups, images_beside, one_folder_group
+from tfrobust.corpus.labels.class_list import FILE_NAMES
+from tfrobust.corpus.layouts.groups import Group, find_groups, images_beside, one_folder_group
+from tfrobust.corpus.layouts.pairing import pair_groups
+from tfrobust.corpus.layouts.tree import Folder, read_tree, stem_of
+from tfrobust.corpus.layouts.unsupported import refuse_unsupported
+from tfrobust.corpus.layouts.vocabulary import Split, meaning_of, normal
 from tfrobust.corpus.options import PathLike
-from tfrobust.corpus.pairing import pair_groups
-from tfrobust.corpus.tree import Folder, read_tree, stem_of
-from tfrobust.corpus.unsupported import refuse_unsupported
-from tfrobust.corpus.vocabulary import Split, meaning_of, normal
-from tfrobust.faults import Fault, SampleId, UsageError, counted
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Pair:
-    """An image and its mask, or one slice of two stacks.
-
-    Attributes:
-        name: The image's path within the data set, less its extension. It outlives a move.
-        image: The absolute path of the image.
-        mask: The absolute path of the mask.
-        split: `train` unless a folder's name or a hold-out says otherwise.
-        slice: The page of both files, counted from 0, where they are stacks.
-    """
-
-    name: str
-    image: str
-    mask: str
-    split: Split = "train"
-    slice: int | None = None
-
-    @property
-    def id(self) -> SampleId:
-        """The identity by which guards, steps and reports know this pair."""
-        return SampleId(self.image, self.slice, (self.mask,) if self.mask else ())
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Corpus:
-    """The files of a data set.
-
-    Attributes:
-        root: The folder that holds them all.
-        pairs: The pairs, in a stable order.
-        unlabelled: The images of a data set that has no masks.
-        faults: The files that have no partner, or several.
-        class_list: The class list that lies at the root, if one does.
-        lines: The layout and the pairing rule, in words.
-    """
-
-    root: str
-    pairs: tuple[Pair, ...] = ()
-    unlabelled: tuple[str, ...] = ()
-    faults: tuple[Fault, ...] = ()
-    class_list: str | None = None
-    lines: tuple[str, ...] = ()
+from tfrobust.corpus.pairs import Corpus, Pair
+from tfrobust.faults import Fault, UsageError, counted
 
 
 def discover(

@@ -8,10 +8,10 @@ import functools
 import os
 from collections.abc import Hashable, Iterator
 
-from tfrobust.corpus.layout import Group
-from tfrobust.corpus.naming import Affixes, Key, Rule, infer_rule, suffixes_of
-from tfrobust.corpus.tree import stem_of
-from tfrobust.corpus.vocabulary import meaning_of, normal
+from tfrobust.corpus.layouts.groups import Group
+from tfrobust.corpus.layouts.naming import Affixes, Key, Rule, infer_rule, suffixes_of
+from tfrobust.corpus.layouts.tree import stem_of
+from tfrobust.corpus.layouts.vocabulary import meaning_of, normal
 from tfrobust.faults import Fault, UsageError
 
 _Files = dict[Key, list[str]]

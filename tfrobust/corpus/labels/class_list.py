@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import csv
 import dataclasses
 import os
@@ -10,6 +10,7 @@ import re
 import unicodedata
 
 from tfrobust.corpus.options import PathLike
+from tfrobust.corpus.text import as_text, separator_of
 from tfrobust.faults import UsageError
 
 FILE_NAMES = ("classes.csv", "class_dict.csv", "class_names.txt")
@@ -26,6 +27,7 @@ _HEADINGS = {
 _NUMBER = re.compile(r"'?([-+]?\d+([.,]\d*)?(e\+?\d\d?)?)", re.IGNORECASE)
 _HEX = re.compile(r"(?:#|0x)([0-9a-f]{6})(?:ff)?", re.IGNORECASE)
 _TRIPLE = re.compile(r"(?:rgb)?[(\[]?\s*(\d+)[,;\s]+(\d+)[,;\s]+(\d+)\s*[)\]]?", re.IGNORECASE)
+_REMARK = re.compile(r"\s*(```|sep=.\s*$|# |#(?![0-9a-fA-F]{6}))")
 
 _Row = tuple[int, list[str]]
 
@@ -103,59 +105,35 @@ def _read_text(path: str) -> str:
             data = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise UsageError(f"Cannot read the class list {path}: {error.strerror}.") from error
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif data.count(b"\0") * 4 > len(data):
-        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding).rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
+    with contextlib.suppress(UnicodeError):
+        text = as_text(data.rstrip(b"\x1a"))
         is_json = text.lstrip().startswith(("{", '["', "[{", "[\n"))
-        if len(data) <= _LARGEST_FILE and "\0" not in text and not is_json:
+        if len(data) <= _LARGEST_FILE and not is_json:
             return unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\xa0", " "))
     raise UsageError(f"{path} is not a class list. Save it as CSV, or with one name to a line.")
 
 
 def _split(text: str) -> list[_Row]:
-    """Splits the lines by the separator that makes the best table of them."""
-    lines = [
-        (number, line)
+    """Returns the cells of each line. In a list of bare names, the whole line is one cell."""
+    lines = {
+        number: line[:10_000]
         for number, line in enumerate(text.splitlines(), 1)
-        if line.strip(' \t,;|"')
-        and not re.match(r"\s*(```|sep=.\s*$|# |#(?![0-9a-fA-F]{6}))", line)
+        if line.strip(' \t,;|"') and not _REMARK.match(line)
+    }
+    separator = separator_of(list(lines.values()))
+    rows = [
+        [
+            cell.strip()
+            for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        ]
+        for line in lines.values()
     ]
-
-    def by(separator: str) -> list[_Row]:
-        def cells(line: str) -> list[str]:
-            line = line.replace("\t", " ") if separator == " " else line
-            return next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
-
-        return [(number, [cell.strip() for cell in cells(line)]) for number, line in lines]
-
-    def score(rows: list[_Row]) -> int:
-        return sum(
-            len(cells) > 1 and (entry := _entry(cells, {})) is not None and any(_gives(entry))
-            for _, cells in rows
-        )
-
-    tables = [by(separator) for separator in "\t;,|:="]
-    for table in tables:
-        if any(len(_header(cells, is_first=False)) > 1 for _, cells in table):
-            return table
-    best = max(tables, key=score)
-    if score(best) * 2 >= len(lines):
-        return best
-    spaced = by(" ")
-    # "class 1" and "class 2" are names: in a table the names differ.
-    names = {entry.name for _, cells in spaced if (entry := _entry(cells, {}))}
-    has_header = bool(spaced) and len(_header(spaced[0][1], is_first=True)) > 1
-    if score(spaced) >= len(lines) - has_header and len(names) == len(lines):
-        return spaced
-    return [(number, [line.strip(" \t,;").strip('"').strip()]) for number, line in lines]
+    # "wall, brick" is a name, and so are "class 1" and "class 2": in a table the names differ.
+    named = {each.name for row in rows if (each := _entry(row, {})) and any(_gives(each))}
+    has_header = any(len(_header(row, is_first=False)) > 1 for row in rows)
+    if not has_header and len(named) < len(rows) / (1 if separator == " " else 2):
+        rows = [[line.strip(" \t,;").strip('"').strip()] for line in lines.values()]
+    return list(zip(lines, rows, strict=True))
 
 
 def _header(cells: list[str], *, is_first: bool) -> dict[str, int]:

@@ -6,11 +6,11 @@ import dataclasses
 
 import numpy as np
 
-from tfrobust.corpus.blending import nearer_second_pole
-from tfrobust.corpus.colours import GREY, distance, is_grey, unpack
-from tfrobust.corpus.masks import NODATA, Mask, MaskSummary
-from tfrobust.corpus.raster import Refusal
-from tfrobust.corpus.scheme import LabelScheme
+from tfrobust.corpus.decoders.raster import Refusal
+from tfrobust.corpus.labels.blending import nearer_second_pole
+from tfrobust.corpus.labels.colours import GREY, distance, is_grey, unpack
+from tfrobust.corpus.labels.masks import NODATA, Mask, MaskSummary
+from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.faults import counted
 
 LOSSY_TOLERANCE = 48

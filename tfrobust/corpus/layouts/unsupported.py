@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 
-from tfrobust.corpus.tree import Folder
-from tfrobust.corpus.vocabulary import meaning_of
+from tfrobust.corpus.layouts.tree import Folder
+from tfrobust.corpus.layouts.vocabulary import meaning_of
 from tfrobust.faults import UsageError
 
 _TO_SLICES = "Save each volume as a multi-page TIFF, or as a file for each slice."

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrobust.corpus.colours import Colour, is_grey, unpack
+from tfrobust.corpus.labels.colours import Colour, is_grey, unpack
 from tfrobust.corpus.stored import VERSION, check_version
 
 Source = int | list[int]

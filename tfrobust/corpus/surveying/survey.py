@@ -6,25 +6,25 @@ import collections
 import concurrent.futures
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tfrobust.corpus.decoders import decode_file
-from tfrobust.corpus.discovery import Corpus, Pair
-from tfrobust.corpus.exclusions import Exclusions
-from tfrobust.corpus.holdout import hold_out, lot
+from tfrobust.corpus.decoders.raster import Refusal
 from tfrobust.corpus.images import ImageFormat, as_picture, check_format, convert
+from tfrobust.corpus.labels.scheme import LabelScheme
+from tfrobust.corpus.layouts.vocabulary import Split
 from tfrobust.corpus.options import DEFAULT_LABELS, DEFAULT_LIMITS, LabelOptions, ReadLimits
-from tfrobust.corpus.raster import Refusal
+from tfrobust.corpus.pairs import Corpus, Pair
 from tfrobust.corpus.reader import KeptMask
-from tfrobust.corpus.scan import Progress, scan_corpus
-from tfrobust.corpus.scheme import LabelScheme
+from tfrobust.corpus.splits.holdout import by_lot_alone, hold_out, lot
 from tfrobust.corpus.stored import VERSION, check_version
-from tfrobust.corpus.vocabulary import Split
-from tfrobust.corpus.workers import cores
-from tfrobust.faults import Fault, FaultError, UsageError, commonest_cause
+from tfrobust.corpus.surveying.exclusions import Exclusions
+from tfrobust.corpus.surveying.scan import Progress, scan_corpus
+from tfrobust.corpus.surveying.workers import cores
+from tfrobust.faults import Fault, UsageError, commonest_cause
 
 _SAMPLED_IMAGES = 128
 _CHECKED_FOR_VALIDATION = 16
@@ -48,8 +48,8 @@ class Survey:
 
     Attributes:
         pairs: The pairs with no error so far. Stacks have become slices.
-        rejected: The pairs with an error, which `faults` names.
-        excluded: How many pairs an audit's exclusions left out.
+        rejected: Each pair that has an error, in the split that it would have had, with that error.
+        excluded: How many of those an audit's exclusions left out.
         scheme: How masks are read.
         image_format: How images are read.
         mean: The mean of each channel of the training images, in their own units.
@@ -61,7 +61,7 @@ class Survey:
     """
 
     pairs: tuple[SurveyedPair, ...]
-    rejected: tuple[Pair, ...]
+    rejected: dict[Pair, Fault]
     excluded: int
     scheme: LabelScheme
     image_format: ImageFormat
@@ -88,7 +88,10 @@ class Survey:
                 }
                 for each in self.pairs
             ],
-            "rejected": [dataclasses.asdict(pair) for pair in self.rejected],
+            "rejected": [
+                {**dataclasses.asdict(pair), "fault": fault.to_dict()}
+                for pair, fault in self.rejected.items()
+            ],
             "excluded": self.excluded,
             "scheme": self.scheme.to_dict(),
             "image_format": dataclasses.asdict(self.image_format),
@@ -107,12 +110,17 @@ class Survey:
         def pair(row: Mapping[str, Any]) -> Pair:
             return Pair(row["name"], row["image"], row["mask"], row["split"], row["slice"])
 
+        def error(row: Mapping[str, Any]) -> Fault:  # The first release stored none in the row.
+            errors = (each for each in stored["faults"] if each["severity"] == "error")
+            own = (each for each in errors if row["image"] in (each["path"], *each["related"]))
+            return Fault.from_dict(row.get("fault") or next(own, stored["faults"][-1]))
+
         return cls(
             pairs=tuple(
                 SurveyedPair(pair(row), row["size"][0], row["size"][1], dict(row["class_pixels"]))
                 for row in stored["pairs"]
             ),
-            rejected=tuple(map(pair, stored["rejected"])),
+            rejected={pair(row): error(row) for row in stored["rejected"]},
             excluded=stored["excluded"],
             scheme=LabelScheme.from_dict(stored["scheme"]),
             image_format=ImageFormat(**stored["image_format"]),
@@ -142,7 +150,7 @@ def survey_corpus(
         corpus: What `discover` found.
         labels: The user's word on the classes.
         limits: The most that one file may cost.
-        exclude: The pairs to leave out, without a fault.
+        exclude: The pairs to reject unread, with the errors that an audit found.
         validation: Whether to hold out a fifth of the pairs if there is no validation split.
         scheme: A trained model's scheme, to use instead of inferring one.
         image_format: A trained model's bands and depth, likewise.
@@ -155,10 +163,11 @@ def survey_corpus(
     if corpus.unlabelled:
         raise UsageError(f"No masks were found in {corpus.root}. Pass --images DIR --masks DIR.")
 
-    def is_excluded(pair: Pair) -> bool:
-        return exclude is not None and exclude.covers(pair, corpus.root)
+    def excluded_among(pairs: Iterable[Pair]) -> dict[Pair, Fault]:
+        return {p: fault for p in pairs if exclude and (fault := exclude.fault_of(p, corpus.root))}
 
-    kept = tuple(pair for pair in corpus.pairs if not is_excluded(pair))
+    excluded = excluded_among(corpus.pairs)
+    kept = tuple(pair for pair in corpus.pairs if pair not in excluded)
     by_lot = sorted(kept, key=lambda pair: lot(pair.name))
     training = [pair for pair in by_lot if pair.split == "train"] or by_lot
     # The lowest lots are held out first, and the highest stay in training.
@@ -175,17 +184,19 @@ def survey_corpus(
         image_format=image_format,
         mask_bytes=_KEPT_MASK_BYTES,
     )
-    verdicts = [v for v in result.verdicts if v.pair.slice is None or not is_excluded(v.pair)]
-    left_out = [v for v in result.verdicts if v.pair.slice is not None and is_excluded(v.pair)]
-    silenced = {fault for each in left_out for fault in each.found.faults}
-    usable = [each for each in verdicts if each.usable]
+    excluded |= excluded_among(v.pair for v in result.verdicts if v.pair.slice is not None)
+    replaced = {fault for v in result.verdicts if v.pair in excluded for fault in v.found.faults}
+    faults = (*(fault for fault in result.faults if fault not in replaced), *excluded.values())
+    rejected = {each.pair: error for each in result.verdicts if (error := each.error)} | excluded
+    usable = [each for each in result.verdicts if each.pair not in rejected]
     if not any(each.found.image for each in usable):
-        cause = commonest_cause([fault for fault in result.faults if fault.severity == "error"])
-        cause = cause or "The audit given to --exclude leaves out every pair."
+        cause = commonest_cause([fault for fault in faults if fault.severity == "error"])
         raise UsageError(f"There is no usable pair in {corpus.root}.\n{cause}")
 
     found = [each.pair for each in usable]
     pairs = hold_out(found) if validation else found
+    if pairs != found:
+        rejected = {by_lot_alone(pair): fault for pair, fault in rejected.items()}
     decoded = [pair for pair, each in zip(pairs, usable, strict=True) if each.found.image]
     decoded = [pair for pair in decoded if pair.split == "train"] or decoded
     sample = decoded[:: 1 + len(decoded) // (2 * _SAMPLED_IMAGES)]
@@ -195,14 +206,14 @@ def survey_corpus(
             SurveyedPair(pair, each.found.size[0], each.found.size[1], each.class_pixels)
             for pair, each in zip(pairs, usable, strict=True)
         ),
-        rejected=tuple(each.pair for each in verdicts if not each.usable),
-        excluded=len(corpus.pairs) - len(kept) + len(left_out),
+        rejected=rejected,
+        excluded=len(excluded),
         scheme=result.scheme,
         image_format=result.image_format,
         mean=mean,
         std=std,
         held_out=pairs != found,
-        faults=tuple(fault for fault in result.faults if fault not in silenced),
+        faults=faults,
         lines=(
             *corpus.lines,
             f"Images: {result.image_format}",
@@ -245,7 +256,7 @@ def _moments(pair: Pair, *, image_format: ImageFormat, max_pixels: int) -> np.nd
     try:
         picture = as_picture(decode_file(pair.image, max_pixels=max_pixels, page=pair.slice))
         check_format(picture.facts, image_format)
-    except (FaultError, Refusal):  # It has changed since the scan, and training will say so.
+    except Refusal:  # It has changed since the scan, and training will say so.
         return None
     values = convert(picture, image_format).reshape(-1, image_format.channels)
     if picture.nodata is not None:

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Hashable
 
-from tfrobust.corpus.vocabulary import names_a_mask
+from tfrobust.corpus.layouts.vocabulary import names_a_mask
 
 Key = tuple[Hashable, str]
 """Where a file is, in terms that its partner shares, and its stem."""

@@ -5,13 +5,19 @@ from __future__ import annotations
 import dataclasses
 import os
 
-from tfrobust.corpus.census import Census, counts_objects, find_classes, take_census, void_value
-from tfrobust.corpus.class_list import ClassList
-from tfrobust.corpus.colours import GREY, WHITE, unpack
-from tfrobust.corpus.encoding import infer_encoding
-from tfrobust.corpus.masks import MaskSummary
+from tfrobust.corpus.labels.census import (
+    Census,
+    counts_objects,
+    find_classes,
+    take_census,
+    void_value,
+)
+from tfrobust.corpus.labels.class_list import ClassList
+from tfrobust.corpus.labels.colours import GREY, WHITE, unpack
+from tfrobust.corpus.labels.encoding import infer_encoding
+from tfrobust.corpus.labels.masks import MaskSummary
+from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.corpus.options import LabelOptions
-from tfrobust.corpus.scheme import LabelScheme
 from tfrobust.faults import Fault, UsageError
 
 _TWO_NAMES = ("background", "foreground")

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfrobust.corpus.decoders import decode_file
-from tfrobust.corpus.discovery import Pair
+from tfrobust.corpus.decoders.raster import Raster, Refusal
 from tfrobust.corpus.images import ImageFacts, Picture, as_picture
-from tfrobust.corpus.masks import Mask, MaskSummary
-from tfrobust.corpus.raster import Raster
+from tfrobust.corpus.labels.masks import Mask, MaskSummary
+from tfrobust.corpus.pairs import Pair
 from tfrobust.corpus.reader import (
     KeptMask,
     align,
@@ -129,7 +129,7 @@ def _matching_slices(request: Request, mask: Raster) -> int:
             decode_file(path, max_pixels=request.max_pixels, page=0).pages
             for path in (pair.image, pair.mask)
         }
-    except FaultError:
+    except Refusal:
         return 0
     return max(lengths) if len(lengths) == 1 and max(lengths) > 1 else 0
 

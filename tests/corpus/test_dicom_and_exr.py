@@ -7,12 +7,12 @@ from tests.corpus.builders import audit, codes, disc, make_set, photo, read, sav
 from tests.corpus.medical import dicom_bytes, exr_bytes
 from tfrobust.audit import audit_dataset
 from tfrobust.corpus import ImageFormat, read_image
-from tfrobust.corpus.decoders import tensorflow_io
+from tfrobust.corpus.decoders import exr
 from tfrobust.faults import FaultError, UsageError
 
 pytestmark = pytest.mark.usefixtures("in_process")
 needs_extra = pytest.mark.skipif(
-    importlib.util.find_spec("tensorflow_io") is None, reason="needs the extra: tfrobust[io]"
+    importlib.util.find_spec("tensorflow_io") is None, reason="needs tensorflow-io"
 )
 
 SCAN = photo(1, dtype=np.uint16, top=4095)[None, ..., None]
@@ -20,7 +20,7 @@ SCAN = photo(1, dtype=np.uint16, top=4095)[None, ..., None]
 
 @pytest.fixture
 def without_extra(monkeypatch):
-    monkeypatch.setattr(tensorflow_io, "_load", lambda: None)
+    monkeypatch.setattr(exr, "_tensorflow_io", lambda: None)
 
 
 def with_images(root, contents, extension):
@@ -32,15 +32,14 @@ def with_images(root, contents, extension):
 
 @pytest.mark.usefixtures("without_extra")
 def test_without_the_extra_one_message_says_how_to_install_it(tmp_path):
-    with_images(tmp_path, [dicom_bytes(SCAN), exr_bytes(photo(dtype=np.float32))] * 2, "")
-    with pytest.raises(UsageError, match=r"pip install 'tfrobust\[io\]'"):
+    with_images(tmp_path, [exr_bytes(photo(dtype=np.float32))] * 4, "")
+    with pytest.raises(UsageError, match=r"pip install .* tensorflow-io=="):
         audit_dataset(tmp_path)
     report = audit_dataset(make_set(tmp_path, 6))
     assert (codes(report), report.usable) == ({"missing_decoder": 1}, 6)
     assert len(report.findings[0].related) == 3
 
 
-@needs_extra
 @pytest.mark.parametrize(
     ("pixels", "options", "expected"),
     [
@@ -57,7 +56,6 @@ def test_dicom_keeps_its_values(tmp_path, pixels, options, expected):
     np.testing.assert_array_equal(read(report).image, expected[0])
 
 
-@needs_extra
 def test_dicom_frames_pair_with_a_mask_stack(tmp_path):
     save(tmp_path / "images/a", dicom_bytes(np.concatenate([SCAN, SCAN + 1])))
     save(tmp_path / "masks/a.tif", np.stack([disc()] * 2))
@@ -72,9 +70,10 @@ def test_openexr_keeps_its_values_and_drops_alpha(tmp_path, dtype):
     np.testing.assert_array_equal(read(report).image, pixels[..., :3])
 
 
-@needs_extra
 @pytest.mark.parametrize(
-    "content", [dicom_bytes(SCAN), exr_bytes(photo(dtype=np.float32))], ids=["dicom", "openexr"]
+    "content",
+    [dicom_bytes(SCAN), pytest.param(exr_bytes(photo(dtype=np.float32)), marks=needs_extra)],
+    ids=["dicom", "openexr"],
 )
 def test_a_file_cut_anywhere_is_an_error(tmp_path, content):
     for length in [*range(133, 400, 7), *range(400, len(content), 211), len(content) - 1]:
@@ -83,7 +82,6 @@ def test_a_file_cut_anywhere_is_an_error(tmp_path, content):
         assert caught.value.fault.code == "truncated" or length < 400
 
 
-@needs_extra
 def test_worker_processes_decode_them(tmp_path, monkeypatch):
     monkeypatch.undo()
     contents = [dicom_bytes(SCAN), dicom_bytes(SCAN + 1), dicom_bytes(SCAN)[:-100]]

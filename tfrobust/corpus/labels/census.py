@@ -6,11 +6,11 @@ import collections
 import dataclasses
 import math
 
-from tfrobust.corpus.colours import GREY, distance
-from tfrobust.corpus.encoding import holds_indices, is_few, main_labels, shown_colours
-from tfrobust.corpus.labelling import LOSSY_TOLERANCE, is_blended, translate
-from tfrobust.corpus.masks import NODATA, SMALL_VALUES, MaskSummary
-from tfrobust.corpus.scheme import LabelScheme
+from tfrobust.corpus.labels.colours import GREY, distance
+from tfrobust.corpus.labels.encoding import holds_indices, is_few, main_labels, shown_colours
+from tfrobust.corpus.labels.masks import NODATA, SMALL_VALUES, MaskSummary
+from tfrobust.corpus.labels.scheme import LabelScheme
+from tfrobust.corpus.labels.to_classes import LOSSY_TOLERANCE, is_blended, translate
 
 _VOID_VALUES = (255, 65535, -1)
 _NEAR_MISS = 12

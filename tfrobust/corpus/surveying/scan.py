@@ -6,18 +6,18 @@ import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from tfrobust.corpus.class_list import read_class_list
-from tfrobust.corpus.discovery import Corpus, Pair
+from tfrobust.corpus.decoders.raster import Refusal
 from tfrobust.corpus.images import ImageFormat, check_format, majority_format
-from tfrobust.corpus.inference import infer_scheme
-from tfrobust.corpus.inspection import Inspection, Request, inspect
-from tfrobust.corpus.labelling import read_summary
+from tfrobust.corpus.labels.class_list import read_class_list
+from tfrobust.corpus.labels.inference import infer_scheme
+from tfrobust.corpus.labels.scheme import LabelScheme
+from tfrobust.corpus.labels.to_classes import read_summary
 from tfrobust.corpus.options import LabelOptions, ReadLimits
-from tfrobust.corpus.raster import Refusal
+from tfrobust.corpus.pairs import Corpus, Pair
 from tfrobust.corpus.reader import all_labels_on_nodata, as_warnings, fault_of
-from tfrobust.corpus.scheme import LabelScheme
-from tfrobust.corpus.workers import Crash, map_isolated
-from tfrobust.faults import Fault, UsageError, counted
+from tfrobust.corpus.surveying.inspection import Inspection, Request, inspect
+from tfrobust.corpus.surveying.workers import Crash, map_isolated
+from tfrobust.faults import Fault, UsageError, counted, remedy_for
 
 Progress = Callable[[int, int], object]
 """Is told how many pairs are done, and of how many."""
@@ -32,9 +32,14 @@ class Verdict:
     class_pixels: dict[int, int] = dataclasses.field(default_factory=dict)
 
     @property
+    def error(self) -> Fault | None:
+        """The first error of the pair."""
+        return next((fault for fault in self.found.faults if fault.severity == "error"), None)
+
+    @property
     def usable(self) -> bool:
         """Whether the pair has no error."""
-        return all(fault.severity != "error" for fault in self.found.faults)
+        return self.error is None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,7 +181,7 @@ def _refuse_unsupported(verdicts: list[Verdict]) -> None:
     lacking = [fault for _, fault in faults if fault.code == "missing_decoder"]
     decoded = sum(each.found.image is not None for each in verdicts)
     if len(lacking) > decoded:
-        raise UsageError(f"{lacking[0].path}: {lacking[0].message}")
+        raise UsageError(f"{lacking[0].path}: {lacking[0].message}. {remedy_for(lacking[0].code)}")
 
 
 def _one_for_each_format(faults: list[Fault]) -> list[Fault]:

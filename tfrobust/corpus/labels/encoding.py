@@ -6,9 +6,9 @@ import collections
 import math
 from collections.abc import Callable
 
-from tfrobust.corpus.colours import is_grey, unpack
-from tfrobust.corpus.masks import SMALL_VALUES, MaskSummary
-from tfrobust.corpus.scheme import LabelScheme
+from tfrobust.corpus.labels.colours import is_grey, unpack
+from tfrobust.corpus.labels.masks import SMALL_VALUES, MaskSummary
+from tfrobust.corpus.labels.scheme import LabelScheme
 
 
 def is_few(count: int, among: int) -> bool:

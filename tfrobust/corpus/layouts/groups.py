@@ -7,10 +7,10 @@ import dataclasses
 import os
 import re
 
-from tfrobust.corpus.formats import FORMAT_OF_EXTENSION
-from tfrobust.corpus.naming import suffixes_of
-from tfrobust.corpus.tree import Folder, stem_of
-from tfrobust.corpus.vocabulary import Split, meaning_of, names_a_mask, normal
+from tfrobust.corpus.decoders.formats import FORMAT_OF_EXTENSION
+from tfrobust.corpus.layouts.naming import suffixes_of
+from tfrobust.corpus.layouts.tree import Folder, stem_of
+from tfrobust.corpus.layouts.vocabulary import Split, meaning_of, names_a_mask, normal
 from tfrobust.faults import UsageError
 
 _VOC_EXTRAS = ("segmentationobject", "segmentationclassnpy")

@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Iterator
 
-from tfrobust.corpus.formats import FORMAT_OF_EXTENSION, HEAD_SIZE, identify
+from tfrobust.corpus.decoders.formats import FORMAT_OF_EXTENSION, HEAD_SIZE, identify
 from tfrobust.faults import Fault
 
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db"}

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import warnings
 
 import numpy as np
+from PIL import ExifTags, Image
 
-from tfrobust.faults import Fault, FaultError, Stage
+from tfrobust.faults import Stage
 
 _BANDS_ALLOWED_AT_FULL_SIZE = 16
+
+warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # Its remarks on damaged EXIF.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,10 +54,6 @@ class Refusal(Exception):
         self.message = message
         self.stage = stage
 
-    def of(self, path: str) -> FaultError:
-        """Returns the error that names the file."""
-        return FaultError(Fault(code=self.code, stage=self.stage, path=path, message=self.message))
-
 
 def check_size(height: int, width: int, max_pixels: int, *, bands: int = 1) -> None:
     """Refuses the size that a header claims, before anything is allocated."""
@@ -66,6 +67,15 @@ def check_size(height: int, width: int, max_pixels: int, *, bands: int = 1) -> N
 def with_bands(pixels: np.ndarray) -> np.ndarray:
     """Gives a plane its axis of bands."""
     return pixels[..., None] if pixels.ndim == 2 else pixels
+
+
+def exif_orientation(block: bytes) -> int:
+    """Returns the orientation from 1 to 8. Damaged metadata counts as upright."""
+    exif = Image.Exif()
+    with contextlib.suppress(Exception):  # Pillow raises every kind on a damaged block.
+        exif.load(block)
+        return range(1, 9).index(exif[ExifTags.Base.Orientation]) + 1
+    return 1
 
 
 def oriented(pixels: np.ndarray, orientation: int) -> np.ndarray:

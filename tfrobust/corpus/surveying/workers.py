@@ -6,17 +6,16 @@ and the caller's script is not imported again, so it needs no `__main__` guard.
 
 from __future__ import annotations
 
-import collections
+import concurrent.futures
 import contextlib
 import dataclasses
+import faulthandler
 import math
 import os
 import pickle
-import queue
 import signal
 import subprocess
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +30,7 @@ _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve;
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _LARGEST_BATCH = 32
 _ITEMS_FOR_A_WORKER = 8
+_LONGEST_TIMEOUT = 1e6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,40 +58,28 @@ def map_isolated(
     if jobs is not None and jobs < 1:
         raise UsageError(f"--jobs is {jobs}. Give 1 or more.")
     count = min(jobs or cores(), math.ceil(len(items) / _ITEMS_FOR_A_WORKER))
-    pending = collections.deque(range(len(items)))
-    results: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+    size = min(_LARGEST_BATCH, 1 + len(items) // (4 * count or 1))
     workers = [_Worker(function, timeout) for _ in range(count)]
+    idle = list(workers)
 
-    def drive(worker: _Worker[Item, Result]) -> None:
+    def run(start: int) -> list[tuple[int, Result | Crash]]:
+        worker = idle.pop()
         try:
-            while batch := _take(pending, min(_LARGEST_BATCH, 1 + len(pending) // (4 * count))):
-                outcomes = worker.run([items[position] for position in batch])
-                results.put((len(batch), list(zip(batch, outcomes, strict=True))))
-        except BaseException as error:  # Handed to the caller's thread, which raises it.
-            results.put((0, error))
+            return list(enumerate(worker.run(list(items[start : start + size])), start))
         finally:
-            worker.stop()
+            idle.append(worker)
 
-    threads = [threading.Thread(target=drive, args=(each,), daemon=True) for each in workers]
-    for thread in threads:
-        thread.start()
+    threads = concurrent.futures.ThreadPoolExecutor(count or 1)
     try:
-        remaining = len(items)
-        while remaining:
-            for worker in workers:
-                worker.kill_if_overdue()
-            with contextlib.suppress(queue.Empty):
-                done, outcome = results.get(timeout=0.1)
-                if not done:
-                    raise outcome
-                remaining -= done
-                yield from outcome
+        batches = (threads.submit(run, start) for start in range(0, len(items), size))
+        for batch in concurrent.futures.as_completed(batches):
+            yield from batch.result()
     finally:
-        pending.clear()
         for worker in workers:
             worker.cancel()
-        for thread in threads:
-            thread.join()
+        threads.shutdown(cancel_futures=True)
+        for worker in workers:
+            worker.stop()
 
 
 def serve() -> None:
@@ -107,12 +95,13 @@ def serve() -> None:
             pickle.dump(answer, answers)
             answers.flush()
             batch = batch or pickle.load(sys.stdin.buffer)
-            _end_after(min(2 * timeout + 5, 2**30))  # Should the parent die while this one hangs.
+            # This ends the process even inside native code, and even if the parent has died.
+            faulthandler.dump_traceback_later(min(timeout, _LONGEST_TIMEOUT), exit=True)
             try:
                 answer = None, function(batch.pop(0))
             except Exception:  # Raised again in the parent.
                 answer = traceback.format_exc(), None
-            _end_after(0)
+            faulthandler.cancel_dump_traceback_later()
 
 
 class _Worker(Generic[Item, Result]):
@@ -122,8 +111,6 @@ class _Worker(Generic[Item, Result]):
         self._function = function
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
-        self._deadline = math.inf
-        self._timed_out = False
         self._cancelled = False
 
     def run(self, batch: list[Item]) -> list[Result | Crash]:
@@ -135,11 +122,6 @@ class _Worker(Generic[Item, Result]):
                 results[-1:] = self._attempt([batch[len(results) - 1]])
         return results
 
-    def kill_if_overdue(self) -> None:
-        if (process := self._process) is not None and time.monotonic() > self._deadline:
-            self._timed_out = True
-            process.kill()
-
     def cancel(self) -> None:
         self._cancelled = True
         if (process := self._process) is not None:
@@ -147,7 +129,7 @@ class _Worker(Generic[Item, Result]):
 
     def stop(self) -> int:
         """Ends the process, and returns its exit status."""
-        process, self._process, self._deadline = self._process, None, math.inf
+        process, self._process = self._process, None
         if process is None:
             return 0
         process.kill()
@@ -160,25 +142,23 @@ class _Worker(Generic[Item, Result]):
         if self._process is None:
             self._start()
         results: list[Result | Crash] = []
+        began = time.monotonic()
         try:
-            self._deadline = time.monotonic() + self._timeout
             self._send(batch)
             for _ in batch:
                 results.append(self._receive())
-                self._deadline = time.monotonic() + self._timeout
         except (EOFError, OSError, pickle.UnpicklingError):
             status = self.stop()
             how = (signal.strsignal(-status) or "a signal") if status < 0 else f"status {status}"
             late = f"decoding takes longer than {self._timeout:g} s (--decode-timeout)"
-            results.append(Crash(late if self._timed_out else f"the decoder crashes ({how})"))
-        self._deadline = math.inf
+            is_late = time.monotonic() - began >= self._timeout
+            results.append(Crash(late if is_late else f"the decoder crashes ({how})"))
         return results
 
     def _start(self, attempts: int = 3) -> None:
         for _ in range(attempts):
             if self._cancelled:
                 break
-            self._timed_out = False
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _START, *map(os.path.abspath, sys.path)],
                 stdin=subprocess.PIPE,
@@ -186,7 +166,6 @@ class _Worker(Generic[Item, Result]):
                 stderr=None if os.environ.get("TFROBUST_VERBOSE") else subprocess.DEVNULL,
                 env=os.environ | _ONE_THREAD,
             )
-            self._deadline = time.monotonic() + max(self._timeout, 120)
             try:
                 self._send((self._function, self._timeout))
                 self._receive()
@@ -208,21 +187,8 @@ class _Worker(Generic[Item, Result]):
         return result
 
 
-def _take(pending: collections.deque[int], count: int) -> list[int]:
-    taken: list[int] = []
-    with contextlib.suppress(IndexError):
-        while len(taken) < count:
-            taken.append(pending.popleft())
-    return taken
-
-
 def cores() -> int:
     """Returns how many cores this process may use."""
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def _end_after(seconds: float) -> None:
-    if sys.platform != "win32":
-        signal.alarm(math.ceil(seconds))

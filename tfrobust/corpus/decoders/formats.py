@@ -1,0 +1,55 @@
+"""The file formats that are read: their extensions, and how their content begins."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+HEAD_SIZE = 256
+
+
+class Format(NamedTuple):
+    """The module that decodes a format, the pattern of its first bytes, and its extensions."""
+
+    decoder: str
+    signature: bytes
+    extensions: tuple[str, ...]
+
+
+FORMATS = {
+    "DICOM": Format("dicom", rb".{128}DICM", (".dcm", ".dicom")),
+    "PNG": Format("png", rb"\x89PNG\r\n\x1a\n", (".png", ".apng")),
+    "JPEG": Format("jpeg", rb"\xff\xd8\xff", (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo")),
+    "TIFF": Format("tiff", rb"II[*+]\0|MM\0[*+]", (".tif", ".tiff", ".btf", ".gtiff")),
+    "BMP": Format("pillow", rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", (".bmp",)),
+    "GIF": Format("pillow", rb"GIF8[79]a", (".gif",)),
+    "WebP": Format("pillow", rb"RIFF.{4}WEBP", (".webp",)),
+    "NumPy": Format("npy", rb"\x93NUMPY", (".npy",)),
+    "OpenEXR": Format("exr", rb"v/1\x01", (".exr",)),
+}
+FORMAT_OF_EXTENSION = {end: name for name, each in FORMATS.items() for end in each.extensions}
+_BEGINNINGS = (b"\x89PNG\r\n\x1a", b"\xff\xd8", b"II*", b"MM\0", b"GIF87", b"GIF89", b"\x93NUMP")
+
+
+def identify(head: bytes) -> str | None:
+    """Returns the format of a file that begins with `head`, if it is one that is read."""
+    return next((n for n, each in FORMATS.items() if re.match(each.signature, head, re.S)), None)
+
+
+def diagnose(head: bytes) -> tuple[str, str]:
+    """Returns the fault code and message for content that `identify` does not know."""
+    if not head:
+        return "empty", "the file has zero bytes"
+    if head.startswith(b"version https://git-lfs"):
+        return "lfs_pointer", "this is a Git LFS pointer, not the file that it stands for"
+    if any(each.startswith(head) for each in _BEGINNINGS):
+        return "truncated", "the file ends inside its signature"
+    if head[1:4] == b"PNG" or head[12:16] == b"IHDR":
+        return "corrupt", "the PNG signature is damaged, as by a transfer in text mode"
+    if not head.strip(b"\0"):
+        return "not_an_image", "the file begins with nothing but zeros"
+    if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        return "not_an_image", "this is an HTML page, as a failed download leaves"
+    if head.isascii() and b"\0" not in head:
+        return "not_an_image", "this is text"
+    return "not_an_image", f"the content is none of {', '.join(FORMATS)}"

@@ -1,0 +1,1 @@
+"""From the folders that a user names to pairs."""

@@ -1,0 +1,1 @@
+"""Which samples are for training, for validation and for the test."""

@@ -1,0 +1,1 @@
+"""Reads a whole data set in worker processes, and judges every pair."""

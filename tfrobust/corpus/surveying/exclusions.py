@@ -1,0 +1,60 @@
+"""The pairs that a stored audit found unusable."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+from tfrobust.corpus.options import PathLike
+from tfrobust.corpus.pairs import Pair
+from tfrobust.corpus.stored import check_version
+from tfrobust.faults import Fault, UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Exclusions:
+    """The errors of an audit of the folder `root`, by the real path and the item at fault."""
+
+    root: str
+    errors: dict[tuple[str, int | None], Fault]
+
+    def fault_of(self, pair: Pair, root: str) -> Fault | None:
+        """Returns the error that excludes a pair. `root` is its data set, which may have moved."""
+        for path in pair.id.files:
+            for spelling in (path, os.path.join(self.root, os.path.relpath(path, root))):
+                real = os.path.realpath(spelling)
+                if fault := self.errors.get((real, pair.slice)) or self.errors.get((real, None)):
+                    message = f"{fault.message} (left out by --exclude)"
+                    return dataclasses.replace(fault, path=path, related=(), message=message).of(
+                        pair.id
+                    )
+        return None
+
+    def covers(self, pair: Pair, root: str) -> bool:
+        """Returns whether a pair is excluded."""
+        return self.fault_of(pair, root) is not None
+
+
+def read_exclusions(path: PathLike) -> Exclusions:
+    """Reads the file that `tfrobust audit --json` wrote. Warnings exclude nothing."""
+    try:
+        audit = json.loads(Path(path).read_bytes())
+        check_version(audit, "audit")
+        # The first release's findings have no item, and are in the order of these slices.
+        slices = {file: iter(bad) for file, bad in audit.get("bad_slices", {}).items()}
+        errors: dict[tuple[str, int | None], Fault] = {}
+        for fault in map(Fault.from_dict, audit["findings"]):
+            if fault.severity == "error" and fault.path:
+                item = next(slices.get(fault.path, iter(())), fault.item)
+                others = fault.related if fault.code == "missing_decoder" else ()
+                for file in (fault.path, *others):
+                    errors.setdefault((os.path.realpath(file), item), fault)
+        return Exclusions(audit.get("root", os.curdir), errors)
+    except UsageError:
+        raise
+    except OSError as error:
+        raise UsageError(f"Cannot read the audit {path}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UsageError(f"{path} is not an audit. Write one with tfrobust audit --json.") from None
