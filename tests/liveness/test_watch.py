@@ -4,14 +4,14 @@ import pytest
 
 from tfrobust.faults import FaultError
 from tfrobust.liveness import watch
-from tfrobust.liveness.journal import cleared_paths, reads_in_flight, write_brief
+from tfrobust.liveness.journal import Instructions, cleared_paths, reads_in_flight
 from tfrobust.liveness.status import FOLDER_VARIABLE, Mode, read_statuses
 
 
 @pytest.fixture
 def connect(tmp_path, monkeypatch):
-    def connect(*, suspects=(), convicted=(), longest_wait=60):
-        write_brief(tmp_path, suspects=suspects, convicted=convicted, longest_wait=longest_wait)
+    def connect(*, suspects=(), left_out=(), longest_wait=60):
+        Instructions(suspects, left_out, longest_wait).write(tmp_path)
         monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
         monkeypatch.setattr(watch, "_channel", watch._Channel(tmp_path))
 
@@ -86,9 +86,9 @@ def test_read_that_never_ends_blocks_nobody_for_ever(connect, tmp_path):
     assert len(in_flight(tmp_path)) == 3
 
 
-def test_convicted_file_is_refused_under_the_name_it_was_given(connect, tmp_path, monkeypatch):
+def test_left_out_file_is_refused_under_the_name_it_was_given(connect, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    connect(convicted=[([str(tmp_path / "mask.png")], "it crashed with SIGSEGV")])
+    connect(left_out=[([str(tmp_path / "mask.png")], "it crashed with SIGSEGV")])
     with pytest.raises(FaultError) as raised:
         watch.begin_read(["image.png", "mask.png"])
     fault = raised.value.fault

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrobust.models.convolution import FastConv2D
-from tfrobust.models.normalization import FusedBatchNormalization
-from tfrobust.models.resampling import MaxPool, Upsample
+from tfrobust.models.layers.convolution import FastConv2D
+from tfrobust.models.layers.normalization import FusedBatchNormalization
+from tfrobust.models.layers.resampling import MaxPool, Upsample
 
 SIZES = [(1, 1), (5, 8), (6, 7)]
 

@@ -54,7 +54,7 @@ def test_lock_holds_when_its_file_is_damaged(tmp_path, damage):
 
 def test_lock_refuses_a_file(tmp_path):
     (tmp_path / "run").touch()
-    with pytest.raises(StorageError, match="it is a file"), FolderLock(tmp_path / "run"):
+    with pytest.raises(StorageError, match="a file is in the way"), FolderLock(tmp_path / "run"):
         pass
 
 

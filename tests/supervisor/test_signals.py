@@ -9,7 +9,7 @@ import pytest
 
 from tests.waiting import eventually
 from tfrobust.supervisor import supervise
-from tfrobust.supervisor.family import is_alive, is_stopped
+from tfrobust.supervisor.process_tree import is_alive, is_stopped
 
 SAVER = """
 for number in (signal.SIGINT, signal.SIGTERM):

@@ -9,13 +9,13 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tfrobust.faults.errors import FaultError
-from tfrobust.faults.record import FORMAT_VERSION, Fault
+from tfrobust.faults.record import Fault
 
-_BRIEF_NAME = "brief.json"
+_INSTRUCTIONS_NAME = "instructions.json"
 _CLEARED_NAME = "cleared.jsonl"
 _SLOT_BYTES = 16384
 _LINGER_SECONDS = 0.05
@@ -28,48 +28,61 @@ class Read:
     Attributes:
         token: Grows with each read of a process.
         sample: The token of the outermost read that this is a part of.
-        on_trial: Whether it holds a suspect, and so was meant to run alone.
+        runs_alone: Whether it holds a suspect, and so was meant to run alone.
         paths: Absolute paths.
     """
 
     token: int
     sample: int
-    on_trial: bool
+    runs_alone: bool
     paths: Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Instructions:
+    """The suspects that a worker is to read alone, and the files to leave out, with the cause."""
+
+    read_alone: Sequence[str]
+    leave_out: Sequence[tuple[Sequence[str], str]]
+    longest_wait: float
+
+    def write(self, folder: Path) -> None:
+        """Hands these to the processes that will report to `folder`."""
+        (folder / _INSTRUCTIONS_NAME).write_text(json.dumps(vars(self)))
 
 
 class Journal:
     """Writes the reads of this process to fixed slots of a file, and runs suspects alone.
 
-    Waits are bounded, since the read that is waited for may need the waiting thread. A trial that
-    could not run alone convicts nobody.
+    Waits are bounded, since the read that is waited for may need the waiting thread. A suspect that
+    could not be read alone takes no blame.
     """
 
     def __init__(self, folder: Path) -> None:
-        brief = json.loads((folder / _BRIEF_NAME).read_bytes())
-        self._longest_wait: float = brief["longest_wait"]
-        self._suspects = set(brief["suspects"])
-        self._convicted = {paths[0]: (paths, cause) for paths, cause in brief["convicted"]}
+        given = Instructions(**json.loads((folder / _INSTRUCTIONS_NAME).read_bytes()))
+        self._longest_wait = given.longest_wait
+        self._suspects = set(given.read_alone)
+        self._left_out = {paths[0]: (paths, cause) for paths, cause in given.leave_out}
         self._cleared = folder / _CLEARED_NAME
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         self._file = os.open(folder / f"{os.getpid()}.reads", flags, 0o600)
         self._changed = threading.Condition()
         self._tokens = itertools.count(1)
         self._reads: dict[int, tuple[Read, int]] = {}
-        self._waiting_trials = 0
+        self._waiting_suspects = 0
         self._overdue: set[int] = set()
 
     def begin(self, paths: Sequence[str], enclosing: int) -> int:
         """Records a read, within the read `enclosing` if that is in flight. Returns its token."""
         given = {os.path.abspath(os.fsdecode(path)): path for path in paths}
-        self._refuse_convicted(given)
+        self._refuse_left_out(given)
         with self._changed:
             outer = self._outer(given, enclosing)
-            on_trial = outer.on_trial if outer else not self._suspects.isdisjoint(given)
+            runs_alone = outer.runs_alone if outer else not self._suspects.isdisjoint(given)
             if outer is None:
-                self._await_turn(on_trial)
+                self._await_turn(runs_alone)
             token = next(self._tokens)
-            read = Read(token, outer.sample if outer else token, on_trial, list(given))
+            read = Read(token, outer.sample if outer else token, runs_alone, list(given))
             taken = {slot for _, slot in self._reads.values()}
             slot = next(slot for slot in itertools.count() if slot not in taken)
             self._reads[token] = read, slot
@@ -81,7 +94,7 @@ class Journal:
     def end(self, token: int) -> bool:
         """Forgets a read and clears its suspects. Returns whether it was in flight."""
         entry = self._reads.get(token)
-        if entry and entry[0].on_trial:
+        if entry and entry[0].runs_alone:
             time.sleep(_LINGER_SECONDS)  # A fatal signal may still be on its way to another thread.
         with self._changed:
             if token not in self._reads:
@@ -89,16 +102,16 @@ class Journal:
             read, slot = self._reads.pop(token)
             self._write(slot, b"")
             self._overdue.discard(token)
-            if read.on_trial:
+            if read.runs_alone:
                 self._suspects.difference_update(read.paths)
                 with contextlib.suppress(OSError), self._cleared.open("a") as file:
                     file.write(json.dumps(read.paths) + "\n")
             self._changed.notify_all()
         return True
 
-    def _refuse_convicted(self, given: dict[str, str]) -> None:
+    def _refuse_left_out(self, given: dict[str, str]) -> None:
         for absolute, path in given.items():
-            paths, cause = self._convicted.get(absolute, ((), ""))
+            paths, cause = self._left_out.get(absolute, ((), ""))
             if paths and all(each in given for each in paths):
                 related = tuple(other for other in given.values() if other != path)
                 message = f"reading it stopped the process ({cause}), and again when tried alone"
@@ -113,15 +126,15 @@ class Journal:
         reads = (read for read, _ in self._reads.values())
         return next((read for read in reads if all(path in read.paths for path in given)), None)
 
-    def _await_turn(self, on_trial: bool) -> None:
+    def _await_turn(self, runs_alone: bool) -> None:
         def in_the_way() -> set[int]:
             reads = (read for read, _ in self._reads.values())
-            return {read.token for read in reads if on_trial or read.on_trial} - self._overdue
+            return {read.token for read in reads if runs_alone or read.runs_alone} - self._overdue
 
         def is_free() -> bool:
-            return not in_the_way() and (on_trial or not self._waiting_trials)
+            return not in_the_way() and (runs_alone or not self._waiting_suspects)
 
-        self._waiting_trials += on_trial
+        self._waiting_suspects += runs_alone
         try:
             while not is_free():
                 before = in_the_way()
@@ -129,28 +142,11 @@ class Journal:
                     self._overdue |= before & in_the_way()
                     self._changed.notify_all()
         finally:
-            self._waiting_trials -= on_trial
+            self._waiting_suspects -= runs_alone
 
     def _write(self, slot: int, line: bytes) -> None:
         with contextlib.suppress(OSError):
             os.pwrite(self._file, line + b"\n", slot * _SLOT_BYTES)
-
-
-def write_brief(
-    folder: Path,
-    *,
-    suspects: Iterable[str],
-    convicted: Iterable[tuple[Sequence[str], str]],
-    longest_wait: float,
-) -> None:
-    """Tells the processes that will report to `folder` which files to try alone or leave out."""
-    brief = {
-        "version": FORMAT_VERSION,
-        "suspects": list(suspects),
-        "convicted": list(convicted),
-        "longest_wait": longest_wait,
-    }
-    (folder / _BRIEF_NAME).write_text(json.dumps(brief))
 
 
 def reads_in_flight(folder: Path) -> dict[int, list[Read]]:

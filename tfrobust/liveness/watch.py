@@ -74,7 +74,7 @@ def begin_read(paths: Sequence[str]) -> int:
     for a crash. The call waits while a suspect is read alone.
 
     Raises:
-        FaultError: With the code `decoder_crash`, if the files have been convicted.
+        FaultError: With the code `decoder_crash`, if the files are known to stop the process.
     """
     if _channel is None:
         return 0

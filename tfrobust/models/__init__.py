@@ -3,9 +3,9 @@
 Bad arguments raise `ValueError`, with the cause and the remedy.
 """
 
+from tfrobust.models.layers.resampling import DOUBLED_SIZE
 from tfrobust.models.losses import create_loss
 from tfrobust.models.metrics import MeanIoU
-from tfrobust.models.resampling import DOUBLED_SIZE
 from tfrobust.models.scaling import input_scaling, with_input_scaling
 from tfrobust.models.zoo import create_model, list_models
 

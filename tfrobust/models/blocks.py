@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 import keras
 
-from tfrobust.models.convolution import FastConv2D
-from tfrobust.models.normalization import FusedBatchNormalization
-from tfrobust.models.resampling import MaxPool
+from tfrobust.models.layers.convolution import FastConv2D
+from tfrobust.models.layers.normalization import FusedBatchNormalization
+from tfrobust.models.layers.resampling import MaxPool
 
 Tensor: TypeAlias = keras.KerasTensor
 Block = Callable[[Tensor, int], Tensor]
@@ -35,30 +35,19 @@ class Design:
         return self.filters * 2**level
 
 
-def padded(inputs: Tensor, size: int, stride: int) -> Tensor:
-    """Pads for a strided convolution alike on all sides, which "same" does only for odd sizes."""
-    return keras.layers.ZeroPadding2D(size // 2)(inputs) if stride > 1 and size > 1 else inputs
-
-
-def convolution(width: int, size: int, *, stride: int) -> keras.Layer:
-    """Returns a convolution of `padded` inputs. It has no bias, since normalisation follows."""
+def convolve(
+    inputs: Tensor, width: int, size: int = 3, *, stride: int = 1, name: str | None = None
+) -> Tensor:
+    """Applies a convolution. It has no bias, since normalisation follows."""
+    if stride > 1 and size > 1:  # "same" pads a strided one alike on all sides only for odd sizes.
+        inputs = keras.layers.ZeroPadding2D(size // 2)(inputs)
     padding = "same" if stride == 1 else "valid"
-    return FastConv2D(width, size, strides=stride, padding=padding, use_bias=False)
+    return FastConv2D(width, size, stride, padding, use_bias=False, name=name)(inputs)
 
 
-def normalization() -> keras.Layer:
-    """Returns a batch normalisation layer."""
-    return FusedBatchNormalization(momentum=_MOMENTUM, epsilon=1e-5)
-
-
-def convolve(inputs: Tensor, width: int, size: int = 3, *, stride: int = 1) -> Tensor:
-    """Applies a convolution."""
-    return convolution(width, size, stride=stride)(padded(inputs, size, stride))
-
-
-def normalize(inputs: Tensor) -> Tensor:
+def normalize(inputs: Tensor, *, name: str | None = None) -> Tensor:
     """Applies batch normalisation."""
-    return normalization()(inputs)
+    return FusedBatchNormalization(momentum=_MOMENTUM, epsilon=1e-5, name=name)(inputs)
 
 
 def activate(inputs: Tensor) -> Tensor:

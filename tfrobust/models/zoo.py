@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import keras
 
-from tfrobust.models.attention_unet import attention_unet
 from tfrobust.models.blocks import Design, Tensor
-from tfrobust.models.light_unet import light_unet
-from tfrobust.models.pretrained import IMAGENET
-from tfrobust.models.resnet import DEEPEST, ENCODERS, create_encoder
-from tfrobust.models.resunet import resunet
-from tfrobust.models.unet import unet
-from tfrobust.models.unet_plus_plus import unet_plus_plus
+from tfrobust.models.decoders.attention_unet import attention_unet
+from tfrobust.models.decoders.light_unet import light_unet
+from tfrobust.models.decoders.resunet import resunet
+from tfrobust.models.decoders.unet import unet
+from tfrobust.models.decoders.unet_plus_plus import unet_plus_plus
+from tfrobust.models.encoders.pretrained import IMAGENET
+from tfrobust.models.encoders.resnet import DEEPEST, ENCODERS, create_encoder
 
 _ARCHITECTURES: dict[str, Callable[[Tensor, Design], Tensor]] = {
     "unet": unet,

@@ -13,7 +13,7 @@ from tfrobust.serving.predictor import Predictor
 from tfrobust.serving.scores import ConfusionMatrix
 
 if TYPE_CHECKING:
-    from tfrobust.serving.export import export_onnx
+    from tfrobust.serving.onnx.export import export_onnx
 
 __all__ = [
     "Bundle",
@@ -33,6 +33,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name != "export_onnx":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from tfrobust.serving.export import export_onnx
+    from tfrobust.serving.onnx.export import export_onnx
 
     return export_onnx

@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from tfrobust.faults import UsageError
 from tfrobust.serving.errors import first_line
@@ -18,10 +18,9 @@ _VERSION = 1
 _FORMAT = "tfrobust-bundle"
 _MANIFEST = "manifest.json"
 _LARGEST_MANIFEST = 2**24
-_CHUNK = 2**20
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError),
-    *(ValueError, KeyError, TypeError),
+    *(ValueError, KeyError, TypeError, OverflowError),
 )
 
 
@@ -31,8 +30,7 @@ def write_archive(path: Path, members: Mapping[str, Path], facts: Mapping[str, A
     with zipfile.ZipFile(path, "w") as archive:
         for name, file in members.items():
             archive.write(file, name)
-            with file.open("rb") as source:
-                files[name] = _summary(source, file.stat().st_size, None)
+            files[name] = _summary(file.read_bytes())
         manifest = {"version": _VERSION, "format": _FORMAT, **facts, "files": files}
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=2, allow_nan=False) + "\n")
 
@@ -50,28 +48,23 @@ class Archive:
         self.shown_as = shown_as
         self.manifest = self._read_manifest()
 
-    def copy(self, name: str, target: IO[bytes] | None) -> None:
-        """Checks a member against the manifest, while writing it to `target` if there is one."""
+    def read(self, name: str) -> bytes:
+        """Returns a member that agrees with the manifest. It reads no further than that allows."""
         try:
             listed = self.manifest["files"][name]
             with zipfile.ZipFile(self._path) as archive, archive.open(name) as source:
-                found = _summary(source, listed["size"], target)
+                content = source.read(listed["size"] + 1)
         except _DAMAGE as error:
-            if isinstance(error, OSError) and error.errno and target is not None:
-                raise UsageError(f"Cannot unpack {self.shown_as}: {error.strerror}.") from error
             raise self.damaged(f"{name} cannot be read") from error
-        if found != listed:
+        if _summary(content) != listed:
             raise self.damaged(f"{name} fails its checksum")
+        return content
 
     def damaged(self, cause: str) -> UsageError:
         """Returns the error for a bundle that cannot be trusted."""
         return UsageError(f"The bundle {self.shown_as} is damaged: {cause}. Copy it again.")
 
     def _read_manifest(self) -> dict[str, Any]:
-        foreign = UsageError(
-            f"{self.shown_as} is not a tfrobust bundle, or is damaged: it has no manifest. "
-            "Name a run folder or its bundle.zip."
-        )
         try:
             with zipfile.ZipFile(self._path) as archive:
                 manifest = {}
@@ -93,16 +86,12 @@ class Archive:
                 f"{manifest['version']}; this one reads {_VERSION}). Upgrade to read it."
             )
         if not is_ours:
-            raise foreign
+            raise UsageError(
+                f"{self.shown_as} is not a tfrobust bundle, or is damaged: it has no manifest. "
+                "Name a run folder or its bundle.zip."
+            )
         return manifest
 
 
-def _summary(source: IO[bytes], size: int, target: IO[bytes] | None) -> dict[str, Any]:
-    """Reads no further than is needed to see that `source` is longer than `size`."""
-    digest, count = hashlib.sha256(), 0
-    while count <= size and (chunk := source.read(_CHUNK)):
-        digest.update(chunk)
-        count += len(chunk)
-        if target is not None:
-            target.write(chunk)
-    return {"size": count, "sha256": digest.hexdigest()}
+def _summary(content: bytes) -> dict[str, Any]:
+    return {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}

@@ -58,11 +58,8 @@ class Bundle:
 
     def keras_model(self, *, custom_objects: CustomObjects = None) -> keras.Model:
         """Returns the Keras model, which takes raw pixel values."""
-        with tempfile.TemporaryDirectory(prefix="tfrobust-") as folder:
-            path = Path(folder, KERAS_MEMBER)
-            with path.open("wb") as file:
-                self._archive.copy(KERAS_MEMBER, file)
-            return read_model(path, shown_as=self._archive.shown_as, custom_objects=custom_objects)
+        file = io.BytesIO(self._archive.read(KERAS_MEMBER))
+        return read_model(file, shown_as=self._archive.shown_as, custom_objects=custom_objects)
 
     def predictor(
         self,
@@ -91,7 +88,7 @@ class Bundle:
                 f"{self._archive.shown_as} has no ONNX file, and predicts only through Keras. "
                 f"{self.onnx_problem}"
             )
-        return _member(self._archive, _ONNX)
+        return self._archive.read(_ONNX)
 
 
 def write_bundle(
@@ -109,7 +106,7 @@ def write_bundle(
     A model that cannot be exported is bundled without ONNX. The reason is printed and stored.
     """
     from tfrobust.models import input_scaling
-    from tfrobust.serving.export import export_onnx
+    from tfrobust.serving.onnx.export import export_onnx
 
     with tempfile.TemporaryDirectory(prefix="tfrobust-") as name:
         folder = Path(name)
@@ -141,18 +138,18 @@ def read_bundle(source: str | os.PathLike[str]) -> Bundle:
     archive = Archive(*_locate(os.fspath(source)))
     manifest = archive.manifest
     try:
-        archive.copy(KERAS_MEMBER, None)
+        archive.read(KERAS_MEMBER)
         if manifest["onnx_problem"] is None:
-            archive.copy(_ONNX, None)
+            archive.read(_ONNX)
         scored = _METRICS in manifest["files"]
         height, width = manifest["resize"] or (0, 0)
         return Bundle(
-            labels=LabelScheme.from_dict(json.loads(_member(archive, _LABELS))),
+            labels=LabelScheme.from_dict(json.loads(archive.read(_LABELS))),
             image_format=ImageFormat(**manifest["image_format"]),
             scaling=manifest["scaling"],
             resize=(int(height), int(width)) if height else None,
-            config=_member(archive, _CONFIG).decode(),
-            metrics=json.loads(_member(archive, _METRICS)) if scored else None,
+            config=archive.read(_CONFIG).decode(),
+            metrics=json.loads(archive.read(_METRICS)) if scored else None,
             onnx_problem=manifest["onnx_problem"],
             _archive=archive,
         )
@@ -178,9 +175,3 @@ def _locate(source: str) -> tuple[Path, str]:
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Name a run folder or its {_BUNDLE}.")
     return path.absolute(), str(path)
-
-
-def _member(archive: Archive, name: str) -> bytes:
-    content = io.BytesIO()
-    archive.copy(name, content)
-    return content.getvalue()

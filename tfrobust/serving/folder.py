@@ -21,7 +21,7 @@ from tfrobust.corpus import (
 )
 from tfrobust.faults import Fault, FaultError, FaultLog, UsageError
 from tfrobust.serving.predictor import Predictor, most_likely, softmax
-from tfrobust.storage import atomic_path, is_remote, local_copy, original_path, working_folder
+from tfrobust.storage import atomic_path, cannot_write, local_copy, original_path, working_folder
 
 _FAULTS = "faults.jsonl"
 _MARKER = ".tfrobust-predictions"
@@ -75,8 +75,8 @@ def predict_folder(
     source, log, written = local_copy(images), FaultLog(), []
     if not os.path.lexists(source):
         raise UsageError(f"There is no file or folder {images}. Check the path.")
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(working_folder(out)).path if is_remote(out) else Path(out)
+    with working_folder(out) as working:
+        folder = working.path
         plan = _plan(source, folder)
         for done, (stem, path) in enumerate(plan.items(), 1):
             try:
@@ -92,7 +92,7 @@ def predict_folder(
             except FaultError as error:
                 faults = [error.fault]
             except OSError as error:
-                raise _unwritable(folder / stem, error) from error
+                raise UsageError(cannot_write(folder / stem, error)) from error
             for fault in faults:
                 log.record(dataclasses.replace(fault, path=original_path(path)))
             if progress is not None:
@@ -129,7 +129,7 @@ def _plan(source: Path, out: Path) -> dict[str, str]:
         if is_inside:
             (out / _MARKER).touch()  # So that the next call does not take these masks for images.
     except OSError as error:
-        raise _unwritable(out, error) from error
+        raise UsageError(cannot_write(out, error)) from error
     return plan
 
 
@@ -167,8 +167,3 @@ def _classes(
                     file.seek(start + (row * shape[1] + columns.start) * values[0].nbytes)
                     file.write(values.tobytes())
     return classes
-
-
-def _unwritable(path: Path, error: OSError) -> UsageError:
-    cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
-    return UsageError(f"Cannot write {path}: {cause}. Choose another folder for --out.")

@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from tfrobust.faults import UsageError, printable
 from tfrobust.serving.errors import first_line
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import keras
 
 CustomObjects = Mapping[str, Any] | None
+File = Path | IO[bytes]
 
 _CONFIG = "config.json"
 # These layers load a program from a path or from bytes that their configuration gives.
@@ -43,7 +44,7 @@ def save_model(model: keras.Model, path: str | os.PathLike[str]) -> None:
             ) from error
 
 
-def read_model(path: Path, *, shown_as: str, custom_objects: CustomObjects) -> keras.Model:
+def read_model(file: File, *, shown_as: str, custom_objects: CustomObjects) -> keras.Model:
     """Returns the model in a `.keras` file, not compiled."""
     import keras
 
@@ -53,7 +54,7 @@ def read_model(path: Path, *, shown_as: str, custom_objects: CustomObjects) -> k
     with tempfile.TemporaryDirectory(prefix="tfrobust-") as folder:
         bare = Path(folder, "model.keras")
         try:
-            config = _copy_uncompiled(path, bare)
+            config = _copy_uncompiled(file, bare)
         except Exception as error:
             raise UsageError(
                 f"{shown_as} is damaged, or is not a Keras model ({first_line(error)}). "
@@ -70,7 +71,7 @@ def read_model(path: Path, *, shown_as: str, custom_objects: CustomObjects) -> k
             raise UsageError(f"Cannot load {shown_as}: {first_line(cause)} {remedy}") from error
 
 
-def _copy_uncompiled(source: Path, target: Path) -> Any:
+def _copy_uncompiled(source: File, target: Path) -> Any:
     """Returns the configuration, less the losses that Keras would rebuild for nested models."""
     with zipfile.ZipFile(source) as original, zipfile.ZipFile(target, "w") as copy:
         config = json.loads(original.read(_CONFIG))

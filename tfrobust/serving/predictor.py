@@ -15,7 +15,7 @@ from tfrobust.serving.tiling import Block, Size, Span, blended_blocks, interpola
 if TYPE_CHECKING:
     import keras
 
-    from tfrobust.serving.backend import Model
+    from tfrobust.serving.onnx.backend import Model
 
 _OVERLAP = 128
 _MANY_CLASSES = 32

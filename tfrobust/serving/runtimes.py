@@ -13,7 +13,7 @@ from tfrobust.faults import UsageError
 if TYPE_CHECKING:
     import keras
 
-    from tfrobust.serving.backend import Model
+    from tfrobust.serving.onnx.backend import Model
 
 Shape = tuple[int | None, ...]
 
@@ -45,8 +45,8 @@ def keras_runtime(model: keras.Model) -> Runtime:
 
 def onnx_runtime(model: Model) -> Runtime:
     """Loads `model` into ONNX Runtime, with no fallback and without TensorFlow."""
-    from tfrobust.serving.backend import Backend, as_proto
-    from tfrobust.serving.engines import dimensions
+    from tfrobust.serving.onnx.backend import Backend, as_proto
+    from tfrobust.serving.onnx.engines import dimensions
 
     proto = as_proto(model)
     if any(tensor.external_data for tensor in proto.graph.initializer):

@@ -2,7 +2,7 @@
 
 from tfrobust.storage.atomic import PARTIAL_PREFIX, atomic_path, write_bytes, write_json
 from tfrobust.storage.cache import local_copy, original_path, output_file
-from tfrobust.storage.errors import StorageError
+from tfrobust.storage.errors import StorageError, cannot_write
 from tfrobust.storage.fingerprint import fingerprint_files
 from tfrobust.storage.lock import LOCK_NAME, FolderLock
 from tfrobust.storage.remote import is_remote
@@ -15,6 +15,7 @@ __all__ = [
     "StorageError",
     "WorkingFolder",
     "atomic_path",
+    "cannot_write",
     "fingerprint_files",
     "is_remote",
     "local_copy",

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
-import posixpath
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from tfrobust.storage.atomic import atomic_path
-from tfrobust.storage.errors import StorageError
+from tfrobust.storage.errors import StorageError, cannot_write
 from tfrobust.storage.lock import FolderLock
-from tfrobust.storage.mirror import Mirror, mirror_path
-from tfrobust.storage.remote import Remote, Unreachable, as_url, is_remote, retried, tell
+from tfrobust.storage.mirror import Mirror, mirror_path, mirrored_url
+from tfrobust.storage.remote import Remote, as_url, is_remote, retried
 
-_origins: dict[Path, str] = {}
+_IN_A_COPY = re.compile(r"(.*/copies/[0-9a-f]{16})/[^/]+(.*)", re.DOTALL)
 
 
 def local_copy(path_or_url: str | os.PathLike[str]) -> Path:
@@ -31,25 +31,18 @@ def local_copy(path_or_url: str | os.PathLike[str]) -> Path:
     path = mirror_path(url, "copies")
     with FolderLock(path.parent, wait=True):
         mirror = Mirror(url, path)
-        try:
-            files = retried(mirror.remote.files)
-        except Unreachable:
-            if not mirror.is_usable():
-                raise
-            tell(f"cannot reach {url}; using the copy in {path}, which may be out of date")
-        else:
-            if not files:
-                raise StorageError(f"There is no file at or under {url}. Check the URL.")
+        if files := mirror.remote_files():
             mirror.pull(files)
-    _origins[path] = url
+        elif files is not None:
+            raise StorageError(f"There is no file at or under {url}. Check the URL.")
     return path
 
 
 def original_path(local: str | os.PathLike[str]) -> str:
-    """Returns the URL of a file that `local_copy` fetched in this process, or else the path."""
-    for copy, url in list(_origins.items()):
-        if Path(local).is_relative_to(copy):
-            return posixpath.join(url, *Path(local).relative_to(copy).parts)
+    """Returns the URL of a file that `local_copy` has fetched, or else the path."""
+    if found := _IN_A_COPY.fullmatch(os.fspath(local).replace(os.sep, "/")):
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            return mirrored_url(found[1]) + found[2]
     return os.fspath(local)
 
 
@@ -71,8 +64,7 @@ def output_file(path_or_url: str | os.PathLike[str]) -> Iterator[Path]:
             scratch = stack.enter_context(atomic_path(target))
             scratch.touch()
         except OSError as error:
-            cause = "a file is in the way" if isinstance(error, FileExistsError) else error.strerror
-            raise StorageError(f"Cannot write {target}: {cause}. Choose another place.") from error
+            raise cannot_write(target, error) from error
         yield scratch
 
 

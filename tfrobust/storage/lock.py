@@ -9,7 +9,7 @@ import socket
 import sys
 from pathlib import Path
 
-from tfrobust.storage.errors import StorageError
+from tfrobust.storage.errors import StorageError, cannot_write
 
 LOCK_NAME = ".lock"
 
@@ -45,10 +45,7 @@ class FolderLock:
             ) from None
         except OSError as error:
             self._release()
-            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-            raise StorageError(
-                f"Cannot write in {self._folder}: {cause}. Choose another folder."
-            ) from error
+            raise cannot_write(self._folder, error) from error
         holder = {"version": 1, "pid": os.getpid(), "host": socket.gethostname()}
         with contextlib.suppress(OSError):
             (self._folder / LOCK_NAME).write_text(json.dumps(holder))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -12,8 +13,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+from tfrobust.faults import say
 from tfrobust.storage.atomic import write_json
-from tfrobust.storage.remote import Remote, RemoteFile, in_parallel, is_transferred, retried, tell
+from tfrobust.storage.remote import (
+    Remote,
+    RemoteFile,
+    Unreachable,
+    in_parallel,
+    is_transferred,
+    retried,
+)
 
 CACHE_VARIABLE = "TFROBUST_CACHE"
 
@@ -34,6 +43,12 @@ def mirror_path(url: str, kind: str) -> Path:
     return cache.absolute() / kind / digest / (name if usable else f"_{name}")
 
 
+@functools.cache
+def mirrored_url(folder: str) -> str:
+    """Returns the URL whose copy lies in `folder`, which is named by that URL's digest."""
+    return json.loads(Path(folder, _RECORD_NAME).read_bytes())["url"]
+
+
 class Mirror:
     """Copies what has changed between a URL and its place in the cache.
 
@@ -52,9 +67,15 @@ class Mirror:
             if stored["version"] == 1:
                 self._record = {name: ((size, at), tag) for name, size, at, tag in stored["files"]}
 
-    def is_usable(self) -> bool:
-        """Returns whether there is a local copy that no pull has left half made."""
-        return not self._pulling.exists() and bool(self.local_files())
+    def remote_files(self) -> dict[str, RemoteFile] | None:
+        """Lists the URL. If its server is down and the copy is whole, warns and returns `None`."""
+        try:
+            return retried(self.remote.files)
+        except Unreachable:
+            if self._pulling.exists() or not self.local_files():
+                raise
+        say(f"cannot reach {self.remote.url}; using {self.path}, which may be out of date")
+        return None
 
     def pull(self, files: dict[str, RemoteFile]) -> None:
         """Makes the local copy the same as the remote `files`."""
@@ -90,7 +111,7 @@ class Mirror:
             aside = self.path.with_name(f"{self.path.name}.superseded")
             shutil.rmtree(aside, ignore_errors=True)
             self.path.rename(aside)
-            tell(f"{self.remote.url} is newer than its local copy, which was moved to {aside}")
+            say(f"{self.remote.url} is newer than its local copy, which was moved to {aside}")
         self.pull(files)
 
     def forget_missing(self) -> None:

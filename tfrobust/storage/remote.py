@@ -9,10 +9,9 @@ import os
 import posixpath
 import re
 import secrets
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -160,33 +159,13 @@ def in_parallel(action: Callable[[Item], object], items: Iterable[Item]) -> None
 
     The threads are daemons, unlike an executor's, so a silent server cannot hold up an exit.
     """
-    left = list(items)[::-1]
-    errors: list[OSError] = []
-
-    def work() -> None:
-        while not errors:
-            try:
-                item = left.pop()
-            except IndexError:
-                return
-            try:
-                action(item)
-            except OSError as error:
-                errors.append(error)
-
-    threads = [threading.Thread(target=work, daemon=True) for _ in left[:_THREADS]]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
-
-
-def tell(message: str) -> None:
-    """Writes one line to standard error."""
-    shown = "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
-    print(f"tfrobust: {shown}", file=sys.stderr, flush=True)
+    with ThreadPool(_THREADS) as pool:
+        try:
+            list(pool.imap_unordered(action, items))
+        except OSError:
+            pool.terminate()
+            pool.join()  # The calls that have begun still use what the caller is about to close.
+            raise
 
 
 def _describe(details: dict[str, Any]) -> RemoteFile:

@@ -6,14 +6,16 @@ import contextlib
 import dataclasses
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tfrobust.faults import say
 from tfrobust.storage.atomic import PARTIAL_PREFIX
 from tfrobust.storage.errors import StorageError
 from tfrobust.storage.lock import FolderLock
 from tfrobust.storage.mirror import Mirror, mirror_path
-from tfrobust.storage.remote import Unreachable, as_url, is_remote, retried, tell
+from tfrobust.storage.remote import as_url, is_remote, retried
 
 _FIRST_DELAY = 0.5
 _LONGEST_DELAY = 15.0
@@ -79,13 +81,7 @@ def working_folder(
 def _fetch(mirror: Mirror) -> None:
     """Brings the copy up to date, and finds out now whether uploads would be refused."""
     remote = mirror.remote
-    try:
-        files = retried(remote.files)
-    except Unreachable:
-        if not mirror.is_usable():
-            raise
-        tell(f"cannot reach {remote.url}; going on from the copy in {mirror.path}")
-    else:
+    if (files := mirror.remote_files()) is not None:
         if "" in files:
             raise StorageError(f"{remote.url} is a file. Name a folder.")
         retried(lambda: remote.upload(_PROBE_NAME, b""))
@@ -102,51 +98,42 @@ class _Uploader(threading.Thread):
     def __init__(self, mirror: Mirror) -> None:
         super().__init__(name="tfrobust-upload", daemon=True)
         self._mirror = mirror
-        self._changed = threading.Condition()
-        self._requested = 1
-        self._done = 0
-        self._finishing = self._abandoned = False
+        self._is_due, self._is_finishing = threading.Event(), threading.Event()
+        self._is_finished = self._is_abandoned = False
+        self.request()
 
     def request(self) -> None:
-        with self._changed:
-            self._requested += 1
-            self._changed.notify_all()
+        self._is_due.set()
 
     def finish(self, seconds: float) -> None:
         try:
-            with self._changed:
-                self._finishing = True
-                self.request()
+            self._is_finishing.set()
+            self.request()
             self.join(seconds)
         finally:
-            self._abandoned = True
-            if self._done < self._requested:
-                tell(
+            self._is_abandoned = True
+            if not self._is_finished:
+                say(
                     f"warning: {self._mirror.remote.url} is not up to date. The files are in "
                     f"{self._mirror.path}; the same command on this machine uploads them."
                 )
 
     def run(self) -> None:
-        url = self._mirror.remote.url
         delay = 0.0
-        while not self._abandoned:
-            with self._changed:
-                self._changed.wait_for(lambda: self._done < self._requested)
-                target, is_last = self._requested, self._finishing
+        while not (self._is_finished or self._is_abandoned):
+            self._is_due.wait()
+            self._is_due.clear()
+            is_last = self._is_finishing.is_set()
             try:
                 self._mirror.push()
             except OSError as error:
                 if not delay:
-                    tell(f"warning: uploads are held back, and will be retried. {error}")
+                    say(f"warning: uploads are held back, and will be retried. {error}")
                 delay = min(2 * delay or _FIRST_DELAY, _LONGEST_DELAY)
-                with self._changed:
-                    if is_last:
-                        self._changed.wait(min(delay, 4 * _FIRST_DELAY))
-                    else:
-                        self._changed.wait_for(lambda: self._finishing, delay)
-                continue
-            if delay:
-                tell(f"{url} is up to date again")
-            delay, self._done = 0.0, target
-            if is_last:
-                return
+                self.request()
+                time.sleep(_FIRST_DELAY)
+                self._is_finishing.wait(delay)
+            else:
+                if delay:
+                    say(f"{self._mirror.remote.url} is up to date again")
+                delay, self._is_finished = 0.0, is_last

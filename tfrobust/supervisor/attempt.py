@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
 from collections.abc import Sequence
 
 from tfrobust.faults import say
 from tfrobust.supervisor.failure import Failure, Kind
-from tfrobust.supervisor.family import Family
 from tfrobust.supervisor.interrupts import Interrupts
+from tfrobust.supervisor.process_tree import ProcessTree
 from tfrobust.supervisor.worker import Worker
 
 TICK = 0.05
@@ -19,40 +20,38 @@ _EXIT_GRACE = 10.0
 _LEAST_STOP_GRACE = 180.0
 
 
+@dataclasses.dataclass
 class Attempt:
     """The workers of one start."""
 
-    def __init__(
-        self, workers: Sequence[Worker], family: Family, interrupts: Interrupts, hang_timeout: float
-    ) -> None:
-        self._workers = workers
-        self._family = family
-        self._interrupts = interrupts
-        self._timeout = hang_timeout
-        self._looked_at = interrupts.now
+    workers: Sequence[Worker]
+    tree: ProcessTree
+    interrupts: Interrupts
+    hang_timeout: float
+    _looked_at: float = 0.0
 
     def wait(self) -> tuple[Worker, Failure] | None:
         """Returns the root cause of a failure, or `None` once all have finished or been stopped."""
-        while self._interrupts.number is None:
-            has_ended = not any(worker.is_running() for worker in self._workers)
-            if any(worker.failure() for worker in self._workers):
+        while self.interrupts.number is None:
+            has_ended = not any(worker.is_running() for worker in self.workers)
+            if any(worker.failure() for worker in self.workers):
                 culprit = self._settle()
-                if self._interrupts.number is None:
+                if self.interrupts.number is None:
                     return culprit
             elif has_ended:
                 return None
             self._tick()
-        self._stop(self._interrupts.number)
+        self._stop(self.interrupts.number)
         return None
 
     def _settle(self) -> tuple[Worker, Failure] | None:
         """Gives the other workers time to show that they are the cause, or to end in order."""
-        began = self._interrupts.now
-        reads = [worker.live_reads() for worker in self._workers]
+        began = self.interrupts.now
+        reads = [worker.live_reads() for worker in self.workers]
         culprit = self._root_cause()
-        while culprit and self._interrupts.number is None:
-            waited = self._interrupts.now - began
-            busy = [worker for worker in self._workers if worker.is_busy()]
+        while culprit and self.interrupts.number is None:
+            waited = self.interrupts.now - began
+            busy = [worker for worker in self.workers if worker.is_busy()]
             if culprit[1].kind in (Kind.HUNG, Kind.LOST_PEER):
                 stuck = any(each.live_reads() == reads[each.index] != {} for each in busy)
                 if not busy or (waited > _PEER_GRACE and not stuck):
@@ -66,7 +65,7 @@ class Attempt:
         return culprit
 
     def _root_cause(self) -> tuple[Worker, Failure] | None:
-        found = [(worker, worker.failure() or worker.doom()) for worker in self._workers]
+        found = [(worker, worker.failure() or worker.pending_failure()) for worker in self.workers]
         return min(
             ((worker, failure) for worker, failure in found if failure),
             key=lambda pair: (pair[1].kind, not pair[0].live_reads()),
@@ -74,21 +73,21 @@ class Attempt:
         )
 
     def _stop(self, number: int) -> None:
-        deadline = self._interrupts.now + max(self._timeout, _LEAST_STOP_GRACE)
-        for worker in self._workers:
+        deadline = self.interrupts.now + max(self.hang_timeout, _LEAST_STOP_GRACE)
+        for worker in self.workers:
             worker.ask_to_stop(signal.SIGTERM if number == signal.SIGHUP else number)
         if number == signal.SIGINT:
             say("stopping; press Ctrl-C again to stop without saving")
-        while any(worker.is_busy() for worker in self._workers):
-            if self._interrupts.is_urgent or self._interrupts.now > deadline:
+        while any(worker.is_busy() for worker in self.workers):
+            if self.interrupts.is_urgent or self.interrupts.now > deadline:
                 return
             self._tick()
 
     def _tick(self) -> None:
-        self._interrupts.pause(TICK)
-        now = self._interrupts.now
-        if now - self._looked_at >= min(_LOOK_INTERVAL, self._timeout / 5):
+        self.interrupts.pause(TICK)
+        now = self.interrupts.now
+        if now - self._looked_at >= min(_LOOK_INTERVAL, self.hang_timeout / 5):
             self._looked_at = now
-            self._family.take_census()
-            for worker in self._workers:
+            self.tree.refresh()
+            for worker in self.workers:
                 worker.observe(now)

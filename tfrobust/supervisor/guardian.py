@@ -19,22 +19,22 @@ import psutil
 
 def kill_all(processes: Iterable[psutil.Process], groups: Iterable[int]) -> set[psutil.Process]:
     """Kills process groups, and `processes` with their descendants, which it returns."""
-    doomed: set[psutil.Process] = set()
+    stopped: set[psutil.Process] = set()
     found = set(processes)
     while found:
-        doomed |= found
+        stopped |= found
         for process in list(found):
             with contextlib.suppress(psutil.Error):
                 process.suspend()  # A stopped process starts no other while we look.
                 found.update(process.children(recursive=True))
-        found -= doomed
+        found -= stopped
     for group in groups:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(group, signal.SIGKILL)
-    for process in doomed:
+    for process in stopped:
         with contextlib.suppress(psutil.Error):
             process.kill()
-    return doomed
+    return stopped
 
 
 def _guard(scratch: str) -> None:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
-from tfrobust.supervisor.family import Family
+from tfrobust.supervisor.process_tree import ProcessTree
 
 _ECHO_SECONDS = 1.0
 _LONGEST_TICK = 1.0
@@ -26,16 +26,16 @@ class Interrupts:
         now: Seconds spent in `pause`. A suspended machine is not a silent worker.
     """
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, tree: ProcessTree) -> None:
         self.number: int | None = None
         self.is_urgent = False
         self.now = 0.0
-        self._family = family
+        self._tree = tree
         self._asked_at = 0.0
         self._ticked_at = time.monotonic()
 
     @contextlib.contextmanager
-    def handled(self) -> Iterator[None]:
+    def handled(self) -> Iterator[Interrupts]:
         """Handles signals for the block, if this is the main thread."""
         handlers = {signal.SIGINT: self._note, signal.SIGTERM: self._note}
         for number, handler in ((signal.SIGHUP, self._note), (signal.SIGTSTP, self._suspend)):
@@ -45,7 +45,7 @@ class Interrupts:
             if threading.current_thread() is threading.main_thread():
                 for number, handler in handlers.items():
                     stack.callback(signal.signal, number, signal.signal(number, handler))
-            yield
+            yield self
 
     def pause(self, seconds: float) -> None:
         """Sleeps, and advances `now`."""
@@ -60,6 +60,6 @@ class Interrupts:
             self.is_urgent = True
 
     def _suspend(self, number: int, _: FrameType | None) -> None:
-        self._family.signal_groups(signal.SIGSTOP)
+        self._tree.signal_groups(signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
-        self._family.signal_groups(signal.SIGCONT)
+        self._tree.signal_groups(signal.SIGCONT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shutil
 import sys
@@ -16,11 +17,11 @@ from tfrobust.liveness.status import read_statuses
 from tfrobust.storage import working_path
 from tfrobust.supervisor.attempt import TICK, Attempt
 from tfrobust.supervisor.cluster import worker_variables
-from tfrobust.supervisor.diagnosis import Diagnosis
 from tfrobust.supervisor.failure import Failure, Kind
-from tfrobust.supervisor.family import Family, is_alive
 from tfrobust.supervisor.interrupts import Interrupts
+from tfrobust.supervisor.process_tree import ProcessTree, is_alive
 from tfrobust.supervisor.restarts import Restart, record_restart
+from tfrobust.supervisor.suspects import Suspects
 from tfrobust.supervisor.worker import Worker
 
 DEFAULT_MAX_RESTARTS = 5
@@ -46,19 +47,14 @@ def supervise(
         max_restarts: How many restarts in a row may bring no progress: no new checkpoint, and no
             step towards finding a file that crashes the process.
         hang_timeout: The seconds that a training loop may be silent, or a process frozen.
-        state_dir: A folder or URL that keeps the restarts, and the verdicts on files.
+        state_dir: A folder or URL that keeps the restarts, and the files that stop the process.
     """
     _check(command, workers, max_restarts, hang_timeout)
     state = None if state_dir is None else working_path(state_dir)
-    scratch = Path(tempfile.mkdtemp(prefix="tfrobust-"))
-    try:
-        with Family(scratch) as family:
-            interrupts = Interrupts(family)
-            with interrupts.handled():
-                supervisor = _Supervisor(family, interrupts, scratch, state, hang_timeout)
-                return supervisor.run(command, workers, max_restarts)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    scratch = tempfile.TemporaryDirectory(prefix="tfrobust-", ignore_cleanup_errors=True)
+    with scratch, ProcessTree(Path(scratch.name)) as tree, Interrupts(tree).handled() as interrupts:
+        supervisor = _Supervisor(tree, interrupts, Suspects(state), state, hang_timeout)
+        return supervisor.run(command, workers, max_restarts)
 
 
 def _check(command: Sequence[str], workers: int, max_restarts: int, hang_timeout: float) -> None:
@@ -76,36 +72,28 @@ def _check(command: Sequence[str], workers: int, max_restarts: int, hang_timeout
         raise UsageError("--workers starts a cluster, but TF_CONFIG names one. Drop one of them.")
 
 
+@dataclasses.dataclass
 class _Supervisor:
     """What is remembered from one start to the next."""
 
-    def __init__(
-        self,
-        family: Family,
-        interrupts: Interrupts,
-        scratch: Path,
-        state_dir: Path | None,
-        hang_timeout: float,
-    ) -> None:
-        self._family = family
-        self._interrupts = interrupts
-        self._scratch = scratch
-        self._state_dir = state_dir
-        self._timeout = hang_timeout
-        self._diagnosis = Diagnosis(state_dir)
-        self._saved_steps: list[int] = []
-        self._uses_tfrobust = False
+    tree: ProcessTree
+    interrupts: Interrupts
+    suspects: Suspects
+    state_dir: Path | None
+    hang_timeout: float
+    saved_steps: list[int] = dataclasses.field(default_factory=list)
+    uses_tfrobust: bool = False
 
     def run(self, command: Sequence[str], size: int, max_restarts: int) -> int:
-        fruitless = 0
-        was_excused = False
-        while self._interrupts.number is None:
+        stalled = 0  # Restarts in a row that have brought no progress.
+        is_uncounted = False
+        while self.interrupts.number is None:
             workers = self._start(command, size)
-            outcome = Attempt(workers, self._family, self._interrupts, self._timeout).wait()
-            blamed = [] if outcome is None else _blamed_reads(workers, *outcome)
-            self._family.kill()
+            outcome = Attempt(workers, self.tree, self.interrupts, self.hang_timeout).wait()
+            in_flight = [] if outcome is None else _suspect_reads(workers, *outcome)
+            self.tree.kill()
             for worker in workers:
-                self._diagnosis.acquit(worker.folder)
+                self.suspects.forget_cleared(worker.folder)
             if outcome is None:
                 break
             culprit, failure = outcome
@@ -113,43 +101,42 @@ class _Supervisor:
                 return failure.status
 
             step, has_saved = self._note_progress(workers)
-            has_verdict = [self._diagnosis.judge(reads, failure) for reads in blamed]
-            has_suspects = self._diagnosis.suspect(read for reads in blamed for read in reads)
-            if has_saved or any(has_verdict):
-                fruitless, was_excused = 0, False
-            # Any crash finds some file in flight, so new suspects excuse only every other one.
-            was_excused = has_suspects and not any(has_verdict) and not was_excused
+            has_blamed = [self.suspects.blame_lone_read(reads, failure) for reads in in_flight]
+            has_new_suspects = self.suspects.add(read for reads in in_flight for read in reads)
+            if has_saved or any(has_blamed):
+                stalled, is_uncounted = 0, False
+            # Any crash finds some file in flight, so new suspects excuse only every other restart.
+            is_uncounted = has_new_suspects and not any(has_blamed) and not is_uncounted
             restart = Restart(
                 time=time.time(),
                 cause=failure.cause,
                 step=step,
-                saved_step=self._saved_steps[-1] if self._saved_steps else None,
+                saved_step=self.saved_steps[-1] if self.saved_steps else None,
                 worker=culprit.index if size > 1 else None,
             )
-            if fruitless >= max_restarts and not (was_excused and max_restarts):
-                self._give_up(restart, failure, fruitless)
+            if stalled >= max_restarts and not (is_uncounted and max_restarts):
+                self._give_up(restart, failure, stalled)
                 return failure.status
-            self._back_off(restart, min(_FIRST_DELAY * 2 ** min(fruitless, 16), _LONGEST_DELAY))
-            fruitless += not was_excused
-            for worker in workers:
-                shutil.rmtree(worker.folder, ignore_errors=True)
-        return 0 if self._interrupts.number is None else 128 + self._interrupts.number
+            self._back_off(restart, min(_FIRST_DELAY * 2 ** min(stalled, 16), _LONGEST_DELAY))
+            stalled += not is_uncounted
+        return 0 if self.interrupts.number is None else 128 + self.interrupts.number
 
     def _start(self, command: Sequence[str], size: int) -> list[Worker]:
         workers = []
         for index, variables in enumerate(worker_variables(size)):
-            folder = self._scratch / str(index)
+            folder = self.tree.scratch / str(index)
+            shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True, exist_ok=True)
-            self._diagnosis.brief(folder, self._timeout)
+            self.suspects.instructions(self.hang_timeout).write(folder)
             worker = Worker(
-                self._family,
+                self.tree,
                 command,
                 index=index,
                 folder=folder,
                 variables=variables,
-                hang_timeout=self._timeout,
-                now=self._interrupts.now,
-                uses_tfrobust=self._uses_tfrobust,
+                hang_timeout=self.hang_timeout,
+                now=self.interrupts.now,
+                uses_tfrobust=self.uses_tfrobust,
             )
             workers.append(worker)
         return workers
@@ -157,27 +144,25 @@ class _Supervisor:
     def _note_progress(self, workers: Sequence[Worker]) -> tuple[int | None, bool]:
         """Returns the last step trained, and whether a checkpoint not seen before was saved."""
         statuses = [each for worker in workers for each in read_statuses(worker.folder).values()]
-        self._uses_tfrobust |= bool(statuses)
+        self.uses_tfrobust |= bool(statuses)
         step = max((each.step for each in statuses if each.step is not None), default=None)
         saved = max((each.saved for each in statuses if each.saved is not None), default=None)
         # A script may train twice, so a lower step can be progress too.
-        if saved is None or saved in self._saved_steps:
+        if saved is None or saved in self.saved_steps:
             return step, False
-        self._saved_steps.append(saved)
+        self.saved_steps.append(saved)
         return step, True
 
     def _back_off(self, restart: Restart, delay: float) -> None:
         say(f"{_describe(restart)}; restarting in {delay:g} s")
-        if self._state_dir is not None:
-            record_restart(self._state_dir, restart)
-        until = self._interrupts.now + delay
-        while self._interrupts.now < until and self._interrupts.number is None:
-            self._interrupts.pause(TICK)
+        if self.state_dir is not None:
+            record_restart(self.state_dir, restart)
+        until = self.interrupts.now + delay
+        while self.interrupts.now < until and self.interrupts.number is None:
+            self.interrupts.pause(TICK)
 
-    def _give_up(self, last: Restart, failure: Failure, fruitless: int) -> None:
-        tried = (
-            f"{counted(fruitless, 'restart')} made no progress" if fruitless else "restarts are off"
-        )
+    def _give_up(self, last: Restart, failure: Failure, stalled: int) -> None:
+        tried = f"{counted(stalled, 'restart')} made no progress" if stalled else "restarts are off"
         say(f"{_describe(last)}; giving up: {tried} (--max-restarts)")
         if failure.kind is Kind.HUNG:
             say("if the work is only slow, raise --hang-timeout")
@@ -185,7 +170,9 @@ class _Supervisor:
             say("nothing was saved: set checkpoint_dir, or a smaller checkpoint_every")
 
 
-def _blamed_reads(workers: Sequence[Worker], culprit: Worker, failure: Failure) -> list[list[Read]]:
+def _suspect_reads(
+    workers: Sequence[Worker], culprit: Worker, failure: Failure
+) -> list[list[Read]]:
     """Returns the reads in flight of each process that a file may have stopped."""
     if failure.kind is Kind.HUNG:
         hung = [each for each in workers if not each.is_busy() and each.is_running()]

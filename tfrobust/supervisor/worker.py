@@ -11,7 +11,7 @@ from pathlib import Path
 from tfrobust.liveness.journal import Read, reads_in_flight
 from tfrobust.liveness.status import FINAL_NAME, FOLDER_VARIABLE, Mode, read_statuses
 from tfrobust.supervisor.failure import Ending, Failure, Kind, explain_exit
-from tfrobust.supervisor.family import Family, is_alive, is_stopped, processor_seconds
+from tfrobust.supervisor.process_tree import ProcessTree, is_alive, is_stopped, processor_seconds
 from tfrobust.supervisor.silence import Silence
 
 _ENDING_VARIABLE = "TFROBUST_ENDING"
@@ -21,13 +21,12 @@ _STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
 class Worker:
     """Starts a command that reports to `folder`, and watches it.
 
-    Attributes:
-        uses_tfrobust: Whether the command has ever reported, so that its silence means something.
+    `uses_tfrobust` says whether an earlier start has reported, so that silence means something.
     """
 
     def __init__(
         self,
-        family: Family,
+        tree: ProcessTree,
         command: Sequence[str],
         *,
         index: int,
@@ -39,11 +38,11 @@ class Worker:
     ) -> None:
         self.index = index
         self.folder = folder
-        self.uses_tfrobust = uses_tfrobust
+        self._uses_tfrobust = uses_tfrobust
         self._timeout = hang_timeout
         self._ending_path = folder / "ending.json"
         self._silence = Silence(hang_timeout, now)
-        self._last_unfrozen = self._last_unended = now
+        self._last_sound = now
         self._hang: Failure | None = None
         python_path = filter(None, [_STARTUP_FOLDER, os.environ.get("PYTHONPATH")])
         environment = {
@@ -53,7 +52,7 @@ class Worker:
             _ENDING_VARIABLE: str(self._ending_path),
             "PYTHONPATH": os.pathsep.join(python_path),
         }
-        self._process = family.start(command, environment, reads_input=index == 0)
+        self._process = tree.start(command, environment, reads_input=index == 0)
 
     def is_running(self) -> bool:
         """Returns whether the command has yet to exit."""
@@ -67,20 +66,17 @@ class Worker:
     def observe(self, now: float) -> None:
         """Looks for signs of life."""
         statuses = read_statuses(self.folder)
-        self.uses_tfrobust |= bool(statuses)
         beats = sum(status.beats for status in statuses.values())
         self._silence.observe(now, beats, processor_seconds(self._process.pid))
         modes = [status.mode for pid, status in statuses.items() if is_alive(pid)]
-        mode = max(modes, default=Mode.OUTSIDE) if self.uses_tfrobust else None
-        is_frozen = self._is_frozen()
-        if not is_frozen:
-            self._last_unfrozen = now
-        if not Ending.read(self._ending_path).kinds:
-            self._last_unended = now
+        mode = max(modes, default=Mode.OUTSIDE) if self._uses_tfrobust or statuses else None
+        pending = self.pending_failure()
+        if pending is None:
+            self._last_sound = now
         silent = self._silence.seconds
-        overdue = min(silent, now - min(self._last_unfrozen, self._last_unended)) > self._timeout
+        overdue = min(silent, now - self._last_sound) > self._timeout
         if overdue or self._silence.is_hang(mode, is_reading=bool(self.live_reads())):
-            self._hang = self.doom() or Failure(Kind.HUNG, f"hung, silent for {silent:.0f} s")
+            self._hang = pending or Failure(Kind.HUNG, f"hung, silent for {silent:.0f} s")
 
     def failure(self) -> Failure | None:
         """Returns why the worker has failed, if it has."""
@@ -89,13 +85,16 @@ class Worker:
             return self._hang
         return self._explain(code) if code else None
 
-    def doom(self) -> Failure | None:
+    def pending_failure(self) -> Failure | None:
         """Returns what is wrong with a worker that still runs: frozen, or on its way out."""
         if not self.is_running():
             return None
-        if Ending.read(self._ending_path).kinds:
+        ending = Ending.read(self._ending_path)
+        if ending.kinds:
             return self._explain(1)
-        return Failure(Kind.DISTURBED, "was frozen by a signal") if self._is_frozen() else None
+        pids = {self._process.pid, ending.pid, *read_statuses(self.folder)}
+        is_frozen = any(is_stopped(pid) for pid in pids if pid is not None)
+        return Failure(Kind.DISTURBED, "was frozen by a signal") if is_frozen else None
 
     def live_reads(self) -> dict[int, list[Read]]:
         """Returns the reads in flight of the processes that are alive."""
@@ -109,10 +108,6 @@ class Worker:
             with contextlib.suppress(ProcessLookupError):
                 send(pid, number)
                 os.killpg(pid, signal.SIGCONT)
-
-    def _is_frozen(self) -> bool:
-        pids = {self._process.pid, Ending.read(self._ending_path).pid, *read_statuses(self.folder)}
-        return any(is_stopped(pid) for pid in pids if pid is not None)
 
     def _explain(self, code: int) -> Failure:
         final = self.folder / FINAL_NAME

@@ -11,7 +11,7 @@ import onnx
 import onnx.backend.base
 
 from tfrobust.faults import UsageError
-from tfrobust.serving import engines
+from tfrobust.serving.onnx import engines
 
 RUNTIMES = ("auto", "onnxruntime", "reference", "shapes")
 

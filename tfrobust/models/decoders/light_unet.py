@@ -13,7 +13,7 @@ from tfrobust.models.blocks import (
     normalize,
     single_block,
 )
-from tfrobust.models.resampling import Upsample
+from tfrobust.models.layers.resampling import Upsample
 
 
 def light_unet(images: Tensor, design: Design) -> Tensor:

@@ -21,24 +21,27 @@ _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_DEATH = 30.0
 
 
-class Family:
+class ProcessTree:
     """Starts processes that cannot outlive the `with` block, or this process.
 
     Each gets a session of its own: it keeps the terminal's input and output, but a Ctrl-C reaches
     it only through the supervisor, and so only once.
+
+    Attributes:
+        scratch: A folder for their reports, which is removed even if this process is killed.
     """
 
     def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
+        self.scratch = scratch
         self._started: list[subprocess.Popen[bytes]] = []
         self._members: set[psutil.Process] = set()
 
-    def __enter__(self) -> Family:
+    def __enter__(self) -> ProcessTree:
         listen, self._to_guardian = os.pipe()
         # The shell leaves at once, so that whatever kills our children spares the guardian.
         detach = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 &', "sh"]
         subprocess.run(
-            [*detach, sys.executable, guardian.__file__, self._scratch],
+            [*detach, sys.executable, guardian.__file__, self.scratch],
             stdin=listen,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -46,7 +49,7 @@ class Family:
             check=True,
         )
         os.close(listen)
-        self._strangers = set(psutil.Process().children())
+        self._earlier_children = set(psutil.Process().children())
         _adopt_orphans(True)
         return self
 
@@ -77,10 +80,10 @@ class Family:
         self._tell_guardian()
         return process
 
-    def take_census(self) -> None:
-        """Finds new descendants, buries orphans that have ended, and tells the guardian."""
+    def refresh(self) -> None:
+        """Finds new descendants, reaps orphans that have ended, and tells the guardian."""
         found = set()
-        for child in set(psutil.Process().children()) - self._strangers:
+        for child in set(psutil.Process().children()) - self._earlier_children:
             with contextlib.suppress(psutil.Error, ProcessLookupError):
                 if child in self._members or os.getsid(child.pid) != os.getsid(0):
                     found |= {child, *child.children(recursive=True)}
@@ -103,11 +106,11 @@ class Family:
     def kill(self) -> None:
         """Kills every member, and waits until their locks, ports and devices are free."""
         deadline = time.monotonic() + _LONGEST_DEATH
-        self.take_census()
+        self.refresh()
         self._members |= guardian.kill_all(self._members, [each.pid for each in self._started])
         while time.monotonic() < deadline:
             own_ended = [process.poll() is not None for process in self._started]
-            self.take_census()
+            self.refresh()
             alive = [member for member in self._members if is_alive(member.pid)]
             if all(own_ended) and not alive:
                 break

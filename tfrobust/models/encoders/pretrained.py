@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 import huggingface_hub
@@ -19,16 +19,17 @@ _NORMALIZATION_PARTS = ("weight", "bias", "running_mean", "running_var")
 
 
 def load_timm_weights(
-    layers: Mapping[str, keras.Layer], weights: str | os.PathLike[str], *, repository: str
+    layers: Sequence[keras.Layer], weights: str | os.PathLike[str], *, repository: str
 ) -> None:
-    """Fills `layers`, keyed by timm's names, from a file or from the Hub's `repository`."""
+    """Fills `layers`, which have timm's names, from a file or from the Hub's `repository`."""
     path = _download(repository) if weights == IMAGENET else Path(weights).expanduser()
     remedy = f"Give the {_FILE} of {repository} as encoder_weights."
     try:
         stored = safetensors.numpy.load_file(path / _FILE if path.is_dir() else path)
     except (OSError, TypeError, safetensors.SafetensorError) as error:
         raise ValueError(f"Cannot read the encoder weights {path} ({error}). {remedy}") from error
-    for name, layer in layers.items():
+    for layer in layers:
+        name = layer.name
         try:
             if isinstance(layer, keras.layers.Conv2D):
                 kernel = stored[f"{name}.weight"].transpose(2, 3, 1, 0)

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfrobust.models.convolution import on_cpu
+from tfrobust.models.layers.convolution import on_cpu
 
 Shape = tuple[int | None, ...]
 

@@ -16,10 +16,10 @@ import onnx
 import tensorflow as tf
 
 from tfrobust.faults import UsageError
-from tfrobust.serving import signature
-from tfrobust.serving.backend import Backend
-from tfrobust.serving.conversion import Forward, convert
 from tfrobust.serving.errors import ExportError, first_line
+from tfrobust.serving.onnx import signature
+from tfrobust.serving.onnx.backend import Backend
+from tfrobust.serving.onnx.conversion import Forward, convert
 from tfrobust.storage import output_file
 
 
@@ -73,32 +73,21 @@ def export_onnx(
 
 @contextlib.contextmanager
 def _in_float32(model: keras.Model) -> Iterator[None]:
-    mixed = {
-        layer: layer.dtype_policy for layer in _layers(model) if "mixed" in layer.dtype_policy.name
-    }
-    try:
-        for layer in mixed:
-            layer.dtype_policy = "float32"
+    with contextlib.ExitStack() as stack:
+        for layer in _layers(model):
+            if "mixed" in layer.dtype_policy.name:
+                stack.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
+                layer.dtype_policy = "float32"
         yield
-    finally:
-        for layer, policy in mixed.items():
-            layer.dtype_policy = policy
 
 
-def _layers(layer: keras.Layer) -> Iterator[keras.Layer]:
-    """Yields `layer` and all the layers within it."""
-    seen, waiting = set(), [layer]
-    while waiting:
-        each = waiting.pop()
-        if id(each) not in seen:
-            seen.add(id(each))
-            yield each
-            held = tf.nest.flatten([value for value in vars(each).values() if _may_hold(value)])
-            waiting += [value for value in held if isinstance(value, keras.Layer)]
-
-
-def _may_hold(value: Any) -> bool:
-    return isinstance(value, keras.Layer | list | tuple)
+def _layers(model: keras.Model) -> list[keras.Layer]:
+    """Returns `model` and all the layers within it. Each layer keeps a list of those it holds."""
+    found = [model]
+    for layer in found:
+        held = [each for value in vars(layer).values() if isinstance(value, list) for each in value]
+        found += dict.fromkeys(e for e in held if isinstance(e, keras.Layer) and e not in found)
+    return found
 
 
 def _named(nested: Any) -> list[tf.TensorSpec]:

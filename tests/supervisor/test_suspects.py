@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tfrobust.supervisor import supervise
@@ -45,6 +47,19 @@ def test_each_crashing_file_is_left_out_and_no_other(script, reader, tmp_path):
     assert last(script, "read") == ["a", "c", "d", "e"]
 
 
+def test_a_released_record_of_crashes_still_leaves_its_file_out(script, reader, tmp_path):
+    status = (tmp_path / "b.png").stat()
+    case = {
+        "paths": [str(tmp_path / "b.png")],
+        "stamps": [[status.st_size, status.st_mtime_ns]],
+        "kills": 0,
+        "convicted_for": "it crashed with SIGSEGV",
+    }
+    (tmp_path / "crashes.json").write_text(json.dumps({"version": 1, "cases": [case]}))
+    assert supervise(reader, max_restarts=0, state_dir=tmp_path) == 0
+    assert last(script, "faults") == ["decoder_crash b.png"]
+
+
 def test_hanging_file_is_left_out(script, reader, tmp_path):
     (tmp_path / "d.png").write_text("time.sleep(100)")
     assert supervise(reader, max_restarts=1, hang_timeout=0.7) == 0
@@ -53,7 +68,7 @@ def test_hanging_file_is_left_out(script, reader, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("behaviour", "starts", "is_convicted"),
+    ("behaviour", "starts", "is_left_out"),
     [
         ("start < 2 and os.abort()", 2, False),
         ("start < 4 and die(signal.SIGKILL)", 4, False),
@@ -61,12 +76,12 @@ def test_hanging_file_is_left_out(script, reader, tmp_path):
         ("die(signal.SIGKILL)", 5, True),
     ],
 )
-def test_only_repeated_evidence_convicts(script, reader, tmp_path, behaviour, starts, is_convicted):
+def test_only_repeated_evidence_counts(script, reader, tmp_path, behaviour, starts, is_left_out):
     (tmp_path / "a.png").write_text(behaviour)
     assert supervise(reader, hang_timeout=0.7, state_dir=tmp_path) == 0
     assert script.starts == starts
-    assert last(script, "faults") == ["decoder_crash a.png"] * is_convicted
-    assert (tmp_path / "crashes.json").exists() == is_convicted
+    assert last(script, "faults") == ["decoder_crash a.png"] * is_left_out
+    assert (tmp_path / "crashes.json").exists() == is_left_out
 
 
 def test_ever_new_suspects_do_not_excuse_a_crash_for_ever(script):

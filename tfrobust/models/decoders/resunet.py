@@ -5,7 +5,7 @@ from __future__ import annotations
 import keras
 
 from tfrobust.models.blocks import Design, Tensor, activate, convolve, normalize, single_block
-from tfrobust.models.unet import unet
+from tfrobust.models.decoders.unet import unet
 
 
 def resunet(images: Tensor, design: Design) -> Tensor:

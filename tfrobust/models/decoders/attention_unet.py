@@ -15,7 +15,7 @@ from tfrobust.models.blocks import (
     join,
     normalize,
 )
-from tfrobust.models.resampling import Upsample
+from tfrobust.models.layers.resampling import Upsample
 
 
 def attention_unet(images: Tensor, design: Design) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tfrobust.models.blocks import Block, Design, Tensor, classify, double_block, encode, join
-from tfrobust.models.resampling import Upsample
+from tfrobust.models.layers.resampling import Upsample
 
 
 def unet(images: Tensor, design: Design, block: Block = double_block) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,11 @@ import tensorflow as tf
 import tf2onnx
 
 from tfrobust.serving.errors import ExportError, first_line
-from tfrobust.serving.rewrites import rewrite
+from tfrobust.serving.onnx.rewrites import rewrite
 
 Forward = Callable[..., dict[str, tf.Tensor]]
+
+_LOG = logging.getLogger("tf2onnx")
 
 
 def convert(forward: Forward, specs: list[tf.TensorSpec], opset: int) -> onnx.ModelProto:
@@ -29,9 +31,14 @@ def convert(forward: Forward, specs: list[tf.TensorSpec], opset: int) -> onnx.Mo
         return outputs
 
     try:
-        with _inlined_functions():
+        with contextlib.ExitStack() as stack:
+            # Traces through inner functions: Keras hides a grouped convolution in a compiled one.
+            stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+            tf.config.run_functions_eagerly(True)
             concrete = traced.get_concrete_function(*specs)
-        with _quiet_converter():
+        with contextlib.ExitStack() as stack:
+            stack.callback(_LOG.setLevel, _LOG.level)
+            _LOG.setLevel(logging.CRITICAL)  # What it cannot convert is named once, below.
             converted, _ = tf2onnx.convert.from_function(
                 traced, specs, opset=opset, custom_op_handlers={"Erfc": (_erfc, [])}
             )
@@ -53,29 +60,6 @@ def convert(forward: Forward, specs: list[tf.TensorSpec], opset: int) -> onnx.Mo
     graph.output.sort(key=lambda output: order.index(output.name))
     rewrite(graph)
     return converted
-
-
-@contextlib.contextmanager
-def _inlined_functions() -> Iterator[None]:
-    """Traces through inner functions: Keras hides a grouped convolution in a compiled one."""
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)
-
-
-@contextlib.contextmanager
-def _quiet_converter() -> Iterator[None]:
-    """Holds back tf2onnx's log. What it cannot convert is named once, in the error."""
-    logger = logging.getLogger("tf2onnx")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _erfc(graph: Any, node: Any, name: str, _arguments: Any) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from tfrobust.models import DOUBLED_SIZE
-from tfrobust.serving.engines import dimensions
+from tfrobust.serving.onnx.engines import dimensions
 
 _TO_CHANNELS_FIRST = [0, 3, 1, 2]
 

@@ -10,7 +10,7 @@ from keras import layers
 
 from tfrobust import UsageError, create_model, export_onnx, onnx_backend
 from tfrobust.models import with_input_scaling
-from tfrobust.serving.engines import dimensions
+from tfrobust.serving.onnx.engines import dimensions
 
 
 def small():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tfrobust.models.blocks import Design, Tensor, classify, double_block, encode, join
-from tfrobust.models.resampling import Upsample
+from tfrobust.models.layers.resampling import Upsample
 
 
 def unet_plus_plus(images: Tensor, design: Design) -> Tensor:

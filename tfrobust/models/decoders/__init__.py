@@ -1,0 +1,1 @@
+"""One file for each architecture: a function from images and a `Design` to logits."""

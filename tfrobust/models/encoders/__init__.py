@@ -1,0 +1,1 @@
+"""Encoders: networks that turn an image into features at each of several strides."""

@@ -1,0 +1,1 @@
+"""Keras layers. A saved model finds each by its registered name, wherever its module lies."""
