@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tfrobust import LearnerConfig
-from tfrobust.learner import schedule
+from tfrobust.learner.callbacks import schedule
 from tfrobust.training.distribute.cluster import Cluster
 
 
@@ -18,23 +18,23 @@ def clock(monkeypatch):
 
 def run(config, clock, *, steps, state=None):
     """Returns the rate of each step, in epochs of ten steps of a second each."""
-    pace = schedule.Pace(config, Cluster(tf.distribute.get_strategy()), 10)
-    hooks, rates = (pace, schedule.Schedule(config, pace, 1.0, None)), []
+    run_clock = schedule.RunClock(config, Cluster(tf.distribute.get_strategy()), 10)
+    hooks, rates = (run_clock, schedule.Schedule(config, run_clock, 1.0, None)), []
     model = types.SimpleNamespace(optimizer=types.SimpleNamespace(), stop_training=False)
     for hook in hooks:
         hook.set_model(model)
-    pace.on_train_begin()
+    run_clock.on_train_begin()
     if state:
-        pace.set_state(state)
+        run_clock.set_state(state)
     while len(rates) < steps and not model.stop_training:
         epoch, step = divmod(len(rates), 10)
-        pace.on_epoch_begin(epoch)
+        run_clock.on_epoch_begin(epoch)
         for hook in hooks:
             hook.on_train_batch_begin(step)
         rates.append(model.optimizer.learning_rate)
         clock.seconds += 1
-        pace.on_train_batch_end(step)
-    return rates, pace
+        run_clock.on_train_batch_end(step)
+    return rates, run_clock
 
 
 @pytest.mark.parametrize("length", [{"epochs": 6}, {"minutes": 1}])

@@ -81,6 +81,15 @@ def test_the_attributes_of_keras_callbacks(tmp_path):
     assert callable(keras.Model._symbolic_build)
 
 
+def test_the_variables_of_a_layer_and_of_an_optimizer():
+    model = builders.built_model()
+    layers = keras_private.layers_in(model)
+    own = [each for layer in layers for each in keras_private.own_variables(layer)]
+    assert set(map(id, own)) == set(map(id, model.variables))
+    model.optimizer.build(model.trainable_variables)
+    assert len(keras_private.optimized_variables(model.optimizer)) == 6
+
+
 def test_arrays_are_batched_without_the_adapters(monkeypatch, capsys):
     monkeypatch.setattr(keras_private, "ADAPTERS_MODULE", "keras.moved")
     history = fit_robust(builders.make_model(), *builders.arrays(), batch_size=8, verbose=0)

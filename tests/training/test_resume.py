@@ -17,8 +17,10 @@ from tests.training.builders import make_model
 from tests.training.test_parity import Batches, endless
 from tfrobust import UsageError, fit_robust
 from tfrobust.storage import StorageError
-from tfrobust.training.checkpoint import archive
+from tfrobust.training import variables
+from tfrobust.training.checkpoint import archive, values
 from tfrobust.training.checkpoint import folder as checkpoint_folder
+from tfrobust.training.checkpoint.description import Mismatch
 
 Dataset = tf.data.Dataset
 
@@ -276,3 +278,50 @@ def test_a_variable_of_open_shape_is_restored(tmp_path):
         options = {"batch_size": 4, "shuffle": False, "checkpoint_dir": tmp_path, "verbose": 0}
         fit_robust(model, images, labels, epochs=epochs, **options)
     assert seen.numpy().tolist() == 2 * labels.tolist()
+
+
+def three_layers(frozen, seed=0):
+    keras.utils.set_random_seed(seed)
+    layers = [keras.layers.Dense(4) for _ in range(3)]
+    for number in frozen:
+        layers[number].trainable = False
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile("adam", "mse")
+    return model
+
+
+def fit_rows(model, folder, **options):
+    x = np.random.default_rng(0).normal(size=(16, 4)).astype("float32")
+    return fit_robust(model, x, x, batch_size=8, checkpoint_dir=folder, verbose=0, **options)
+
+
+def test_with_another_layer_frozen_each_weight_and_slot_returns_to_its_place(tmp_path, capsys):
+    first, second = three_layers([0]), three_layers([1], seed=1)
+    fit_rows(first, tmp_path)
+    fit_rows(second, tmp_path)
+    np.testing.assert_equal(second.get_weights(), first.get_weights())
+    moments = [[each.numpy() for each in m.optimizer._momentums] for m in (first, second)]
+    np.testing.assert_equal(moments[1][2:], moments[0][2:])
+    assert moments[1][2].any() and not moments[1][0].any()
+    assert "other layers are frozen" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "seed", "is_safe"),
+    [([0], [0], 0, True), ([], [], 1, True), ([0], [1], 0, False), ([0], [], 0, False)],
+)
+def test_format_1_is_read_only_where_its_order_is_certain(then, now, seed, is_safe):
+    first, second = three_layers(then), three_layers(now, seed)
+    for model in (first, second):
+        model.optimizer.build(model.trainable_variables)
+    first.layers[2].bias.assign(np.arange(4))
+    learned = variables.learned_variables(first)
+    others = variables.distinct(variables.all_variables(first), without=learned)
+    lists = [each.numpy() for each in learned], [[each.numpy()] for each in others]
+    current = variables.all_variables(second)
+    if is_safe:
+        values.assign(second, current, values.from_version_1(second, current, *lists))
+        np.testing.assert_equal(second.get_weights(), first.get_weights())
+    else:
+        with pytest.raises(Mismatch, match="frozen"):
+            values.from_version_1(second, current, *lists)

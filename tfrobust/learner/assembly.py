@@ -11,7 +11,7 @@ import numpy as np
 from tfrobust.faults import UsageError, counted, say
 from tfrobust.inputs import Augmentation, Feed, Recipe, typical_size
 from tfrobust.learner.config import LearnerConfig
-from tfrobust.learner.data import Basis, Data
+from tfrobust.learner.data import Data, DataProfile
 from tfrobust.models import create_loss, create_model, input_scaling, with_input_scaling
 from tfrobust.serving import load_model
 from tfrobust.serving.keras_file import CustomObjects
@@ -22,18 +22,21 @@ _LEAST_SHARE = 0.001
 
 
 def build_model(
-    config: LearnerConfig, basis: Basis, own: keras.Model | None, custom_objects: CustomObjects
+    config: LearnerConfig,
+    profile: DataProfile,
+    own: keras.Model | None,
+    custom_objects: CustomObjects,
 ) -> keras.Model:
     """Returns a model from raw pixels to logits: the user's `own`, or one of the zoo."""
-    classes, channels = basis.scheme.num_classes, basis.image_format.channels
+    classes, channels = profile.scheme.num_classes, profile.image_format.channels
     if classes < 2:
-        raise UsageError(f"The masks hold {basis.scheme}. Training needs two: check the masks.")
+        raise UsageError(f"The masks hold {profile.scheme}. Training needs two: check the masks.")
     initial, trained = config.initial_weights, None
     if initial is not None and not initial.endswith(".h5"):
         trained = load_model(initial, custom_objects=custom_objects)
     scaling = trained and input_scaling(trained)
     if not scaling or len(scaling["mean"]) != channels:
-        scaling = {"mean": list(basis.mean), "std": list(basis.std)}
+        scaling = {"mean": list(profile.mean), "std": list(profile.std)}
     if not config.standardize:
         scaling = {"mean": [0.0] * channels, "std": [1.0] * channels}
     with _as_usage_error():
@@ -46,7 +49,7 @@ def build_model(
     if model.output.shape[-1] not in (None, classes):
         raise UsageError(
             f"The model gives {counted(model.output.shape[-1], 'logit')} for each pixel, and the "
-            f"masks hold {basis.scheme}. Build it with one output channel for each class."
+            f"masks hold {profile.scheme}. Build it with one output channel for each class."
         )
     if initial is not None and trained is None:
         with _as_usage_error():
@@ -60,7 +63,7 @@ def build_loss(config: LearnerConfig, data: Data) -> keras.losses.Loss:
     """Returns the configured loss, with its class weights."""
     weights: Sequence[float] | None = None
     if config.class_weights == "auto":
-        pixels = np.array(data.basis.class_pixels)
+        pixels = np.array(data.profile.class_pixels)
         shares = np.maximum(pixels / max(pixels.sum(), 1), _LEAST_SHARE)
         weights = np.round((shares / shares.max()) ** -config.class_balance, 4).tolist()
     elif not isinstance(config.class_weights, str):
@@ -68,7 +71,7 @@ def build_loss(config: LearnerConfig, data: Data) -> keras.losses.Loss:
     with _as_usage_error():
         return create_loss(
             config.loss,
-            num_classes=data.basis.scheme.num_classes,
+            num_classes=data.profile.scheme.num_classes,
             class_weights=weights,
             ignore_index=data.ignore_index,
         )

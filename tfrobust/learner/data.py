@@ -12,12 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.corpus import ImageFormat, LabelScheme, Survey, SurveyedPair
-from tfrobust.faults import Accountant, Fault, FaultLog, FaultPolicy, SampleId, UsageError
+from tfrobust.faults import Accountant, Fault, UsageError
 from tfrobust.inputs import PART_BYTES, Loader, PixelCache, as_given, class_pixels, rejections
 from tfrobust.learner import folders
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.serving import Bundle
-from tfrobust.storage import original_path
 
 SPLITS = ("train", "val", "test", "all")
 
@@ -25,7 +24,7 @@ _BATCHES_MEASURED = 32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Basis:
+class DataProfile:
     """What a model and its loss are built on. A run keeps it, however its files change."""
 
     scheme: LabelScheme
@@ -39,7 +38,7 @@ class Basis:
         return {**dataclasses.asdict(self), "scheme": self.scheme.to_dict()}
 
     @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> Basis:
+    def from_dict(cls, stored: Mapping[str, Any]) -> DataProfile:
         """Reads what `to_dict` returned."""
         scheme, form = (
             LabelScheme.from_dict(stored["scheme"]),
@@ -52,7 +51,7 @@ class Data:
     """The splits of a job. A data set that the user gives takes the place of the folder's split.
 
     Attributes:
-        basis: The classes, bands and statistics.
+        profile: The classes, bands and statistics.
         datasets: The user's own data sets, by split.
         loader: What reads the folder, if there is one.
         rejected: The pairs that the survey left out, each with its error.
@@ -70,26 +69,25 @@ class Data:
     ) -> None:
         self.datasets = datasets
         self.loader: Loader | None = None
-        self._policy = FaultPolicy(max_fault_fraction=config.max_fault_fraction)
         self._stamp = ""
         earlier = _read(stored)
-        basis = Basis.from_dict(earlier["basis"]) if earlier else None
+        profile = DataProfile.from_dict(earlier["basis"]) if earlier else None
         if config.data or config.images or config.masks or not datasets:
-            survey = self._survey(config, earlier, basis, bundle)
+            survey = self._survey(config, earlier, profile, bundle)
             cache = PixelCache(config.cache_megabytes * 2**20, turnover=PART_BYTES)
             self.loader = Loader(survey, limits=folders.limits_of(config), cache=cache)
-            found = _basis_of_survey(survey)
+            found = _profile_of_survey(survey)
             self.ignore_index = survey.scheme.ignore_index
         else:
-            found = _basis_of_dataset(datasets, config, class_names, bundle)
+            found = _profile_of_dataset(datasets, config, class_names, bundle)
             self.ignore_index = (*found.scheme.ignored, found.scheme.ignore_index)[0]
-        self.basis = basis or found
+        self.profile = profile or found
         self.rejected = rejections(self.loader.survey) if self.loader else {}
 
     def to_bytes(self) -> bytes:
         """Returns what a later start of the same run is given as `stored`."""
         survey = self.loader and self.loader.survey.to_dict()
-        parts = {"basis": self.basis.to_dict(), "stamp": self._stamp, "survey": survey}
+        parts = {"basis": self.profile.to_dict(), "stamp": self._stamp, "survey": survey}
         return json.dumps({"version": 1, **parts}).encode()
 
     def pairs(self, split: str) -> list[SurveyedPair]:
@@ -113,28 +111,25 @@ class Data:
         """Returns what the survey found."""
         return [as_given(fault) for fault in self.loader.survey.faults] if self.loader else []
 
-    def enforce_limit(self, log: FaultLog) -> None:
-        """Raises `TooManyFaults` if too many of the folder's pairs have proved bad so far."""
-        if self.loader is None:
-            return
-        survey, accountant = self.loader.survey, Accountant(self._policy, log, rename=original_path)
-        account = accountant.account("pairs", len(survey.pairs) + len(survey.rejected))
-        for pair, fault in (self.rejected | self.loader.failures).items():
-            account.drop(SampleId(pair.image, pair.slice, (pair.mask,)), fault)
+    def enforce_limit(self, accountant: Accountant) -> None:
+        """Raises `TooManyFaults` if the survey has left out too many of the folder's pairs."""
+        account = accountant.account("pairs", len(self.pairs("all")) + len(self.rejected))
+        for pair, fault in self.rejected.items():
+            account.drop(pair.id, fault)
 
     def _survey(
         self,
         config: LearnerConfig,
         earlier: Mapping[str, Any],
-        basis: Basis | None,
+        profile: DataProfile | None,
         bundle: Bundle | None,
     ) -> Survey:
         corpus = folders.find_corpus(config)
         self._stamp = folders.stamp_of(corpus, config)
         if earlier.get("stamp") == self._stamp:
             return Survey.from_dict(earlier["survey"])
-        scheme, form = (basis.scheme, basis.image_format) if basis else (None, None)
-        if basis is None and bundle is not None:
+        scheme, form = (profile.scheme, profile.image_format) if profile else (None, None)
+        if profile is None and bundle is not None:
             scheme, form = _scheme_for(bundle.labels, config), bundle.image_format
         survey = folders.run_survey(corpus, config, scheme=scheme, image_format=form)
         if bundle is not None and survey.scheme.num_classes != bundle.labels.num_classes:
@@ -166,9 +161,9 @@ def _scheme_for(trained: LabelScheme, config: LearnerConfig) -> LabelScheme | No
     return dataclasses.replace(trained, ignored=(*trained.ignored, config.ignore_label))
 
 
-def _basis_of_survey(survey: Survey) -> Basis:
+def _profile_of_survey(survey: Survey) -> DataProfile:
     pixels = class_pixels(survey.split("train"), survey.scheme.num_classes).sum(axis=0)
-    return Basis(
+    return DataProfile(
         scheme=survey.scheme,
         image_format=survey.image_format,
         mean=list(survey.mean),
@@ -177,12 +172,12 @@ def _basis_of_survey(survey: Survey) -> Basis:
     )
 
 
-def _basis_of_dataset(
+def _profile_of_dataset(
     datasets: Mapping[str, tf.data.Dataset],
     config: LearnerConfig,
     class_names: Sequence[str] | None,
     bundle: Bundle | None,
-) -> Basis:
+) -> DataProfile:
     """Measures the first batches of the first data set. Training will name those that fail."""
     if class_names is not None:
         ignored = () if config.ignore_label is None else (config.ignore_label,)
@@ -204,7 +199,7 @@ def _basis_of_dataset(
     if not sum(map(len, pixels)):
         raise UsageError(f"None of the first {_BATCHES_MEASURED} batches can be read. Try one.")
     values = np.concatenate(pixels)
-    return Basis(
+    return DataProfile(
         scheme=scheme,
         image_format=bundle.image_format if bundle else ImageFormat(channels=values.shape[1]),
         mean=values.mean(axis=0, dtype=np.float64).tolist(),

@@ -13,26 +13,28 @@ from typing import Any
 import keras
 from keras.optimizers.schedules import LearningRateSchedule
 
-from tfrobust.faults import FaultLog, FaultPolicy, counted, say
+from tfrobust.faults import Accountant, FaultLog, counted, say
 from tfrobust.guards import guarded_batches
 from tfrobust.inputs import Feed
 from tfrobust.learner import assembly, optimizers, run_folder
+from tfrobust.learner.callbacks.best_model import BestModel
+from tfrobust.learner.callbacks.history_writer import HistoryWriter
+from tfrobust.learner.callbacks.progress_bar import ProgressBar
+from tfrobust.learner.callbacks.schedule import Decay, RunClock, Schedule
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.learner.data import Data
-from tfrobust.learner.progress import ProgressBar
-from tfrobust.learner.records import Records
 from tfrobust.learner.run_folder import RunFolder
 from tfrobust.learner.samples import training_examples
-from tfrobust.learner.schedule import Decay, Pace, Schedule
-from tfrobust.learner.scoring import Loss, Scorer
-from tfrobust.learner.validation import Validation
+from tfrobust.learner.scoring import Loss, TiledScoring, accountant_without_limits
 from tfrobust.models import MeanIoU
 from tfrobust.reports.run_page import RunFacts, run_page
 from tfrobust.serving import Predictor, save_model, write_bundle
 from tfrobust.storage import working_path, write_bytes, write_json
 from tfrobust.supervisor import read_restarts
-from tfrobust.training import RobustHistory, fit_robust
+from tfrobust.training import RobustHistory
 from tfrobust.training.distribute.cluster import Cluster
+from tfrobust.training.distribute.replicas import Replicas
+from tfrobust.training.run import batches_of, train
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,20 +60,19 @@ class Job:
     data: Data
     cluster: Cluster
     folder: RunFolder | None
-    log: FaultLog
+    accountant: Accountant
 
     def run(self) -> tuple[RobustHistory, dict[str, Any]]:
         """Returns the history and the final metrics, and leaves `model` with its best weights."""
         config, data = self.config, self.data
         loss = self.own.loss or assembly.build_loss(config, data)
-        self._scorer = Scorer(self.model, self.predictor, data, loss)
         if self.own.model is not None:  # Better to learn now that it cannot be saved.
             with tempfile.TemporaryDirectory(prefix="tfrobust-") as scratch:
                 save_model(self.model, Path(scratch, run_folder.MODEL))
         feed = None if "train" in data.datasets else assembly.build_feed(config, data, self.model)
         history = self._fit(loss, feed)
-        if self._validation.best_weights:
-            self.model.set_weights(self._validation.best_weights)
+        if self._best_model.best_weights:
+            self.model.set_weights(self._best_model.best_weights)
         return history, self._finish(feed)
 
     def _fit(self, loss: Loss, feed: Feed | None) -> RobustHistory:
@@ -84,45 +85,44 @@ class Job:
             batches = guarded_batches(feed, config.batch_size, fault_log=FaultLog(echo=False))
             steps = math.ceil(len(feed) / config.batch_size)
             self._announce(feed, steps)
-        pace = Pace(config, self.cluster, steps)
-        trainer, schedules = self._compiled(loss, pace)
-        by_clock = pace.budget and not self.own.callbacks  # Theirs may watch every epoch's scores.
-        self._validation = Validation(
+        clock = RunClock(config, self.cluster, steps)
+        trainer, schedules = self._compiled(loss, clock)
+        by_clock = clock.budget and not self.own.callbacks  # Theirs may watch every epoch's scores.
+        scoring = self._scoring("val", loss) if data.has("val") else None
+        self._best_model = BestModel(
             model=self.model,
-            scorer=self._scorer,
+            scoring=scoring,
             data=data,
-            pace=pace,
+            clock=clock,
             every=config.validate_every or (None if by_clock else 1),
             pixels=None if feed is None else math.prod(feed.recipe.window),
             folder=self.folder,
-            log=self.log,
         )
-        self._records = Records(
-            pace=pace,
-            validation=self._validation,
-            colours=data.basis.scheme.colours,
+        self._history = HistoryWriter(
+            clock=clock,
+            best_model=self._best_model,
+            colours=data.profile.scheme.colours,
             folder=self.folder,
-            log=self.log,
+            log=self.accountant.log,
         )
-        bars = [ProgressBar(pace)] if self.cluster.is_chief else []
+        bars = [ProgressBar(clock)] if self.cluster.is_chief else []
         with contextlib.ExitStack() as stack:
-            stack.callback(self._records.close)
+            stack.callback(self._history.close)
             for bar in bars:
                 stack.callback(bar.close)
             own = self.own.callbacks
-            return fit_robust(
-                trainer,
-                batches,
-                epochs=pace.epochs,
-                verbose=0,
-                callbacks=[pace, *schedules, self._validation, *own, self._records, *bars],
-                policy=FaultPolicy(max_fault_fraction=config.max_fault_fraction),
-                fault_log=self.log,
+            return train(
+                Replicas(trainer),
+                batches_of((batches, None, None), self.accountant.account("training")),
+                scoring.evaluator(self.accountant) if scoring else None,
+                epochs=clock.epochs,
+                validation_freq=self._best_model,
+                callbacks=[clock, *schedules, self._best_model, *own, self._history, *bars],
                 checkpoint_dir=working_path(config.out) / run_folder.CHECKPOINTS,
                 checkpoint_every=config.checkpoint_every,
             )
 
-    def _compiled(self, loss: Loss, pace: Pace) -> tuple[keras.Model, list[Schedule]]:
+    def _compiled(self, loss: Loss, clock: RunClock) -> tuple[keras.Model, list[Schedule]]:
         """Returns a twin of the model that shares its weights, and what sets its learning rate."""
         own, data = self.own, self.data
         peak = optimizers.peak_rate(self.config, is_trained=self.is_trained)
@@ -141,11 +141,14 @@ class Job:
             trainer = keras.Model(
                 self.model.input, self.model.output, name=self.model.name, trainable=None
             )
-            metric = MeanIoU(data.basis.scheme.num_classes, ignore_index=data.ignore_index)
+            metric = MeanIoU(data.profile.scheme.num_classes, ignore_index=data.ignore_index)
             trainer.compile(optimizer=optimizer, loss=loss, metrics=[metric])
             if not trainer.optimizer.built:  # Else the step would be traced once more, to build it.
                 trainer.optimizer.build(trainer.trainable_variables)
-        return trainer, [] if is_scheduled else [Schedule(self.config, pace, peak, own.schedule)]
+        return trainer, [] if is_scheduled else [Schedule(self.config, clock, peak, own.schedule)]
+
+    def _scoring(self, split: str, loss: Loss | None = None) -> TiledScoring:
+        return TiledScoring(self.model, self.predictor, self.data, split, loss)
 
     def _announce(self, feed: Feed, steps: int) -> None:
         if self.cluster.is_chief:
@@ -158,34 +161,35 @@ class Job:
             )
 
     def _finish(self, feed: Feed | None) -> dict[str, Any]:
-        config, data, basis = self.config, self.data, self.data.basis
+        config, data, profile = self.config, self.data, self.data.profile
         split = "val" if data.has("val") else "train"
         if split == "train" and self.cluster.is_chief:
             say("there is no validation data: these scores are of the training data, and flatter")
-        scores = self._validation.best or self._scorer.score(split, self.log)
-        metrics = {**scores.metrics, "best_epoch": self._validation.best_epoch}
+        unlimited = accountant_without_limits(self.accountant.log)
+        scores = self._best_model.best or self._scoring(split).score(unlimited)
+        metrics = {**scores.metrics, "best_epoch": self._best_model.best_epoch}
         if data.has("test"):
-            metrics["test"] = self._scorer.score("test", self.log).metrics
+            metrics["test"] = self._scoring("test").score(unlimited).metrics
         if self.folder is None:
             return metrics
         path = self.folder.path
         save_model(self.model, path / run_folder.MODEL)
         write_json(path / run_folder.METRICS, metrics)
-        self._records.write_history()
+        self._history.write_history()
         self.folder.sync()
         facts = RunFacts(
             name=str(config.out),
             config=run_folder.config_text(config),
             lines=data.loader.survey.lines if data.loader else (),
-            colours=basis.scheme.colours,
+            colours=profile.scheme.colours,
             metrics=metrics,
-            rows=self._records.rows,
-            points=self._records.points,
-            faults=list(self.log),
+            rows=self._history.rows,
+            points=self._history.points,
+            faults=list(self.accountant.log),
             restarts=[
                 (each.step or each.saved_step or 0, each.cause) for each in read_restarts(path)
             ],
-            resumes=self._records.resumes,
+            resumes=self._history.resumes,
             samples=training_examples(data, feed, count=8),
             ranked=scores.ranked,
         )
@@ -193,8 +197,8 @@ class Job:
         write_bundle(
             path / run_folder.BUNDLE,
             self.model,
-            labels=basis.scheme,
-            image_format=basis.image_format,
+            labels=profile.scheme,
+            image_format=profile.image_format,
             config=facts.config,
             resize=config.resize,
             metrics=metrics,

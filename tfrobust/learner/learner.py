@@ -17,15 +17,15 @@ import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
 from tfrobust.corpus import read_image
-from tfrobust.faults import FaultError, FaultLog, UsageError, say
+from tfrobust.faults import FaultError, FaultLog, FaultPolicy, UsageError, say
 from tfrobust.learner import assembly, folders, run_folder
+from tfrobust.learner.callbacks.schedule import Decay
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.learner.data import Data, check_dataset
 from tfrobust.learner.inheritance import inherited_config, is_same_data
 from tfrobust.learner.job import Job, OwnParts
 from tfrobust.learner.samples import training_examples
-from tfrobust.learner.schedule import Decay
-from tfrobust.learner.scoring import Loss, Prediction, Scorer
+from tfrobust.learner.scoring import Loss, Prediction, TiledScoring, accountant_without_limits
 from tfrobust.reports import plots
 from tfrobust.reports.examples import Example
 from tfrobust.serving import Bundle, Predictor, export_onnx, read_bundle
@@ -135,16 +135,16 @@ class Learner:
                 if self._bundle is not None:
                     self._model = self._bundle.keras_model(custom_objects=self._custom_objects)
                 else:
-                    basis, own = self._data.basis, self._own.model
+                    profile, own = self._data.profile, self._own.model
                     self._model = assembly.build_model(
-                        self.config, basis, own, self._custom_objects
+                        self.config, profile, own, self._custom_objects
                     )
         return self._model
 
     @property
     def class_names(self) -> list[str]:
         """The name of each class, in the order of the logits."""
-        return list((self._bundle.labels if self._bundle else self._data.basis.scheme).names)
+        return list((self._bundle.labels if self._bundle else self._data.profile.scheme).names)
 
     @property
     def is_chief(self) -> bool:
@@ -167,7 +167,9 @@ class Learner:
             tf.config.experimental.enable_op_determinism()
         with run_folder.opened(config) if self.is_chief else contextlib.nullcontext() as folder:
             self._enter(folder)
-            self._data.enforce_limit(self.faults)
+            policy = FaultPolicy(max_fault_fraction=config.max_fault_fraction)
+            accountant = cluster.accountant(policy, self.faults)
+            self._data.enforce_limit(accountant)
             history, self.metrics = Job(
                 config=config,
                 own=self._own,
@@ -177,7 +179,7 @@ class Learner:
                 data=self._data,
                 cluster=cluster,
                 folder=folder,
-                log=self.faults,
+                accountant=accountant,
             ).run()
         self._predictors.pop("onnx", None)
         cluster.gather(0)  # A worker that left before the chief had written would look lost.
@@ -190,18 +192,19 @@ class Learner:
         `None` chooses as `tfrobust evaluate` does: the test split, else a validation split that
         the model has not been trained on, else everything.
         """
-        scorer = Scorer(self.model, self._predictor("keras"), self._data)
-        return scorer.score(split or self._default_split(), self.faults).metrics
+        chosen = split or self._default_split()
+        scoring = TiledScoring(self.model, self._predictor("keras"), self._data, chosen)
+        return scoring.score(accountant_without_limits(self.faults)).metrics
 
     def statistics(self) -> dict[str, Any]:
         """Returns the pairs in each split, and the training images' and classes' statistics."""
-        data, basis = self._data, self._data.basis
+        data, profile = self._data, self._data.profile
         return {
             "pairs": {split: len(data.pairs(split)) for split in ("train", "val", "test")},
             "rejected": len(data.rejected),
-            "mean": list(basis.mean),
-            "std": list(basis.std),
-            "class_pixels": dict(zip(basis.scheme.names, basis.class_pixels, strict=True)),
+            "mean": list(profile.mean),
+            "std": list(profile.std),
+            "class_pixels": dict(zip(profile.scheme.names, profile.class_pixels, strict=True)),
         }
 
     def predict(
@@ -222,7 +225,7 @@ class Learner:
         """
         try:
             if isinstance(images, str | os.PathLike):
-                form = (self._bundle or self._data.basis).image_format
+                form = (self._bundle or self._data.profile).image_format
                 images = read_image(local_copy(images), form, folders.limits_of(self.config)).image
             predictor = self._predictor(runtime)
             return predictor.predict(images, probabilities=probabilities, output_size=output_size)
@@ -233,8 +236,8 @@ class Learner:
         self, split: Split = "val", *, runtime: Literal["keras", "onnx"] = "keras"
     ) -> Iterator[Prediction]:
         """Yields the `key`, `image`, `mask` and predicted `classes` of each readable sample."""
-        scorer = Scorer(self.model, self._predictor(runtime), self._data)
-        return scorer.predictions(split, self.faults.record)
+        scoring = TiledScoring(self.model, self._predictor(runtime), self._data, split)
+        return scoring.predictions(accountant_without_limits(self.faults))
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes the model, with its input scaling and class names, as a verified ONNX file."""
@@ -247,7 +250,7 @@ class Learner:
         is_own = "train" in data.datasets
         feed = None if is_own else assembly.build_feed(self.config, data, self.model)
         examples = training_examples(data, feed, count=count)
-        return plots.examples_figure(examples, self.class_names, data.basis.scheme.colours)
+        return plots.examples_figure(examples, self.class_names, data.profile.scheme.colours)
 
     def plot_predictions(self, split: Split = "val", count: int = 4) -> Figure:
         """Returns a figure of the first images of a split, with their masks and predictions."""
@@ -255,7 +258,7 @@ class Learner:
             Example.of(str(each.key), each.image, each.mask, each.classes)
             for each in itertools.islice(self.predict_dataset(split), count)
         ]
-        return plots.examples_figure(examples, self.class_names, self._data.basis.scheme.colours)
+        return plots.examples_figure(examples, self.class_names, self._data.profile.scheme.colours)
 
     @functools.cached_property
     def _strategy(self) -> tf.distribute.Strategy:
@@ -279,7 +282,7 @@ class Learner:
             bundle=self._bundle,
             stored=stored,
         )
-        if earlier is not None and earlier.basis != data.basis:
+        if earlier is not None and earlier.profile != data.profile:
             self._model, self._predictors = None, {}
         for line in data.loader.survey.lines if data.loader and is_chief and not earlier else ():
             say(line)

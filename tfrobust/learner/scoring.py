@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,14 +13,22 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, FaultError, FaultLog
+from tfrobust.faults import Accountant, FaultError, FaultLog, FaultPolicy
 from tfrobust.learner.data import Data
+from tfrobust.learner.whole_pairs import WholePairs
 from tfrobust.liveness import watch
 from tfrobust.reports.examples import Example
 from tfrobust.serving import ConfusionMatrix, Predictor
 from tfrobust.serving.predictor import most_likely
 from tfrobust.storage import original_path
-from tfrobust.training import predict_robust
+from tfrobust.training.adapters.epoch_iterator import EpochIterator
+from tfrobust.training.batches import Batch
+from tfrobust.training.distribute.cluster import Cluster
+from tfrobust.training.evaluator import Evaluator
+from tfrobust.training.run import batches_of
+from tfrobust.training.sample_results import key_of
+from tfrobust.training.step.evaluation_step import EvaluationStep, broken_outputs
+from tfrobust.training.step.failure import StepFailed
 
 Loss = Callable[[Any, Any], Any]
 
@@ -49,28 +60,28 @@ class Scores:
 
     Attributes:
         metrics: The document of `metrics.json`.
-        loss: The mean loss of the samples, if one was asked for.
-        is_finite: Whether the model gave finite outputs for every sample.
         first: The first few samples.
         ranked: The few best and the few worst, best first.
     """
 
     metrics: dict[str, Any]
-    loss: float | None
-    is_finite: bool
     first: list[Example]
     ranked: list[Example]
 
 
-class Scorer:
-    """Predicts and scores splits with the current weights of a model."""
+class TiledScoring(EvaluationStep):
+    """Predicts each sample of a split in tiles, with the model's current weights, and scores it."""
 
     def __init__(
-        self, model: keras.Model, predictor: Predictor, data: Data, loss: Loss | None = None
+        self,
+        model: keras.Model,
+        predictor: Predictor,
+        data: Data,
+        split: str,
+        loss: Loss | None = None,
     ) -> None:
-        self._model = model
-        self._predictor = predictor
-        self._data = data
+        data.require(split)
+        self._predictor, self._data, self._split = predictor, data, split
         signature = tf.TensorSpec([1, None, None], tf.int32), tf.TensorSpec([1, None, None, None])
         self._loss = loss and tf.function(
             lambda mask, logits: tf.reduce_mean(
@@ -80,95 +91,83 @@ class Scorer:
             autograph=False,
         )
 
-    def score(self, split: str, log: FaultLog, *, epoch: int | None = None) -> Scores:
-        """Scores every sample that can be read, and records the others in `log`."""
-        data, scheme = self._data, self._data.basis.scheme
-        matrix = ConfusionMatrix(scheme.names, ignore_index=data.ignore_index)
-        faults: list[Fault] = []
-        losses: list[float] = []
-        first: list[Example] = []
-        ranked: list[Example] = []
-
-        def record(fault: Fault) -> None:
-            faults.append(fault)
-            log.record(dataclasses.replace(fault, epoch=epoch))
-
-        for each in self.predictions(split, record):
-            score = matrix.add(each.mask, each.classes)
-            example = Example.of(str(each.key), each.image, each.mask, each.classes, score)
-            first = [*first, example][:_EXAMPLES]
-            ranked = sorted([*ranked, example], key=lambda one: -(one.score or 0))
-            del ranked[_EXAMPLES:-_EXAMPLES]
-            losses += [] if each.loss is None else [each.loss]
-        dropped = sum(fault.severity == "error" for fault in faults)
-        if split not in data.datasets:
-            dropped += sum(split in ("all", pair.split) for pair in data.rejected)
-        return Scores(
-            metrics={**matrix.to_metrics(dropped=dropped), "split": split},
-            loss=float(np.mean(losses)) if losses else None,
-            is_finite=not any(map(_blames_the_model, faults)),
-            first=first,
-            ranked=ranked,
-        )
-
-    def predictions(self, split: str, record: Callable[[Fault], object]) -> Iterator[Prediction]:
-        """Yields each sample of `split` that survives, and hands each fault to `record`."""
-        self._data.require(split)
+    def evaluator(self, accountant: Accountant) -> Evaluator:
+        """Returns the loop over the split. Each worker of a cluster goes over all of it."""
+        split = self._split
+        account = accountant.account("validation" if split == "val" else f"{split} scores")
         if split in self._data.datasets:
-            return self._of_dataset(self._data.datasets[split], record)
-        return self._of_folder(split, record)
+            batches = batches_of((self._data.datasets[split], None, None), account)
+        else:
+            pairs = WholePairs(self._data, split, account)
+            batches = EpochIterator(pairs, steps=None, is_training=False)
+        return Evaluator(self, batches, Cluster())
 
-    def _of_folder(self, split: str, record: Callable[[Fault], object]) -> Iterator[Prediction]:
-        loader = self._data.loader
-        assert loader is not None
-        for pair in (each.pair for each in self._data.pairs(split)):
-            key = original_path(pair.image)
-            try:
-                with watch.reading([pair.image, pair.mask]):
-                    sample = loader.read(pair)
-                for warning in sample.warnings:
-                    record(warning)
-                classes, loss = np.empty_like(sample.mask), 0.0
-                for rows, columns, logits in self._predictor.logits(sample.image):
-                    classes[rows, columns] = most_likely(logits)
-                    mask = sample.mask[rows, columns]
-                    loss += (self._loss_of(mask, logits) or 0.0) * mask.size / classes.size
-                    watch.beat()
-            except FaultError as error:
-                fault = error.fault
-                record(fault if fault.path else _of_sample(key, fault.code, fault.message))
-            else:
-                yield Prediction(key, sample.image, sample.mask, classes, self._loss and loss)
+    def predictions(self, accountant: Accountant) -> Iterator[Prediction]:
+        """Yields each sample that survives."""
+        self.predicts, self._evaluator = True, self.evaluator(accountant)
+        with self._evaluator.batches.opened(self._evaluator.cluster, seed=None):
+            yield from (prediction for _, prediction in self._evaluator.run())
+            self._evaluator.finish(may_be_empty=True)
 
-    def _of_dataset(
-        self, dataset: tf.data.Dataset, record: Callable[[Fault], object]
-    ) -> Iterator[Prediction]:
-        log, classes = FaultLog(echo=False), self._data.basis.scheme.num_classes
-        for sample in predict_robust(self._model, dataset, fault_log=log):
-            labels = np.reshape(sample.labels, sample.outputs.shape[:2])
-            strays = labels[~np.isin(labels, [*range(classes), self._data.ignore_index])]
-            if strays.size:
-                message = f"the mask holds {strays[0]}, and the classes are 0-{classes - 1}"
-                record(_of_sample(sample.key, "label_out_of_range", message))
-            else:
-                mask = labels.astype(np.int32)
-                loss = self._loss_of(mask, sample.outputs)
-                yield Prediction(sample.key, sample.inputs, mask, most_likely(sample.outputs), loss)
-        for fault in log:
-            record(fault)
+    def score(self, accountant: Accountant) -> Scores:
+        """Scores every sample that survives."""
+        collections.deque(self.predictions(accountant), maxlen=0)
+        return self.scores(self._evaluator.dropped)
 
-    def _loss_of(self, mask: np.ndarray, logits: np.ndarray) -> float | None:
-        if self._loss is None:
-            return None
-        return float(self._loss(mask[None].astype(np.int32), logits[None].astype(np.float32)))
+    def scores(self, dropped: int) -> Scores:
+        """Returns what the last pass found."""
+        metrics = {**self._matrix.to_metrics(dropped=dropped), "split": self._split}
+        return Scores(metrics=metrics, first=self._first, ranked=self._ranked)
+
+    def begin(self, *, is_counted: bool) -> None:
+        names = self._data.profile.scheme.names
+        self._matrix = ConfusionMatrix(names, ignore_index=self._data.ignore_index)
+        self._first: list[Example] = []
+        self._ranked: list[Example] = []
+        self._total_loss, self.logs = 0.0, {}
+
+    def pieces(self, batch: Batch) -> list[Batch]:
+        return [batch.take([row]) for row in range(batch.size)] if batch.size > 1 else [batch]
+
+    def __call__(self, batch: Batch) -> Prediction:
+        image, labels = (np.asarray(each)[0] for each in batch.data[:2])
+        mask = self._checked(labels.reshape(labels.shape[:2]))
+        classes, loss = np.empty_like(mask), 0.0
+        try:
+            for rows, columns, logits in self._predictor.logits(image, output_size=mask.shape):
+                classes[rows, columns], part = most_likely(logits), mask[rows, columns]
+                if self._loss is not None:
+                    mean = self._loss(part[None].astype(np.int32), logits[None].astype(np.float32))
+                    loss += float(mean) * part.size / mask.size
+                watch.beat()
+        except FaultError:
+            raise broken_outputs(tf.constant(image)) from None
+        key, score = key_of(batch.samples[0]), self._matrix.add(mask, classes)
+        example = Example.of(str(key), image, mask, classes, score)
+        self._first = [*self._first, example][:_EXAMPLES]
+        self._ranked = sorted([*self._ranked, example], key=lambda one: -(one.score or 0))
+        del self._ranked[_EXAMPLES:-_EXAMPLES]
+        self._total_loss += loss
+        return Prediction(key, image, mask, classes, self._loss and loss)
+
+    def result(self) -> dict[str, Any]:
+        metrics, samples = self._matrix.to_metrics(), self._matrix.samples
+        logs = {"loss": self._total_loss / samples if samples else None}
+        logs |= {name: metrics[name] for name in ("mean_iou", "pixel_accuracy")}
+        return {name: math.nan if value is None else value for name, value in logs.items()}
+
+    def _checked(self, labels: np.ndarray) -> np.ndarray:
+        """Returns the mask of a sample. The reader has checked those of a folder."""
+        if self._split not in self._data.datasets:
+            return labels
+        classes = self._data.profile.scheme.num_classes
+        strays = labels[~np.isin(labels, [*range(classes), self._data.ignore_index])]
+        if strays.size:
+            message = f"the mask holds {strays[0]}, and the classes are 0-{classes - 1}"
+            raise StepFailed("label_out_of_range", message)
+        return labels.astype(np.int32)
 
 
-def _blames_the_model(fault: Fault) -> bool:
-    """Tells NaN outputs for finite inputs, which spoil an epoch, from NaN in a sample."""
-    return fault.code == "non_finite" and "the model" in fault.message
-
-
-def _of_sample(key: str | int, code: str, message: str) -> Fault:
-    if isinstance(key, str):
-        return Fault(code=code, stage="validation", path=key, message=message)
-    return Fault(code=code, stage="validation", message=f"sample {key}: {message}")
+def accountant_without_limits(log: FaultLog) -> Accountant:
+    """Returns the accountant of scores that no training rests on. They say what they left out."""
+    return Accountant(FaultPolicy(1.0, sys.maxsize), log, rename=original_path)

@@ -11,7 +11,6 @@ from typing import Any
 import keras
 
 from tfrobust.faults import (
-    Accountant,
     Fault,
     FaultLog,
     FaultPolicy,
@@ -19,11 +18,13 @@ from tfrobust.faults import (
     counted,
 )
 from tfrobust.liveness import watch
-from tfrobust.training.adapters.arguments import adapter_for, either
+from tfrobust.training.adapters.arguments import either
 from tfrobust.training.adapters.epoch_iterator import EpochIterator
 from tfrobust.training.distribute.replicas import Replicas
 from tfrobust.training.evaluator import Evaluator
+from tfrobust.training.run import batches_of
 from tfrobust.training.sample_results import SampleResult, samples_of
+from tfrobust.training.step.evaluation_step import KerasEvaluationStep
 from tfrobust.training.step.logs import as_python
 
 # Workers that divide a shuffled data set must all see it in one order.
@@ -111,18 +112,19 @@ def evaluate_robust(
         raise UsageError("There is nothing to score. Compile the model, or pass compute_metrics.")
     replicas = Replicas(model)
     accountant = replicas.cluster.accountant(policy, fault_log)
-    feed = _feed(either(dataset, x), y, sample_weight, batch_size, steps, accountant)
+    data = either(dataset, x), y, sample_weight
+    batches = batches_of(data, accountant.account("evaluation"), batch_size=batch_size, steps=steps)
     predicts = compute_metrics is not None
     seed = _CLUSTER_SEED if replicas.cluster.size > 1 else None
-    with feed.opened(replicas.cluster, seed=seed, divide=not predicts), watch.watching():
-        evaluator = Evaluator(model, replicas, feed, accountant, scores=scores, predicts=predicts)
-        hooks = _hooks(model, callbacks, verbose if scores else 0, feed)
+    with batches.opened(replicas.cluster, seed=seed, divide=not predicts), watch.watching():
+        step = KerasEvaluationStep(replicas, batches.adapter, scores=scores, predicts=predicts)
+        evaluator = Evaluator(step, batches, replicas.cluster)
+        hooks = _hooks(model, callbacks, verbose if scores else 0, batches)
         hooks.on_test_begin()
-        batches = evaluator.run(hooks, lambda: False)
         finished: list[dict[str, Any]] = []
 
         def stream() -> Iterator[SampleResult]:
-            for batch, outputs in batches:
+            for batch, outputs in evaluator.run(hooks):
                 yield from samples_of(batch, outputs) if predicts else ()
             finished.append(evaluator.finish())
 
@@ -171,49 +173,27 @@ def predict_robust(
     """
     replicas = Replicas(model)
     accountant = replicas.cluster.accountant(policy, fault_log)
-    feed = _feed(either(dataset, x), None, None, batch_size, steps, accountant)
+    data = either(dataset, x), None, None
+    batches = batches_of(data, accountant.account("evaluation"), batch_size=batch_size, steps=steps)
 
     def stream() -> Iterator[SampleResult]:
-        with feed.opened(replicas.cluster, seed=None, divide=False):
-            evaluator = Evaluator(model, replicas, feed, accountant, scores=False, predicts=True)
-            hooks = _hooks(model, None, verbose, feed)
+        with batches.opened(replicas.cluster, seed=None, divide=False):
+            step = KerasEvaluationStep(replicas, batches.adapter, scores=False, predicts=True)
+            evaluator = Evaluator(step, batches, replicas.cluster)
+            hooks = _hooks(model, None, verbose, batches)
             hooks.on_test_begin()
-            for batch, outputs in evaluator.run(hooks, lambda: False):
+            for batch, outputs in evaluator.run(hooks):
                 yield from samples_of(batch, outputs)
             hooks.on_test_end()
-            evaluator.finish(was_cut_short=not accountant.faults)
+            evaluator.finish(may_be_empty=not accountant.faults)
 
     return stream()
 
 
 def _hooks(
-    model: keras.Model, callbacks: Any, verbose: int | str, feed: EpochIterator
+    model: keras.Model, callbacks: Any, verbose: int | str, batches: EpochIterator
 ) -> keras.callbacks.CallbackList:
+    settings = {"verbose": verbose, "epochs": 1, "steps": batches.length}
     return keras.callbacks.CallbackList(
-        callbacks,
-        add_progbar=verbose != 0,
-        model=model,
-        verbose=verbose,
-        epochs=1,
-        steps=feed.length,
+        callbacks, add_progbar=verbose != 0, model=model, **settings
     )
-
-
-def _feed(
-    x: Any,
-    y: Any,
-    sample_weight: Any,
-    batch_size: int | None,
-    steps: int | None,
-    accountant: Accountant,
-) -> EpochIterator:
-    source = adapter_for(
-        x,
-        y,
-        sample_weight,
-        batch_size=batch_size,
-        steps=steps,
-        shuffle=False,
-        account=accountant.account("evaluation"),
-    )
-    return EpochIterator(source, steps=steps, is_training=False)

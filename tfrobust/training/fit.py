@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -16,19 +15,14 @@ from tfrobust.faults import (
     FaultLog,
     FaultPolicy,
     UsageError,
-    counted,
 )
 from tfrobust.guards.inspection import share_a_reshuffled_source
-from tfrobust.liveness import watch
-from tfrobust.training.adapters.arguments import adapter_for, class_weighting, either, split_arrays
-from tfrobust.training.adapters.epoch_iterator import EpochIterator
-from tfrobust.training.checkpoint.checkpointer import Checkpointer, Run, shared_seed
+from tfrobust.training.adapters.arguments import either, split_arrays
 from tfrobust.training.distribute.replicas import Replicas
 from tfrobust.training.evaluator import Evaluator
 from tfrobust.training.history import RobustHistory
-from tfrobust.training.loop import TrainingLoop
-from tfrobust.training.signals import Signals
-from tfrobust.training.step.train_step import TrainStep
+from tfrobust.training.run import batches_of, train
+from tfrobust.training.step.evaluation_step import KerasEvaluationStep
 
 
 def fit_robust(
@@ -95,93 +89,46 @@ def fit_robust(
     if validation_split and validation_data is None:
         training, validation_data = split_arrays(training, validation_split)
     replicas = Replicas(model)
-    cluster, signals, history = replicas.cluster, Signals(), RobustHistory()
-    accountant = cluster.accountant(policy, fault_log)
-
-    def feed_of(
-        data: tuple[Any, ...], size: int | None, steps: int | None, role: str
-    ) -> EpochIterator:
-        learns = role == "training"
-        source = adapter_for(
-            *data,
-            batch_size=size,
-            steps=steps,
-            shuffle=learns and shuffle,
-            account=accountant.account(role),
-        )
-        # As in Keras, an epoch is a whole number of executions.
-        limit = steps and -(-steps // model.steps_per_execution) * model.steps_per_execution
-        return EpochIterator(source, steps=limit or None, is_training=learns)
-
-    feed = feed_of(training, batch_size, steps_per_epoch, "training")
-    validation_feed = None
+    accountant = replicas.cluster.accountant(policy, fault_log)
+    group = model.steps_per_execution
+    batches = batches_of(
+        training,
+        accountant.account("training"),
+        batch_size=batch_size,
+        steps=steps_per_epoch,
+        group=group,
+        shuffle=shuffle,
+    )
+    evaluator = None
     if validation_data is not None:
         validation = keras.utils.unpack_x_y_sample_weight(validation_data)
-        size = validation_batch_size or batch_size
-        validation_feed = feed_of(validation, size, validation_steps, "validation")
+        held_out = batches_of(
+            validation,
+            accountant.account("validation"),
+            batch_size=validation_batch_size or batch_size,
+            steps=validation_steps,
+            group=group,
+        )
+        step = KerasEvaluationStep(replicas, held_out.adapter, scores=True, predicts=False)
+        evaluator = Evaluator(step, held_out, replicas.cluster)
         _warn_of_leak(training[0], validation[0], accountant)
-
-    with signals.held_back(), contextlib.ExitStack() as stack:
-        checkpointer, seed = None, shared_seed(cluster) if cluster.size > 1 else None
-        if checkpoint_dir is not None:
-            checkpointer = Checkpointer(checkpoint_dir, checkpoint_every, cluster, accountant)
-            stack.enter_context(checkpointer.opened())
-            seed = checkpointer.seed
-        for each in filter(None, (feed, validation_feed)):
-            stack.enter_context(each.opened(cluster, seed=seed))
-        given = (
-            callbacks.callbacks
-            if isinstance(callbacks, keras.callbacks.CallbackList)
-            else callbacks
-        )
-        hooks = keras.callbacks.CallbackList(
-            [*(keras.tree.flatten(given) if given else ()), history],
-            add_progbar=verbose != 0 and cluster.is_chief,
-            model=model,
-            verbose=verbose,
-            epochs=epochs,
-            steps=steps_per_epoch or feed.length,
-        )
-        weigh = class_weighting(class_weight) if class_weight else lambda data: data
-        run = Run(
-            model=model,
-            train_step=TrainStep(model, replicas, feed.adapter, weigh),
-            feed=feed,
-            validation_feed=validation_feed,
-            callbacks=hooks.callbacks,
-        )
-        if checkpointer is not None:
-            settings = {
-                "batch_size": batch_size or feed.adapter.batch_size,
-                "steps_per_epoch": steps_per_epoch,
-                "class_weight": repr(class_weight and sorted(class_weight.items())),
-                "the number of workers": cluster.size,
-                "the number of replicas": replicas.total,
-            }
-            checkpointer.check(run, settings)
-        evaluator = None
-        if validation_feed is not None:
-            evaluator = Evaluator(
-                model, replicas, validation_feed, accountant, scores=True, predicts=False
-            )
-        stack.enter_context(watch.watching())
-        TrainingLoop(
-            run=run,
-            hooks=hooks,
-            history=history,
-            evaluator=evaluator,
-            checkpointer=checkpointer,
-            accountant=accountant,
-            cluster=cluster,
-            signals=signals,
-            epochs=epochs,
-            validation_freq=validation_freq,
-        ).train(initial_epoch)
-    history.faults = accountant.faults
-    if cluster.is_chief and (verbose != 0 or (history.faults and accountant.log.echo)):
-        steps = counted(sum(counts.steps for counts in history.counts), "step")
-        accountant.summarise(f"Trained {steps} in {counted(len(history.counts), 'epoch')}.")
-    return history
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks = callbacks.callbacks
+    return train(
+        replicas,
+        batches,
+        evaluator,
+        callbacks=keras.tree.flatten(callbacks) if callbacks else [],
+        epochs=epochs,
+        initial_epoch=initial_epoch,
+        validation_freq=validation_freq,
+        verbose=verbose,
+        batch_size=batch_size,
+        steps_per_epoch=steps_per_epoch,
+        class_weight=class_weight,
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
+    )
 
 
 def _warn_of_leak(training: Any, validation: Any, accountant: Accountant) -> None:

@@ -70,6 +70,27 @@ def variable_index(optimizer: keras.optimizers.Optimizer, variable: Any) -> int:
     return int(optimizer._get_variable_index(variable))
 
 
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """Returns the layers that a layer holds itself, in the order in which it was given them."""
+    return layer.layers if isinstance(layer, keras.Model) else list(layer._layers)
+
+
+def layers_in(model: keras.Model) -> list[keras.Layer]:
+    """Returns a model and every layer in it, at any depth."""
+    return list(model._flatten_layers())
+
+
+def own_variables(layer: keras.Layer, *, seeds: bool = True) -> list[keras.Variable]:
+    """Returns the variables of a layer, without those of the layers in it."""
+    states = [generator.state for generator in layer._seed_generators] if seeds else []
+    return [*layer._trainable_variables, *layer._non_trainable_variables, *states]
+
+
+def optimized_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    """Returns the variables that an optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
 @functools.cache
 def _say_missing(name: str, consequence: str) -> None:
     say(f"Keras {keras.__version__} has moved {name}, so {consequence}")

@@ -28,8 +28,8 @@ from tfrobust.training.evaluator import Evaluator
 from tfrobust.training.history import EpochCounts, RobustHistory
 from tfrobust.training.progress import Progress
 from tfrobust.training.signals import Interrupted, Signals
+from tfrobust.training.step.failure import StepFailed
 from tfrobust.training.step.logs import final_logs
-from tfrobust.training.step.programs import StepFailed
 from tfrobust.training.step.train_step import PeerFailed
 
 
@@ -75,7 +75,7 @@ class TrainingLoop:
 
     def _starting_point(self, initial_epoch: int) -> Progress:
         first = keras_private.take_initial_epoch(self.run.model) or initial_epoch
-        self.run.feed.passes = first
+        self.run.batches.passes = first
         resumed = self.checkpointer and self.checkpointer.resume(self.run)
         return resumed or Progress(epoch=first, first_epoch=first)
 
@@ -88,13 +88,13 @@ class TrainingLoop:
         if progress.step == 0:
             progress.logs = {}
             progress.counts.append(EpochCounts(progress.epoch))
-            self.run.feed.begin_epoch()
+            self.run.batches.begin_epoch()
         elif self.checkpointer is not None:
             # The checkpoint already holds what this hook did, such as lowering a learning rate.
             self.checkpointer.restore_state(self.run)
         if self.checkpointer is not None:
             self.checkpointer.forget()
-        self._dropped_before = self.run.feed.adapter.account.dropped
+        self._dropped_before = self.run.batches.adapter.account.dropped
 
     def _train_epoch(self) -> None:
         progress, group = self._progress, self.run.model.steps_per_execution
@@ -128,11 +128,11 @@ class TrainingLoop:
         """Returns this worker's batch, and the number of samples on all workers."""
         batch = stop = None
         try:
-            batch = self.run.feed.next()
+            batch = self.run.batches.next()
         except TooManyFaults as error:
             stop = error
         self.cluster.share_faults(self.accountant, stop)
-        dropped = self.run.feed.adapter.account.dropped
+        dropped = self.run.batches.adapter.account.dropped
         gathered = self.cluster.gather(batch.size if batch else 0, dropped - self._dropped_before)
         self._dropped_before = dropped
         self._progress.counts[-1].dropped_samples += sum(row[1] for row in gathered)
@@ -165,7 +165,7 @@ class TrainingLoop:
             counts.steps += 1
             counts.samples += cluster_size
             self.accountant.step_passed()
-            self.run.feed.adapter.account.clear(lambda: batch.samples if batch else ())
+            self.run.batches.adapter.account.clear(lambda: batch.samples if batch else ())
 
     def _end_batch(self, step: int) -> None:
         # After a skipped step the logs are still those of the last good one, if there is one.
@@ -177,7 +177,7 @@ class TrainingLoop:
         logs = final_logs(self.run.model, progress.logs)
         if evaluator is None or not self._validates(progress.epoch + 1):
             return logs
-        step, position = self.run.train_step.step, evaluator.feed.position()
+        step, position = self.run.train_step.step, evaluator.batches.position()
         step.save()
         self.hooks.on_test_begin()
         batches = evaluator.run(self.hooks, lambda: bool(self.signals.received))
@@ -187,7 +187,7 @@ class TrainingLoop:
         if self.signals.heeded:
             # Validation has reset the metrics, and a restart will run it from its beginning.
             step.roll_back()
-            evaluator.feed.rewind(position)
+            evaluator.batches.rewind(position)
             self._save()
         scores = evaluator.finish()
         self.hooks.on_test_end(scores)
@@ -201,7 +201,7 @@ class TrainingLoop:
 
     def _end_epoch(self, logs: dict[str, Any]) -> None:
         progress = self._progress
-        self.run.feed.end_epoch()
+        self.run.batches.end_epoch()
         self.history.faults = self.accountant.faults
         with watch.patient(), callback_state.never_best(self.run.callbacks, logs):
             self.hooks.on_epoch_end(progress.epoch, logs)

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfrobust.faults import SampleId
 from tfrobust.storage import original_path
 from tfrobust.training.batches import Batch, has_rows
 
@@ -37,8 +38,12 @@ def samples_of(batch: Batch, outputs: Any) -> Iterator[SampleResult]:
     nested = (inputs, labels, outputs)
     columns = [_rows(leaf, batch.size) for leaf in tf.nest.flatten(nested)]
     for sample, values in zip(batch.samples, zip(*columns, strict=True), strict=True):
-        name = original_path(sample.path) if sample.path else sample.item or 0
-        yield SampleResult(name, *tf.nest.pack_sequence_as(nested, values))
+        yield SampleResult(key_of(sample), *tf.nest.pack_sequence_as(nested, values))
+
+
+def key_of(sample: SampleId) -> str | int:
+    """Returns the path of a sample as the user gave it, or else its position."""
+    return original_path(sample.path) if sample.path else sample.item or 0
 
 
 def _rows(leaf: Any, size: int) -> list[Any]:

@@ -22,6 +22,7 @@ def to_bytes(state: Any) -> bytes:
         def store(value: Any) -> Any:
             if isinstance(value, np.generic):
                 return value.item()
+            value = value.numpy() if tf.is_tensor(value) and value.dtype == tf.string else value
             array = np.asarray(value, dtype=object if isinstance(value, bytes) else None)
             name = f"arrays/{len(archive.filelist)}"
             dtype = tf.as_dtype(array.dtype)

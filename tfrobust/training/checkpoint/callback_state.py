@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 
@@ -15,7 +15,13 @@ Callbacks = Sequence[keras.callbacks.Callback]
 
 
 class StatefulCallback(keras.callbacks.Callback):
-    """A callback whose state is part of each checkpoint."""
+    """A callback whose state is part of each checkpoint.
+
+    Attributes:
+        state_key: What checkpoints know it by, if not by the name of its class. Never change it.
+    """
+
+    state_key: ClassVar[str | None] = None
 
     def get_state(self) -> dict[str, Any]:
         """Returns JSON values and NumPy arrays, nested."""
@@ -27,9 +33,6 @@ class StatefulCallback(keras.callbacks.Callback):
     def goal(self) -> Any:
         """Returns a JSON value. A run that a callback has ended goes on only if this changes."""
         return None
-
-    def on_checkpoint(self) -> None:
-        """Called after each checkpoint is written."""
 
 
 def states_of(callbacks: Callbacks) -> dict[str, Any]:
@@ -99,6 +102,6 @@ def _attributes(callback: keras.callbacks.Callback) -> list[str]:
 
 
 def _named(callbacks: Callbacks) -> Iterator[tuple[str, keras.callbacks.Callback]]:
-    names = [type(callback).__name__ for callback in callbacks]
+    names = [getattr(each, "state_key", None) or type(each).__name__ for each in callbacks]
     for place, callback in enumerate(callbacks):
         yield f"{names[place]} {names[:place].count(names[place])}", callback

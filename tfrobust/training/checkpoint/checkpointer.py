@@ -8,24 +8,21 @@ import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
-import numpy as np
-import tensorflow as tf
 
 from tfrobust.faults import Accountant, UsageError, say
 from tfrobust.liveness import watch
 from tfrobust.storage import fingerprint_files
-from tfrobust.training import variables
 from tfrobust.training.adapters.epoch_iterator import EpochIterator
-from tfrobust.training.checkpoint import archive, callback_state, description
+from tfrobust.training.checkpoint import archive, callback_state, description, values
 from tfrobust.training.checkpoint.folder import CheckpointFolder
 from tfrobust.training.distribute.cluster import Cluster
 from tfrobust.training.progress import Progress
 from tfrobust.training.step.train_step import TrainStep
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SECONDS_BETWEEN_SAVES = 60.0
 _LARGEST_SHARE_OF_TIME = 0.02
 
@@ -36,8 +33,8 @@ class Run:
 
     model: keras.Model
     train_step: TrainStep
-    feed: EpochIterator
-    validation_feed: EpochIterator | None
+    batches: EpochIterator
+    validation_batches: EpochIterator | None
     callbacks: callback_state.Callbacks
 
 
@@ -90,10 +87,11 @@ class Checkpointer:
     def check(self, run: Run, settings: Mapping[str, Any]) -> None:
         """Refuses a checkpoint of another model or configuration, before any callback acts."""
         self._description = description.describe(run.model, settings)
-        self._fingerprint = run.feed.adapter.fingerprint()
+        self._fingerprint = run.batches.adapter.fingerprint()
         if self._saved is not None:
             saved = self._saved["description"]
-            description.refuse_if_changed(saved, self._description, self._location)
+            if changes := description.differences(saved, self._description):
+                self._refuse(changes)
             self._description = saved
 
     def resume(self, run: Run) -> Progress | None:
@@ -105,7 +103,7 @@ class Checkpointer:
         run.train_step.prepare(own["traced_shapes"])
         self.restore_state(run)
         callback_state.replay_epochs(run.callbacks, progress.ended_epochs)
-        self._accountant.set_state({"faults": saved["faults"]})
+        self._accountant.set_state(own.get("accountant") or {"faults": saved["faults"]})
         self._last_step = progress.total_steps
         current = [self._fingerprint, fingerprint_files(own["bad_files"])]
         changed = any(flag for (flag,) in self._cluster.gather(current != own["fingerprints"]))
@@ -119,34 +117,35 @@ class Checkpointer:
             progress.step = 0
         step = f", after step {progress.step:,}" if progress.step else ""
         self._say(f"resuming from {self._location} at epoch {progress.epoch + 1}{step}")
-        run.feed.passes = progress.first_epoch
-        if not run.feed.replay(position, within_epoch=progress.step > 0) and not changed:
+        run.batches.passes = progress.first_epoch
+        if not run.batches.replay(position, within_epoch=progress.step > 0) and not changed:
             self._accountant.say_once(
                 "this input cannot be replayed: it gave other batches this time, so the run goes "
                 "on, but not exactly as it would have. Seed whatever is random in it."
             )
-        if run.validation_feed is not None and own["validation_position"]:
-            run.validation_feed.replay(own["validation_position"], within_epoch=False)
+        if run.validation_batches is not None and own["validation_position"]:
+            run.validation_batches.replay(own["validation_position"], within_epoch=False)
         watch.saved(progress.total_steps)
         return progress
 
     def restore_state(self, run: Run) -> None:
         """Sets the variables and the callbacks as they were saved."""
         assert self._saved is not None
-        learned, local = _variables_of(run)
+        model, variables = run.model, run.train_step.step.variables
+        shared = self._saved["learned"]
         own = self._saved["workers"][self._cluster.index]["variables"]
-        copies = [
-            [value] * len(variables.components(each))
-            for each, value in zip(learned, self._saved["learned"], strict=False)
-        ]
-        description.refuse_if_changed(
-            _shapes([*self._saved["learned"], *(values[0] for values in own)]),
-            _shapes([*learned, *local]),
-            self._location,
-        )
-        for variable, values in zip([*learned, *local], [*copies, *own], strict=True):
-            for part, value in zip(variables.components(variable), values, strict=True):
-                part.assign(value)
+        try:
+            is_old = self._saved["version"] == 1
+            stored = (
+                values.from_version_1(model, variables, shared, own) if is_old else shared | own
+            )
+            if not values.assign(model, variables, stored):
+                self._accountant.say_once(
+                    "other layers are frozen than when the checkpoint was saved. Every weight is "
+                    "restored, and the optimizer starts afresh on those that it did not train."
+                )
+        except description.Mismatch as mismatch:
+            self._refuse(str(mismatch))
         callback_state.restore_states(run.callbacks, self._saved["callbacks"])
 
     def forget(self) -> None:
@@ -164,14 +163,15 @@ class Checkpointer:
         start = time.monotonic()
         with watch.patient():
             self._cluster.share_faults(self._accountant)
-            learned, local = _variables_of(run)
+            shared, local = values.values_of(run.model, run.train_step.step.variables)
             faults = self._accountant.faults
             bad_files = [f.path for f in faults if f.path and f.stage != "checkpoint"]
             own = {
-                "variables": [[p.numpy() for p in variables.components(each)] for each in local],
+                "variables": local,
+                "accountant": self._accountant.get_state(),
                 "traced_shapes": run.train_step.step.programs.shapes(),
-                "position": run.feed.position(),
-                "validation_position": run.validation_feed and run.validation_feed.position(),
+                "position": run.batches.position(),
+                "validation_position": run.validation_batches and run.validation_batches.position(),
                 "bad_files": bad_files,
                 "fingerprints": [self._fingerprint, fingerprint_files(bad_files)],
             }
@@ -182,19 +182,21 @@ class Checkpointer:
                     "description": self._description,
                     "seed": self.seed,
                     "progress": progress.to_dict(),
-                    "faults": [fault.to_dict() for fault in faults],
                     "callbacks": callback_state.states_of(run.callbacks),
-                    "learned": [variables.components(each)[0].numpy() for each in learned],
+                    "learned": shared,
                     "workers": [own, *map(archive.from_bytes, others)],
                 }
                 if self._folder.write(archive.to_bytes(state)):
                     watch.saved(progress.total_steps)
-                    for callback in run.callbacks:
-                        if isinstance(callback, callback_state.StatefulCallback):
-                            callback.on_checkpoint()
         now = time.monotonic()
         self._last_step = progress.total_steps
         self._next_time = now + max(_SECONDS_BETWEEN_SAVES, (now - start) / _LARGEST_SHARE_OF_TIME)
+
+    def _refuse(self, changes: str) -> NoReturn:
+        raise UsageError(
+            f"The checkpoints in {self._location} are of another run: {changes}. "
+            "Undo the change, or use a new checkpoint folder."
+        ) from None
 
     def _say(self, message: str) -> None:
         if self._cluster.is_chief:
@@ -204,19 +206,3 @@ class Checkpointer:
 def shared_seed(cluster: Cluster) -> int:
     """Returns a new seed, the same on every worker."""
     return cluster.gather(1 + secrets.randbelow(2**31 - 2))[0][0]
-
-
-def _variables_of(run: Run) -> tuple[list[tf.Variable], list[tf.Variable]]:
-    """Returns the variables that are equal on all replicas, and then the others."""
-    learned = variables.learned_variables(run.model)
-    return learned, variables.distinct(run.train_step.step.variables, without=learned)
-
-
-def _shapes(values: list[Any]) -> dict[str, Any]:
-    """Describes saved values or variables. A variable of open shape takes any value."""
-    shapes = {
-        f"the shape of variable {number}": tuple(np.shape(value))
-        for number, value in enumerate(values)
-        if not isinstance(value, tf.Variable) or value.shape.is_fully_defined()
-    }
-    return {"the number of variables": len(values), **shapes}

@@ -7,12 +7,15 @@ from typing import Any
 
 import keras
 
-from tfrobust.faults import UsageError
 from tfrobust.training.variables import optimizers_of
 
 # Names are numbered by the process, and the others change in the course of a run.
 _UNSTABLE = frozenset({"name", "seed", "trainable", "learning_rate", "shared_object_id"})
 _DIFFERENCES_SHOWN = 3
+
+
+class Mismatch(Exception):
+    """A checkpoint is of another run. The message says what differs."""
 
 
 def describe(model: keras.Model, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,20 +39,15 @@ def describe(model: keras.Model, settings: Mapping[str, Any]) -> dict[str, Any]:
     return description
 
 
-def refuse_if_changed(saved: Mapping[str, Any], current: Mapping[str, Any], folder: str) -> None:
-    """Raises `UsageError` with the first differences, if there are any."""
+def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:
+    """Returns the first differences between two descriptions, in words."""
     # Another Keras version may add or drop settings, so only those in both are compared.
-    differences = [
+    found = [
         f"{name} was {saved[name]}, and is now {current[name]}"
         for name in saved
         if name in current and saved[name] != current[name]
     ]
-    if differences:
-        raise UsageError(
-            f"The checkpoints in {folder} are of another run: "
-            f"{'; '.join(differences[:_DIFFERENCES_SHOWN])}. "
-            "Undo the change, or use a new checkpoint folder."
-        )
+    return "; ".join(found[:_DIFFERENCES_SHOWN])
 
 
 def _layers(model: keras.Model) -> Iterator[keras.Layer]:

@@ -22,10 +22,11 @@ _WORD = np.dtype(np.int64)
 class Cluster:
     """Exchanges small values through the strategy's collectives.
 
-    Every worker must make the same calls in the same order.
+    Without a strategy, this process works alone. Every worker must make the same calls in the
+    same order.
     """
 
-    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy = None) -> None:
         self._strategy = strategy
         self._local_replicas = len(strategy.extended.worker_devices) if _is_multi(strategy) else 1
         self.size = (

@@ -32,7 +32,7 @@ class Replicas:
     """The replicas of a model's strategy that belong to this worker."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._model = model
+        self.model = model
         self.strategy = model.distribute_strategy
         self.cluster = Cluster(self.strategy)
         self.total = self.strategy.num_replicas_in_sync
@@ -74,7 +74,7 @@ class Replicas:
 
         def replica(data: Any, weight: tf.Tensor) -> Any:
             current.weight = weight
-            metrics = distinct(self._model.metrics_variables)
+            metrics = distinct(self.model.metrics_variables)
             statistics = self._moving_statistics() if learn and self.cluster.size > 1 else []
             before = [tf.identity(variable) for variable in [*metrics, *statistics]]
             outputs = step(data)
@@ -88,12 +88,12 @@ class Replicas:
             return parts[local], weights[local]
 
         distributed = self.strategy.experimental_distribute_values_from_function(arguments)
-        with _intercepted(optimizers_of(self._model), (lambda: current.weight) if learn else None):
+        with _intercepted(optimizers_of(self.model), (lambda: current.weight) if learn else None):
             return self.strategy.experimental_local_results(self.strategy.run(replica, distributed))
 
     def _moving_statistics(self) -> list[tf.Variable]:
         """Returns the weights that a forward pass changes, which would differ between workers."""
-        weights = self._model.non_trainable_weights
+        weights = self.model.non_trainable_weights
         return distinct(
             each for each in weights if "moving_" in each.name and "float" in each.dtype
         )

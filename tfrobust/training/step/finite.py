@@ -45,6 +45,11 @@ def cause(
     return None
 
 
+def loss_overflowed(outputs: Any) -> bool:
+    """Returns whether a loss is infinite."""
+    return any(np.isinf(loss).any() for loss in _losses(outputs).values())
+
+
 def tests_for_nan(graph: tf.Graph, optimizers: Sequence[keras.optimizers.Optimizer]) -> bool:
     """Returns whether a step looks for NaN or infinity, other than in its optimizers."""
     tests = {"IsNan", "IsInf", "IsFinite"}

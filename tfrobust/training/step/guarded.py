@@ -17,7 +17,8 @@ from tfrobust.training import keras_private, variables
 from tfrobust.training.batches import fits
 from tfrobust.training.distribute.replicas import Replicas
 from tfrobust.training.step import finite
-from tfrobust.training.step.programs import Program, Programs, StepFailed
+from tfrobust.training.step.failure import StepFailed
+from tfrobust.training.step.programs import Program, Programs
 from tfrobust.training.step.transaction import Transaction
 
 _STEP_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError, tf.errors.DataLossError)
@@ -74,7 +75,7 @@ class Step:
             raise
         if cause is not None:
             self.roll_back()
-            raise StepFailed("non_finite", cause)
+            raise StepFailed("non_finite", cause, overflowed=finite.loss_overflowed(outputs))
         return outputs
 
     def save(self) -> None:

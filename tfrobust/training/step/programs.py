@@ -17,16 +17,9 @@ import tensorflow as tf
 from tfrobust.guards.causes import cause_of
 from tfrobust.liveness import watch
 from tfrobust.training.batches import common_spec, fits, spec_of, with_batch_size, with_shapes
+from tfrobust.training.step.failure import StepFailed
 
 _SHAPE_ERRORS = (ValueError, TypeError, tf.errors.InvalidArgumentError)
-
-
-class StepFailed(Exception):
-    """A step met a fault, and has left no trace."""
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)
-        self.code, self.message = code, message
 
 
 @dataclasses.dataclass

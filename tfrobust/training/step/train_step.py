@@ -13,9 +13,9 @@ from tfrobust.faults import UsageError
 from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.batches import Batch
 from tfrobust.training.distribute.replicas import Replicas
+from tfrobust.training.step.failure import StepFailed
 from tfrobust.training.step.guarded import Step
 from tfrobust.training.step.logs import merge_logs
-from tfrobust.training.step.programs import StepFailed
 
 
 class PeerFailed(StepFailed):
@@ -141,9 +141,9 @@ class TrainStep:
     def _vote(self, failure: StepFailed | None, *, each_records: bool) -> None:
         """Raises on every worker if the step has failed on any."""
         cluster = self._replicas.cluster
-        ballots = cluster.gather_bytes(json.dumps(failure.args).encode() if failure else b"")
+        ballots = cluster.gather_bytes(json.dumps(vars(failure)).encode() if failure else b"")
         failed = [index for index, ballot in enumerate(ballots) if ballot]
         if failure is not None and (each_records or failed[0] == cluster.index):
             raise failure
         if failed:
-            raise PeerFailed(*json.loads(ballots[failed[0]]))
+            raise PeerFailed(**json.loads(ballots[failed[0]]))

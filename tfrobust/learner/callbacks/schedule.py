@@ -24,16 +24,18 @@ _ENDLESS = 10**9
 _FIRST_FACTOR = 0.02
 
 
-class Pace(StatefulCallback):
+class RunClock(StatefulCallback):
     """Measures a run by its steps, or by the chief's clock, and ends it when the time is up.
 
     Attributes:
-        epochs: The `epochs` to give to `fit_robust`.
+        epochs: The `epochs` to give to the loop.
         epoch: The epoch under way.
         steps: The steps so far, in all epochs.
         steps_per_epoch: How many an epoch has, once that is known.
         seconds: The time spent, over all starts, when the clock was last read.
     """
+
+    state_key = "Pace"
 
     def __init__(self, config: LearnerConfig, cluster: Cluster, steps: int | None) -> None:
         super().__init__()
@@ -107,9 +109,13 @@ class Pace(StatefulCallback):
 class Schedule(StatefulCallback):
     """Warms the learning rate up, then decays it. While it is level, others may change it."""
 
-    def __init__(self, config: LearnerConfig, pace: Pace, peak: float, decay: Decay | None) -> None:
+    state_key = "Schedule"
+
+    def __init__(
+        self, config: LearnerConfig, clock: RunClock, peak: float, decay: Decay | None
+    ) -> None:
         super().__init__()
-        self._pace = pace
+        self._clock = clock
         self._peak = peak
         self._decay = decay or DECAYS[config.schedule]
         self._warmup = config.warmup
@@ -118,7 +124,7 @@ class Schedule(StatefulCallback):
         self._factor: float | None = None
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        done = self._pace.done
+        done = self._clock.done
         if batch == 0 or not self._by_epoch:
             self._decayed = max(done - self._warmup, 0.0) / (1 - self._warmup)
         factor = float(self._decay(self._decayed))

@@ -12,16 +12,16 @@ import keras
 import tensorflow as tf
 
 from tfrobust.faults import FaultLog
+from tfrobust.learner.callbacks.best_model import BestModel
+from tfrobust.learner.callbacks.schedule import RunClock
 from tfrobust.learner.run_folder import HISTORY, TENSORBOARD, RunFolder
-from tfrobust.learner.schedule import Pace
-from tfrobust.learner.validation import Validation
 from tfrobust.storage import write_bytes
 from tfrobust.training import StatefulCallback
 
 _MOST_POINTS = 400
 
 
-class Records(StatefulCallback):
+class HistoryWriter(StatefulCallback):
     """Writes what each epoch did.
 
     Attributes:
@@ -30,11 +30,13 @@ class Records(StatefulCallback):
         resumes: The steps from which the run went on after a stop.
     """
 
+    state_key = "Records"
+
     def __init__(
         self,
         *,
-        pace: Pace,
-        validation: Validation,
+        clock: RunClock,
+        best_model: BestModel,
         colours: Sequence[tuple[int, int, int]],
         folder: RunFolder | None,
         log: FaultLog,
@@ -43,8 +45,8 @@ class Records(StatefulCallback):
         self.rows: list[dict[str, float]] = []
         self.points: list[list[float]] = []
         self.resumes: list[int] = []
-        self._pace = pace
-        self._validation = validation
+        self._clock = clock
+        self._best_model = best_model
         self._colours = colours
         self._folder = folder
         self._log = log
@@ -58,12 +60,12 @@ class Records(StatefulCallback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         samples = self.model.history.counts[-1].samples
-        if self._pace.steps % self._stride or samples <= self._counted[0]:
+        if self._clock.steps % self._stride or samples <= self._counted[0]:
             return
         total = float(logs["loss"]) * samples  # Keras logs the mean of the epoch so far.
         loss = (total - self._counted[1]) / (samples - self._counted[0])
         self._counted = [samples, total]
-        self.points.append([self._pace.steps, loss, self._rate()])
+        self.points.append([self._clock.steps, loss, self._rate()])
         if len(self.points) > _MOST_POINTS:
             self.points, self._stride = self.points[1::2], self._stride * 2
         with self._board() as is_open:
@@ -76,7 +78,7 @@ class Records(StatefulCallback):
         scores = {name: float(value) for name, value in logs.items()}
         scores["learning_rate"] = self._rate()
         losses = {"dropped_samples": counts.dropped_samples, "skipped_steps": counts.skipped_steps}
-        place = {"epoch": epoch, "step": self._pace.steps}
+        place = {"epoch": epoch, "step": self._clock.steps}
         self.rows.append({**place, **scores, "samples": counts.samples, **losses})
         self.write_history()
         losses["errors"] = sum(fault.severity == "error" for fault in self._log)
@@ -116,7 +118,7 @@ class Records(StatefulCallback):
     def set_state(self, state: dict[str, Any]) -> None:
         self.rows, self.points = list(state["rows"]), list(state["points"])
         self._stride, self._counted = state["stride"], list(state["counted"])
-        self.resumes = sorted({*state["resumes"], self._pace.steps})
+        self.resumes = sorted({*state["resumes"], self._clock.steps})
 
     def _rate(self) -> float:
         return float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
@@ -125,7 +127,7 @@ class Records(StatefulCallback):
         for group, values in ("epoch", scores), ("faults", losses):
             for name, value in values.items():
                 tf.summary.scalar(f"{group}/{name}", value)
-        latest = self._validation.latest
+        latest = self._best_model.latest
         for number, example in enumerate(latest.first if latest else ()):
             tf.summary.image(f"image_mask_prediction/{number}", example.strip(self._colours)[None])
 
@@ -138,5 +140,5 @@ class Records(StatefulCallback):
                     path = str(self._folder.path / TENSORBOARD)
                     self._writer = tf.summary.create_file_writer(path)
             if self._writer is not None:
-                stack.enter_context(self._writer.as_default(step=self._pace.steps))
+                stack.enter_context(self._writer.as_default(step=self._clock.steps))
             yield self._writer is not None

@@ -11,7 +11,7 @@ import rich.console
 import rich.progress
 
 from tfrobust.faults import say
-from tfrobust.learner.schedule import Pace
+from tfrobust.learner.callbacks.schedule import RunClock
 
 _SECONDS_BETWEEN_LINES = 30.0
 _SHOWN = ("loss", "mean_iou", "val_loss", "val_mean_iou")
@@ -20,9 +20,9 @@ _SHOWN = ("loss", "mean_iou", "val_loss", "val_mean_iou")
 class ProgressBar(keras.callbacks.Callback):
     """One bar for the whole run, and a line for each epoch. Call `close` when training ends."""
 
-    def __init__(self, pace: Pace) -> None:
+    def __init__(self, clock: RunClock) -> None:
         super().__init__()
-        self._pace = pace
+        self._clock = clock
         self._last_line = time.monotonic()
         console = rich.console.Console(stderr=True, soft_wrap=True)
         self._bar = rich.progress.Progress(
@@ -43,12 +43,12 @@ class ProgressBar(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         text = f"{self._epoch()}, step {batch + 1:,}: {_scores(logs)}"
-        self._bar.update(self._task, completed=self._pace.done, description=text)
+        self._bar.update(self._task, completed=self._clock.done, description=text)
         if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._say(f"{text} ({self._pace.done:.0%})")
+            self._say(f"{text} ({self._clock.done:.0%})")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        minutes, seconds = divmod(round(self._pace.seconds), 60)
+        minutes, seconds = divmod(round(self._clock.seconds), 60)
         self._say(f"{self._epoch()}: {_scores(logs)} ({minutes}:{seconds:02})")
 
     def on_train_end(self, logs: Any = None) -> None:
@@ -60,8 +60,8 @@ class ProgressBar(keras.callbacks.Callback):
             self._bar.stop()
 
     def _epoch(self) -> str:
-        return f"epoch {self._pace.epoch + 1}" + (
-            "" if self._pace.budget else f"/{self._pace.epochs}"
+        return f"epoch {self._clock.epoch + 1}" + (
+            "" if self._clock.budget else f"/{self._clock.epochs}"
         )
 
     def _say(self, line: str) -> None:

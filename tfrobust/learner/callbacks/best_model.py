@@ -1,4 +1,4 @@
-"""Validates between epochs, and keeps the best weights."""
+"""Decides which epochs are validated, and keeps the best weights."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfrobust.faults import FaultLog
+from tfrobust.learner.callbacks.schedule import RunClock
 from tfrobust.learner.data import Data
 from tfrobust.learner.run_folder import MODEL, RunFolder
-from tfrobust.learner.schedule import Pace
-from tfrobust.learner.scoring import Scorer, Scores
+from tfrobust.learner.scoring import Scores, TiledScoring
 from tfrobust.serving import save_model
 from tfrobust.training import StatefulCallback
 
@@ -20,8 +19,8 @@ _SHARE_OF_TIME = 0.06
 _PREDICTION_SPEED = 3  # How many pixels are predicted in the time that one is trained on.
 
 
-class Validation(StatefulCallback):
-    """Adds the `val_` scores to an epoch's logs, and writes the best model so far.
+class BestModel(StatefulCallback):
+    """Writes the best model so far. As a `validation_freq`, it holds the epochs to validate.
 
     Attributes:
         latest: The scores of the epoch that is ending, if it was validated.
@@ -30,21 +29,23 @@ class Validation(StatefulCallback):
         best_weights: Its weights.
 
     Args:
+        scoring: What scores the validation data, if there is any.
         every: The epochs between validations. With `None`, they take a small share of the time.
         pixels: How many pixels a training sample has, if that is known.
     """
+
+    state_key = "Validation"
 
     def __init__(
         self,
         *,
         model: keras.Model,
-        scorer: Scorer,
+        scoring: TiledScoring | None,
         data: Data,
-        pace: Pace,
+        clock: RunClock,
         every: int | None,
         pixels: int | None,
         folder: RunFolder | None,
-        log: FaultLog,
     ) -> None:
         super().__init__()
         self.latest: Scores | None = None
@@ -52,40 +53,35 @@ class Validation(StatefulCallback):
         self.best_epoch: int | None = None
         self.best_weights: list[np.ndarray] = []
         self._kept = model
-        self._scorer = scorer
+        self._scoring = scoring
         self._data = data
-        self._pace = pace
+        self._clock = clock
         self._every = every
         self._pixels = pixels
         self._folder = folder
-        self._log = log
         self._best_score = -1.0
-        self._last_time = self._cost = 0.0
-        self._failures = 0
+        self._last_time = self._cost = self._start = 0.0
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        loader = self._data.loader
-        if loader is not None and len(loader.failures) != self._failures:
-            self._failures = len(loader.failures)
-            self._data.enforce_limit(self._log)
+    def __contains__(self, epochs_done: Any) -> bool:
+        self._start = self._clock.read_clock()
+        is_last = self.model.stop_training or epochs_done == self._clock.epochs
+        return is_last or self._is_due(epochs_done)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.latest, start = None, self._pace.read_clock()
-        is_last = self.model.stop_training or epoch + 1 == self._pace.epochs
-        if not (is_last or self._is_due(epoch)):
+        self.latest, score = None, logs.get("val_mean_iou", math.inf)
+        if self._scoring is not None and "val_mean_iou" in logs:
+            self.latest = self._scoring.scores(self.model.history.counts[-1].validation_dropped)
+        elif self._scoring is not None or epoch + 1 not in self:
             return
-        score = math.inf
-        if self._data.has("val"):
-            score = self._validate(epoch, logs)
-        if score > self._best_score or score == math.inf:
+        if score > self._best_score:
             self.best, self.best_epoch, self._best_score = self.latest, epoch, min(score, 1.0)
             self.best_weights = self._kept.get_weights()
             if self._folder is not None:
                 with self._folder.writing(MODEL) as path:
                     save_model(self._kept, path)
-        self._last_time = self._pace.read_clock()
-        self._cost = self._last_time - start
-        if self._pace.is_time_up:
+        self._last_time = self._clock.read_clock()
+        self._cost = self._last_time - self._start
+        if self._clock.is_time_up:
             self.model.stop_training = True
 
     def get_state(self) -> dict[str, Any]:
@@ -101,30 +97,16 @@ class Validation(StatefulCallback):
         self.best_weights = list(state["weights"])
         self._last_time, self._cost = state["times"]
 
-    def _validate(self, epoch: int, logs: dict[str, Any]) -> float:
-        """Returns the mean IoU, or NaN for a model whose outputs are not all finite."""
-        self.latest = scores = self._scorer.score("val", self._log, epoch=epoch)
-        self._data.enforce_limit(self._log)
-        metrics, counts = scores.metrics, self.model.history.counts[-1]
-        counts.validation_samples, counts.validation_dropped = (
-            metrics["samples"],
-            metrics["dropped"],
-        )
-        values = {"loss": scores.loss, **{k: metrics[k] for k in ("mean_iou", "pixel_accuracy")}}
-        for name, value in values.items():
-            logs[f"val_{name}"] = value if scores.is_finite and value is not None else math.nan
-        return float(logs["val_mean_iou"])
-
-    def _is_due(self, epoch: int) -> bool:
+    def _is_due(self, epochs_done: int) -> bool:
         if self._every is not None:
-            return (epoch + 1) % self._every == 0
-        pace, cost = self._pace, self._cost or self._estimated_cost()
-        is_near_the_end = bool(pace.budget and pace.budget - pace.seconds < 3 * cost)
-        return (pace.seconds - self._last_time) * _SHARE_OF_TIME >= cost and not is_near_the_end
+            return epochs_done % self._every == 0
+        clock, cost = self._clock, self._cost or self._estimated_cost()
+        is_near_the_end = bool(clock.budget and clock.budget - clock.seconds < 3 * cost)
+        return (clock.seconds - self._last_time) * _SHARE_OF_TIME >= cost and not is_near_the_end
 
     def _estimated_cost(self) -> float:
         if self._pixels is None:
             return 0.0
         trained = sum(counts.samples for counts in self.model.history.counts) * self._pixels
         predicted = sum(each.height * each.width for each in self._data.pairs("val"))
-        return self._pace.seconds * predicted / (trained * _PREDICTION_SPEED)
+        return self._clock.seconds * predicted / (trained * _PREDICTION_SPEED)

@@ -1,0 +1,53 @@
+"""The pairs of a split as an input of the evaluation loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tfrobust.faults import Account, FaultError, SampleId
+from tfrobust.learner.data import Data
+from tfrobust.liveness import watch
+from tfrobust.training.adapters.adapter import Adapter
+from tfrobust.training.batches import Batch
+
+
+class WholePairs(Adapter):
+    """Each pair at its own size, in a batch of its own."""
+
+    has_stable_ids = True
+
+    def __init__(self, data: Data, split: str, account: Account) -> None:
+        super().__init__(account)
+        assert data.loader is not None
+        self._loader = data.loader
+        self._pairs = [each.pair for each in data.pairs(split)]
+        self._rejected = {p: f for p, f in data.rejected.items() if split in ("all", p.split)}
+        self.length = len(self._pairs)
+        account.total = len(self._pairs) + len(self._rejected)
+
+    def read(self, number: int) -> Iterator[Batch]:
+        for pair, fault in self._rejected.items():
+            self.account.drop(pair.id, fault)
+        for position, pair in enumerate(self._pairs):
+            try:
+                with watch.reading(pair.id.files):
+                    sample = self._loader.read(pair)
+            except FaultError as error:
+                self.account.drop(pair.id, error.fault, position)
+                continue
+            for warning in sample.warnings:
+                self.account.accountant.record(warning)
+            yield Batch((sample.image[None], sample.mask[None]), [position], self._identify)
+
+    def example(self) -> None:
+        return None
+
+    def identity(self) -> str:
+        return ""
+
+    def skip(self, number: int) -> bool:
+        return True
+
+    def _identify(self, positions: Any) -> list[SampleId]:
+        return [self._pairs[position].id for position in positions]

@@ -1,0 +1,119 @@
+"""Puts one training run together from its parts, for `fit_robust` and the Learner."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from tfrobust.faults import Account, counted
+from tfrobust.liveness import watch
+from tfrobust.training.adapters.arguments import adapter_for, class_weighting
+from tfrobust.training.adapters.epoch_iterator import EpochIterator
+from tfrobust.training.checkpoint.checkpointer import Checkpointer, Run, shared_seed
+from tfrobust.training.distribute.replicas import Replicas
+from tfrobust.training.evaluator import Evaluator
+from tfrobust.training.history import RobustHistory
+from tfrobust.training.loop import TrainingLoop
+from tfrobust.training.signals import Signals
+from tfrobust.training.step.train_step import TrainStep
+
+
+def batches_of(
+    data: Sequence[Any],
+    account: Account,
+    *,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    group: int = 1,
+    shuffle: bool | str = False,
+) -> EpochIterator:
+    """Returns the batches of `x`, `y` and `sample_weight`.
+
+    As in Keras, an epoch of `steps` is a whole number of executions, each a `group` of steps.
+    """
+    adapter = adapter_for(
+        *data, batch_size=batch_size, steps=steps, shuffle=shuffle, account=account
+    )
+    limit = -(-steps // group) * group if steps else None
+    return EpochIterator(adapter, steps=limit, is_training=account.name == "training")
+
+
+def train(
+    replicas: Replicas,
+    batches: EpochIterator,
+    evaluator: Evaluator | None,
+    *,
+    callbacks: Sequence[keras.callbacks.Callback],
+    epochs: int,
+    initial_epoch: int = 0,
+    validation_freq: int | Container[int] = 1,
+    verbose: int | str = 0,
+    batch_size: int | None = None,
+    steps_per_epoch: int | None = None,
+    class_weight: Mapping[int, float] | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+) -> RobustHistory:
+    """Trains the model of `replicas` on `batches`. The keywords are those of `fit_robust`."""
+    model, cluster, accountant = (
+        replicas.model,
+        replicas.cluster,
+        batches.adapter.account.accountant,
+    )
+    signals, history = Signals(), RobustHistory()
+    with signals.held_back(), contextlib.ExitStack() as stack:
+        checkpointer, seed = None, shared_seed(cluster) if cluster.size > 1 else None
+        if checkpoint_dir is not None:
+            checkpointer = Checkpointer(checkpoint_dir, checkpoint_every, cluster, accountant)
+            stack.enter_context(checkpointer.opened())
+            seed = checkpointer.seed
+        stack.enter_context(batches.opened(cluster, seed=seed))
+        if evaluator is not None:
+            stack.enter_context(evaluator.batches.opened(evaluator.cluster, seed=seed))
+        hooks = keras.callbacks.CallbackList(
+            [*callbacks, history],
+            add_progbar=verbose != 0 and cluster.is_chief,
+            model=model,
+            verbose=verbose,
+            epochs=epochs,
+            steps=steps_per_epoch or batches.length,
+        )
+        weigh = class_weighting(class_weight) if class_weight else lambda data: data
+        run = Run(
+            model=model,
+            train_step=TrainStep(model, replicas, batches.adapter, weigh),
+            batches=batches,
+            validation_batches=evaluator.batches if evaluator else None,
+            callbacks=hooks.callbacks,
+        )
+        if checkpointer is not None:
+            settings = {
+                "batch_size": batch_size or batches.adapter.batch_size,
+                "steps_per_epoch": steps_per_epoch,
+                "class_weight": repr(class_weight and sorted(class_weight.items())),
+                "the number of workers": cluster.size,
+                "the number of replicas": replicas.total,
+            }
+            checkpointer.check(run, settings)
+        stack.enter_context(watch.watching())
+        TrainingLoop(
+            run=run,
+            hooks=hooks,
+            history=history,
+            evaluator=evaluator,
+            checkpointer=checkpointer,
+            accountant=accountant,
+            cluster=cluster,
+            signals=signals,
+            epochs=epochs,
+            validation_freq=validation_freq,
+        ).train(initial_epoch)
+    history.faults = accountant.faults
+    if cluster.is_chief and (verbose != 0 or (history.faults and accountant.log.echo)):
+        steps = counted(sum(counts.steps for counts in history.counts), "step")
+        accountant.summarise(f"Trained {steps} in {counted(len(history.counts), 'epoch')}.")
+    return history
