@@ -5,7 +5,7 @@ import tensorflow as tf
 from PIL import Image
 
 from tfrobust.faults import Accountant
-from tfrobust.training.adapters.dataset import DatasetAdapter
+from tfrobust.training.adapters.arguments import adapter_for
 
 
 def write_pairs(folder, count=12):
@@ -33,11 +33,12 @@ def decode_pair(path):
     return decode(path), decode(tf.strings.regex_replace(path, r"\.png$", "-mask.png"))
 
 
-def read(dataset, policy=None, limit=None):
+def read(dataset, policy=None, limit=None, share=None):
     """Returns the batches of one pass as `fit_robust` reads them, the faults, and the source."""
     accountant = Accountant(policy)
-    source = DatasetAdapter(dataset, accountant.account("training"))
-    with source.opened(seed=None, share=None):
+    options = {"batch_size": None, "steps": None, "shuffle": False}
+    source = adapter_for(dataset, None, None, account=accountant.account("training"), **options)
+    with source.opened(seed=None, share=share):
         batches = [b for b, _ in zip(source.read(0), range(limit or 10**6), strict=False)]
     return batches, accountant.faults, source
 

@@ -155,7 +155,7 @@ def test_ids_that_become_paths_are_named_and_other_steps_are_kept(pairs):
     joined = first.concatenate(second).batch(2).unbatch().filter(lambda x: x[0, 0, 0] != 5)
     batches, faults, _ = read(joined.enumerate().batch(4))
     assert numbers(batches, 1) == without(2, 5, 10)
-    assert [fault.path for fault in faults] == [pairs[0][2], pairs[0][10]]
+    assert sorted(fault.path for fault in faults) == [pairs[0][2], pairs[0][10]]
 
 
 def test_a_changed_closure_is_not_picked_up(pairs):

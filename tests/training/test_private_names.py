@@ -8,7 +8,7 @@ import tensorflow as tf
 from tests.guards.files import numbers, read
 from tests.training import builders
 from tfrobust import fit_robust
-from tfrobust.guards import tf_private
+from tfrobust.guards.tfdata import steps
 from tfrobust.training import keras_private
 
 Dataset = tf.data.Dataset
@@ -44,7 +44,7 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("name", tf_private._READERS)
+@pytest.mark.parametrize("name", steps._READERS)
 def test_each_step_is_recognised_and_rebuilt_to_give_the_same(name):
     dataset = STEPS[name](
         Dataset.range(5).map(lambda n: tf.gather(np.arange(5), n))
@@ -52,7 +52,7 @@ def test_each_step_is_recognised_and_rebuilt_to_give_the_same(name):
         else Dataset.range(5)
     )
     assert type(dataset).__name__ == name
-    assert tf_private.describe(dataset).kind != "opaque"
+    assert steps.describe(dataset).kind != "opaque"
     if name not in ("_RandomDataset", "TFRecordDatasetV2"):
         rebuilt = [repr(batch.data) for batch in read(dataset.batch(1))[0]]
         assert rebuilt == [repr(batch) for batch in dataset.batch(1)]
@@ -62,7 +62,7 @@ def test_a_step_whose_attributes_have_moved_is_run_as_it_is():
     dataset = Dataset.range(4).map(lambda n: tf.gather([0, 1, 2], n)).take(4)
     del dataset._count
     batches, faults, _ = read(dataset.take(3).batch(2))
-    assert tf_private.describe(dataset).kind == "opaque"
+    assert steps.describe(dataset).kind == "opaque"
     assert (numbers(batches), faults) == ([0, 1, 2], [])
 
 

@@ -1,34 +1,55 @@
-"""Finds which of a sample's files is at fault, since a decoder's error names none."""
+"""Finds which of a sample's files is at fault, since a decoder's error seldom names one."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import re
+import traceback
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault
-from tfrobust.guards.keys import SampleKey
-from tfrobust.guards.tf_private import Traced
+from tfrobust.faults import Fault, SampleId
+from tfrobust.guards.causes import cause_of, is_library
 
 _MOST_VALUES_SHOWN = 4
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
-def input_fault(key: SampleKey, cause: str, value: Any, read: Sequence[str] = ()) -> Fault:
+def input_fault(
+    sample: SampleId,
+    error: Exception,
+    value: Any,
+    *,
+    function: Callable[[Any], Any],
+    others: Iterable[SampleId] = (),
+    read: Sequence[str] = (),
+    decoding: str | None = None,
+) -> Fault:
     """Returns the record of a sample on which a user's function failed.
 
     Args:
-        key: The sample.
-        cause: The function's error.
+        sample: The sample.
+        error: The function's error.
         value: The function's input.
-        read: Files that the function reads, besides those in `key`.
+        function: The function, to try it on other files.
+        others: Samples that can lend their files.
+        read: Files that the function reads, besides those of `sample`.
+        decoding: The file whose bytes led to the error, if that is known.
     """
-    paths = list(dict.fromkeys([*key.paths, *read]))
+    cause, paths = cause_of(error), list(dict.fromkeys([*sample.files, *read]))
     if not paths:
-        message = f"element {key.position}{_shown(value)}: {cause}"
+        message = f"element {sample.item}{_shown(value)}: {cause}"
         return Fault(code="input_error", stage="read", message=message)
-    culprit = _culprit(paths, cause)
+    culprit = (
+        max((path for path in paths if path in cause), key=len, default=None)
+        or decoding
+        or _by_exchange(sample.files, cause, value, function, others)
+        or file_in_use(error)
+        or paths[0]
+    )
     return Fault(
         code="input_error",
         stage="decode" if "://" in culprit or os.path.isfile(culprit) else "read",
@@ -38,78 +59,58 @@ def input_fault(key: SampleKey, cause: str, value: Any, read: Sequence[str] = ()
     )
 
 
-def files_read(function: Traced, value: Any) -> list[str]:
-    """Returns the names that `function` passes to `tf.io.read_file` when it is given `value`.
-
-    A mask's name is often computed from its image's, so it is in no element of the pipeline.
-    Only the pure operations that compute the names are run.
-    """
-    graph = function.function.graph
-    arguments = zip(graph.inputs, function.arguments(value), strict=False)
-    fed = {tensor.name: argument for tensor, argument in arguments}
-    names = []
-    for operation in graph.get_operations():
-        if operation.type == "ReadFile":
-            try:
-                names += _evaluate(operation.inputs[0], fed)
-            except (tf.errors.OpError, ValueError):
-                continue  # Computing the name is what failed.
-    return names
+def file_in_use(error: BaseException) -> str | None:
+    """Returns the file that `error` names, or that the library which raised it had in hand."""
+    if isinstance(error, OSError) and isinstance(error.filename, (str, bytes, os.PathLike)):
+        return os.fsdecode(error.filename)
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not is_library(frame.f_code.co_filename):
+            break
+        for name in ("filename", "path", "file", "fp", "self"):
+            held = frame.f_locals.get(name)
+            held = getattr(held, "__dict__", {}).get("filename", held)
+            if isinstance(held, (str, os.PathLike)) and os.path.isfile(held):
+                return os.fsdecode(held)
+    return None
 
 
-def _evaluate(target: tf.Tensor, fed: dict[str, tf.Tensor]) -> list[str]:
-    needed: dict[str, tf.Operation] = {}
-    waiting = [target.op]
-    while waiting:
-        operation = waiting.pop()
-        if operation.name not in needed:
-            needed[operation.name] = operation
-            waiting += [tensor.op for tensor in operation.inputs]
-    for operation in needed.values():
-        unfed = operation.type == "Placeholder" and operation.outputs[0].name not in fed
-        if unfed or operation.op_def.is_stateful:
-            return []
-    part = tf.compat.v1.GraphDef(node=[operation.node_def for operation in needed.values()])
-    for node in part.node:
-        node.input[:] = [name for name in node.input if not name.startswith("^")]
-    used = {name: value for name, value in fed.items() if name.split(":")[0] in needed}
+def _by_exchange(
+    files: Sequence[str],
+    cause: str,
+    value: Any,
+    function: Callable[[Any], Any],
+    others: Iterable[SampleId],
+) -> str | None:
+    """Returns the one file for which another sample's can be put to make the error go away."""
 
-    def compute() -> tf.Tensor:
-        inputs = {name: tf.identity(value) for name, value in used.items()}
-        return tf.graph_util.import_graph_def(part, inputs, [target.name])[0]
+    def remains(old: str, new: str) -> bool:
+        def exchange(leaf: Any) -> Any:
+            if getattr(leaf, "dtype", None) not in (tf.string, object) and type(leaf) is not bytes:
+                return leaf
+            names = np.array(leaf.numpy() if tf.is_tensor(leaf) else leaf, object)
+            names[names == os.fsencode(old)] = os.fsencode(new)
+            return tf.constant(names, tf.string) if tf.is_tensor(leaf) else names
 
-    # Run on this thread, for the reason that `Traced.run_apart` gives.
-    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
-        return [os.fsdecode(tf.compat.v1.wrap_function(compute, [])().numpy())]
-
-
-def _culprit(paths: list[str], cause: str) -> str:
-    named = [path for path in paths if path in cause]
-    if named:
-        return max(named, key=len)
-    broken = [path for path in paths if not _decodes(path)] if len(paths) > 1 else []
-    return broken[0] if broken and _is_image_name(broken[0]) else paths[0]
-
-
-def _is_image_name(path: str) -> bool:
-    return path.lower().endswith((".png", ".jpg", ".jpeg", ".bmp", ".gif"))
-
-
-def _decodes(path: str) -> bool:
-    if not os.path.isfile(path):
-        return "://" in path
-    try:
-        tf.io.decode_image(tf.io.read_file(os.fsencode(path)))
-    except tf.errors.OpError:
+        try:
+            function(tf.nest.map_structure(exchange, value, expand_composites=True))
+        except Exception as error:
+            return _ADDRESS.sub("", cause_of(error)) == _ADDRESS.sub("", cause)
         return False
-    return True
+
+    for other in others if len(files) > 1 else ():
+        if len(other.files) == len(files):
+            pairs = zip(files, other.files, strict=True)
+            if len(suspects := [old for old, new in pairs if not remains(old, new)]) == 1:
+                return suspects[0]
+    return None
 
 
 def _shown(value: Any) -> str:
     """Returns a small element's value, to stand beside its position."""
-    leaves = tf.nest.flatten(value)
-    if not all(isinstance(leaf, tf.Tensor) and leaf.dtype != tf.variant for leaf in leaves):
+    leaves = tf.nest.flatten(value, expand_composites=True)
+    if any(tf.is_tensor(leaf) and leaf.dtype == tf.variant for leaf in leaves):
         return ""
-    if sum(leaf.shape.num_elements() for leaf in leaves) > _MOST_VALUES_SHOWN:
+    arrays = [leaf.numpy() if tf.is_tensor(leaf) else leaf for leaf in leaves]
+    if sum(map(np.size, arrays)) > _MOST_VALUES_SHOWN:
         return ""
-    return f" ({', '.join(str(leaf.numpy())[:40] for leaf in leaves)})"
+    return f" ({', '.join(str(array)[:40] for array in arrays)})"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sysconfig
+from pathlib import Path
 
 import tensorflow as tf
 
@@ -20,6 +22,12 @@ _NOISE = re.compile(
     r"|^Exception encountered when calling .*|\x1b\[\d*m",
     re.MULTILINE,
 )
+
+
+def is_library(source_file: str) -> bool:
+    """Returns whether code is from Python itself or a package, and so not the user's own."""
+    folders = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])
+    return "-packages" in source_file or source_file.startswith((*folders, "<frozen"))
 
 
 def python_error_name(error: BaseException) -> str | None:

@@ -1,37 +1,22 @@
-"""`guarded_map`, and the note by which a run recognises it in a user's pipeline."""
+"""`guarded_map`."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tfrobust.faults import FaultLog, FaultPolicy, as_fault_log
-from tfrobust.guards import tf_private
 from tfrobust.guards.causes import BUGS
-from tfrobust.guards.graph_guard import guard_functions
 from tfrobust.guards.ledger import Ledger
-from tfrobust.guards.python_guard import PythonFunction, guard_python, probe
-from tfrobust.guards.stream import Stream
+from tfrobust.guards.python_function import PythonFunction, probe
 from tfrobust.guards.tf_private import Traced
+from tfrobust.guards.tfdata.rescue import guard_alone
+from tfrobust.guards.tfdata.steps import Step, describe, labelled
 
 Dataset: TypeAlias = tf.data.Dataset
-
-
-@dataclasses.dataclass(frozen=True)
-class GuardNote:
-    """How a `guarded_map` was built, so that the rescue can build it into its own stream."""
-
-    source: Dataset
-    function: Traced | PythonFunction
-    ledger: Ledger
-
-
-GUARD_NOTES: weakref.WeakKeyDictionary[Dataset, GuardNote] = weakref.WeakKeyDictionary()
 
 
 def guarded_map(
@@ -70,24 +55,9 @@ def guarded_map(
         function = PythonFunction(fn, output_signature, num_parallel_calls)
     else:
         function = _trace(dataset, fn, num_parallel_calls) or probe(dataset, fn, num_parallel_calls)
-    ledger = Ledger(policy or FaultPolicy(max_fault_fraction=1.0), [as_fault_log(fault_log)])
-    note = GuardNote(dataset, function, ledger)
-    guarded = _build(note)
-    GUARD_NOTES[guarded] = note
-    return guarded
-
-
-def apply_guard(stream: Stream, function: Traced | PythonFunction, ledger: Ledger) -> Stream:
-    """Maps either kind of function over `stream`."""
-    if isinstance(function, PythonFunction):
-        return guard_python(stream.named_by_values(), function, ledger)
-    return guard_functions(stream.named_by_values(), [function], ledger)
-
-
-@tf.autograph.experimental.do_not_convert
-def _build(note: GuardNote) -> Dataset:
-    stream = apply_guard(Stream.of(note.source, fallible=True), note.function, note.ledger)
-    return stream.values(note.ledger)
+    ledger = Ledger(policy, as_fault_log(fault_log))
+    step = Step("guard", (dataset,), settings={"function": function, "ledger": ledger})
+    return labelled(guard_alone(dataset, function, ledger), step)
 
 
 def _trace(dataset: Dataset, fn: Callable[..., Any], calls: int | None) -> Traced | None:
@@ -99,7 +69,7 @@ def _trace(dataset: Dataset, fn: Callable[..., Any], calls: int | None) -> Trace
         raise
     except Exception:  # It needs real values, or is broken, which `probe` then reports.
         return None
-    traced = tf_private.describe(mapped).function
+    traced = describe(mapped).function
     # A function that traces without touching its argument has read its name, not its value.
     if traced and any(tensor.consumers() for tensor in traced.function.graph.inputs):
         return traced

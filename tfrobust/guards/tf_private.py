@@ -1,23 +1,19 @@
-"""Every private TensorFlow name that tfrobust uses.
-
-A step of a pipeline whose class or attributes are not as expected is described as `opaque`.
-It is then run as it was built, and the rescue says once what it could not rewrite.
-"""
+"""The private TensorFlow names that tfrobust uses, but for those that `tfdata.steps` reads."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
 import tensorflow as tf
+from tensorflow.python.data.ops import map_op
 from tensorflow.python.data.util import structure
 from tensorflow.python.framework import config
 from tensorflow.python.ops import resource_variable_ops
 
 Dataset: TypeAlias = tf.data.Dataset
-Rebuild = Callable[[Dataset], Dataset]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,42 +55,61 @@ class Traced:
         )
         return structure.from_compatible_tensor_list(self.output_spec, list(outputs))
 
+    @functools.cached_property
+    def nodes(self) -> list[Any]:
+        """The `NodeDef` of each operation, those of the functions that it calls included."""
+        graph = self.function.graph.as_graph_def()
+        return [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+
     def arguments(self, value: Any) -> list[tf.Tensor]:
         """Returns `value` as the flat inputs of the function's graph."""
         return structure.to_tensor_list(self.input_spec, value)
 
 
-@dataclasses.dataclass(frozen=True)
-class Node:
-    """One step of a tf.data pipeline.
+def inline_map(dataset: Dataset, function: Callable[..., Any]) -> Dataset:
+    """Maps on the reader's thread, which saves some 30 microseconds for each element.
 
-    Attributes:
-        kind: The name of the `Dataset` method that made it, or `opaque`.
-        inputs: The data sets that it reads. For `zip`, nested as they were given.
-        rebuild: Applies the same step to another data set.
-        function: The user's function, for the steps that have one.
-        settings: What else the rescue needs to know of this kind.
+    The function must stay on one device, and may branch only with `inline_cond`.
     """
-
-    kind: str
-    inputs: Any = ()
-    rebuild: Rebuild = lambda dataset: dataset
-    function: Traced | None = None
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    function = tf.autograph.experimental.do_not_convert(function)
+    return map_op._MapDataset(dataset, function, use_inter_op_parallelism=False)
 
 
-def describe(dataset: Dataset) -> Node:
-    """Returns the last step of `dataset`."""
-    reader = _READERS.get(type(dataset).__name__)
-    try:
-        return reader(dataset) if reader else Node("opaque")
-    except AttributeError:
-        return Node("opaque")
+def inline_cond(condition: tf.Tensor, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+    """Is `tf.cond`, for a function of `inline_map`."""
+    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+        return tf.cond(condition, yes, no)
 
 
-def parents(dataset: Dataset) -> list[Dataset]:
-    """Returns the data sets that the last step of `dataset` reads."""
-    return list(getattr(dataset, "_inputs", list)())
+def reader_of(dataset: Dataset) -> Callable[[], Any]:
+    """Returns the `next` of a new iterator, at a fraction of its cost. It ends by `OutOfRange`."""
+    iterator, spec = iter(dataset), dataset.element_spec
+    leaves = tf.nest.flatten(spec)
+    if not all(type(leaf) is tf.TensorSpec for leaf in leaves):
+        return iterator.get_next
+    types, shapes = [leaf.dtype for leaf in leaves], [None] * len(leaves)
+    build = _builder(tf.nest.pack_sequence_as(spec, range(len(leaves))))
+    return lambda: build(
+        tf.raw_ops.IteratorGetNext(
+            iterator=iterator._iterator_resource, output_types=types, output_shapes=shapes
+        )
+    )
+
+
+def _builder(places: Any) -> Callable[[list[tf.Tensor]], Any]:
+    """Returns what nests a flat list as `places` is nested, faster than `tf.nest` for tuples."""
+    if isinstance(places, int):
+        return lambda flat: flat[places]
+    if type(places) is tuple:
+        parts = list(map(_builder, places))
+        return lambda flat: tuple([part(flat) for part in parts])
+    order = tf.nest.flatten(places)
+    return lambda flat: tf.nest.pack_sequence_as(places, [flat[place] for place in order])
+
+
+def flat_specs(spec: Any) -> list[tf.TensorSpec]:
+    """Returns the tensors as which tf.data holds an element."""
+    return structure.get_flat_tensor_specs(spec)
 
 
 def ops_are_deterministic() -> bool:
@@ -108,151 +123,3 @@ def local_variable(like: tf.Variable) -> tf.Variable:
         return resource_variable_ops.ResourceVariable(
             like.read_value(), shape=like.shape, trainable=False
         )
-
-
-def _traced(dataset: Any, wrapper: Any, parallel_calls: Any = None) -> Traced:
-    return Traced(
-        wrapper.function,
-        dataset._input_dataset.element_spec,
-        wrapper.output_structure,
-        None if parallel_calls is None else int(parallel_calls),
-    )
-
-
-def _unary(kind: str, dataset: Any, method: str | None, *names: str, **settings: Any) -> Node:
-    arguments = [np.asarray(getattr(dataset, name)).item() for name in names]
-
-    def rebuild(other: Dataset) -> Dataset:
-        return getattr(other, method)(*arguments) if method else other
-
-    return Node(kind, (dataset._input_dataset,), rebuild, settings=settings)
-
-
-def _map(dataset: Any) -> Node:
-    function = _traced(dataset, dataset._map_func, getattr(dataset, "_num_parallel_calls", None))
-    return Node("map", (dataset._input_dataset,), function=function)
-
-
-def _filter(dataset: Any) -> Node:
-    return Node("filter", (dataset._input_dataset,), function=_traced(dataset, dataset._predicate))
-
-
-def _take_while(dataset: Any) -> Node:
-    predicate = _traced(dataset, dataset._predicate)
-    whole = type(predicate.input_spec) is tuple
-    return Node(
-        "regroup",
-        (dataset._input_dataset,),
-        lambda other: other.take_while(lambda *parts: predicate(parts if whole else parts[0])),
-    )
-
-
-def _flat_map(dataset: Any) -> Node:
-    """Describes `flat_map` and `interleave`. `rebuild` takes the function's results."""
-    cycle, block = getattr(dataset, "_cycle_length", 1), getattr(dataset, "_block_length", 1)
-    calls = getattr(dataset, "_num_parallel_calls", None)
-
-    def rebuild(inner: Dataset) -> Dataset:
-        if int(cycle) == 1:
-            return inner.flat_map(lambda each: each)
-        return inner.interleave(lambda each: each, cycle, block, num_parallel_calls=calls)
-
-    return Node("flat_map", (dataset._input_dataset,), rebuild, _traced(dataset, dataset._map_func))
-
-
-def _shuffle(dataset: Any) -> Node:
-    size, reshuffles = dataset._buffer_size, dataset._reshuffle_each_iteration in (None, True)
-    seeds = int(dataset._seed), int(dataset._seed2)
-
-    def rebuild(other: Dataset, seeds: tuple[int, int] = seeds) -> Dataset:
-        flat = structure.get_flat_tensor_specs(other.element_spec)
-        variant = tf.raw_ops.ShuffleDatasetV3(
-            input_dataset=tf.data.experimental.to_variant(other),
-            buffer_size=size,
-            seed=seeds[0],
-            seed2=seeds[1],
-            seed_generator=tf.raw_ops.DummySeedGenerator(),
-            reshuffle_each_iteration=reshuffles,
-            output_types=[spec.dtype for spec in flat],
-            output_shapes=[spec.shape for spec in flat],
-        )
-        shuffled = tf.data.experimental.from_variant(variant, other.element_spec)
-        # The variant does not keep alive the Python functions that `other` calls.
-        shuffled._tfrobust_input = other
-        return shuffled
-
-    settings = {"seeded": seeds != (0, 0), "reshuffles": reshuffles, "reseed": rebuild}
-    return Node("shuffle", (dataset._input_dataset,), rebuild, settings=settings)
-
-
-def _batch(dataset: Any) -> Node:
-    settings = {"size": int(dataset._batch_size), "whole": bool(dataset._drop_remainder)}
-    source = dataset._input_dataset
-    if type(source).__name__ == "_DenseToRaggedDataset":  # The first half of `ragged_batch`.
-        splits = [
-            leaf.row_splits_dtype
-            for leaf in tf.nest.flatten(source.element_spec)
-            if isinstance(leaf, tf.RaggedTensorSpec)
-        ]
-        return Node("batch", (source._input_dataset,), settings={**settings, "ragged": splits})
-    return Node("batch", (source,), settings=settings)
-
-
-def _padded_batch(dataset: Any) -> Node:
-    node = _batch(dataset)
-    padding = dataset._padded_shapes, dataset._padding_values
-    return dataclasses.replace(node, settings={**node.settings, "padding": padding})
-
-
-def _unbatch(dataset: Any) -> Node:
-    source = dataset._input_dataset
-    if type(source).__name__ == "_RestructuredDataset":
-        # `unbatch` first flattens each element with a map of its own.
-        source = source._input_dataset._input_dataset
-    return Node("regroup", (source,), lambda other: other.unbatch())
-
-
-def _records(dataset: Any) -> Node:
-    arguments = dataset._compression_type, dataset._buffer_size, dataset._num_parallel_reads
-    return Node(
-        "tfrecord",
-        (dataset._filenames,),
-        lambda names: tf.data.TFRecordDataset(names, *arguments),
-    )
-
-
-def _cache(dataset: Any) -> Node:
-    in_memory = dataset._filename.numpy() == b""
-    return _unary("cache" if in_memory else "regroup", dataset, "cache", "_filename")
-
-
-_READERS: dict[str, Callable[[Any], Node]] = {
-    "_TensorSliceDataset": lambda d: Node("memory", settings={"tensors": d._tensors}),
-    "_TensorDataset": lambda d: Node("memory", settings={"tensors": d._tensors}),
-    "_RangeDataset": lambda d: Node("memory", settings={"tensors": [d._start, d._stop, d._step]}),
-    "_RandomDataset": lambda d: Node("memory", settings={"tensors": []}),
-    "TFRecordDatasetV2": _records,
-    "_MapDataset": _map,
-    "_ParallelMapDataset": _map,
-    "_FilterDataset": _filter,
-    "_TakeWhileDataset": _take_while,
-    "_FlatMapDataset": _flat_map,
-    "_InterleaveDataset": _flat_map,
-    "_ParallelInterleaveDataset": _flat_map,
-    "_ShuffleDataset": _shuffle,
-    "_BatchDataset": _batch,
-    "_ParallelBatchDataset": _batch,
-    "_PaddedBatchDataset": _padded_batch,
-    "_UnbatchDataset": _unbatch,
-    "CacheDataset": _cache,
-    "_OptionsDataset": lambda d: _unary("options", d, None),
-    "_PrefetchDataset": lambda d: _unary("prefetch", d, "prefetch", "_buffer_size"),
-    "_RepeatDataset": lambda d: _unary("repeat", d, "repeat", "_count"),
-    "_TakeDataset": lambda d: _unary("take", d, "take", "_count"),
-    "_SkipDataset": lambda d: _unary("skip", d, "skip", "_count"),
-    "_ShardDataset": lambda d: _unary("shard", d, "shard", "_num_shards", "_index"),
-    "_IgnoreErrorsDataset": lambda d: _unary("ignore_errors", d, None),
-    "_AssertCardinalityDataset": lambda d: _unary("options", d, None),
-    "_ZipDataset": lambda d: Node("zip", d._datasets),
-    "_ConcatenateDataset": lambda d: Node("concatenate", tuple(d._input_datasets)),
-}

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.corpus import Pair, SurveyedPair
-from tfrobust.faults import Fault, FaultError
+from tfrobust.faults import Fault, FaultError, SampleId
 from tfrobust.guards import Warned
 from tfrobust.inputs.augmentation import Augmentation, Size, cut_window
 from tfrobust.inputs.loader import Loader, as_given, class_pixels
@@ -105,10 +105,9 @@ class Feed:
         """Returns the pair that a draw reads."""
         return self._pairs[int(draw[0])]
 
-    def paths_of(self, draw: np.ndarray) -> tuple[str, ...]:
-        """Returns the files that a draw reads."""
-        pair = self.pair_of(draw)
-        return pair.image, pair.mask
+    def identify(self, number: int) -> SampleId:
+        """Returns the identity of a pair, by the number with which its draws begin."""
+        return self._pairs[number].id
 
     def have_failed(self, draws: np.ndarray) -> np.ndarray:
         """Returns which draws read a pair that is known to be bad."""

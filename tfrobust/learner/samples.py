@@ -22,7 +22,7 @@ def training_examples(data: Data, feed: Feed | None, *, count: int) -> list[Exam
     examples: list[Example] = []
     if feed is not None:
         for draw in itertools.takewhile(lambda _: len(examples) < count, feed.draws(0)):
-            with contextlib.suppress(FaultError), watch.reading(feed.paths_of(draw)):
+            with contextlib.suppress(FaultError), watch.reading(feed.pair_of(draw).id.files):
                 image, mask = feed.sample(draw).value
                 examples.append(Example.of(feed.pair_of(draw).name, image, mask))
         return examples

@@ -16,7 +16,7 @@ from tfrobust.faults import (
     FaultPolicy,
     UsageError,
 )
-from tfrobust.guards.inspection import share_a_reshuffled_source
+from tfrobust.guards.tfdata.inspection import share_a_reshuffled_source
 from tfrobust.training.adapters.arguments import either, split_arrays
 from tfrobust.training.distribute.replicas import Replicas
 from tfrobust.training.evaluator import Evaluator

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfrobust.faults import Account
-from tfrobust.guards.stream import Share
+from tfrobust.guards.batch_loader import Share
 from tfrobust.training.batches import Batch
 
 

@@ -11,9 +11,12 @@ import keras
 import tensorflow as tf
 
 from tfrobust.faults import Account, UsageError
+from tfrobust.guards.tfdata.steps import describe
 from tfrobust.training import keras_private
 from tfrobust.training.adapters.adapter import Adapter
-from tfrobust.training.adapters.dataset import ArrayAdapter, DatasetAdapter
+from tfrobust.training.adapters.arrays import ArrayAdapter
+from tfrobust.training.adapters.dataset import DatasetAdapter
+from tfrobust.training.adapters.loader import LoaderAdapter
 from tfrobust.training.adapters.python import GeneratorAdapter, PyDatasetAdapter
 
 _BATCHED_KINDS = (tf.data.Dataset, keras.utils.PyDataset, types.GeneratorType)
@@ -44,17 +47,16 @@ def adapter_for(
             f"A {type(x).__name__} gives its own targets and weights. Drop y and sample_weight."
         )
     if isinstance(x, tf.data.Dataset):
-        return DatasetAdapter(x, account)
+        loader = describe(x).settings.get("loader")
+        return LoaderAdapter(loader, account) if loader else DatasetAdapter(x, account)
     if isinstance(x, keras.utils.PyDataset):
         return PyDatasetAdapter(x, account, shuffle=bool(shuffle))
     if isinstance(x, types.GeneratorType):
         return GeneratorAdapter(x, account)
-    dataset = keras_private.adapt(
-        x, y, sample_weight, batch_size=batch_size, steps=steps, shuffle=shuffle
-    )
+    batching = {"batch_size": batch_size, "steps": steps, "shuffle": shuffle}
     if _are_arrays(x):
-        return ArrayAdapter(dataset, (x, y, sample_weight), account)
-    return DatasetAdapter(dataset, account)
+        return ArrayAdapter((x, y, sample_weight), account, **batching)
+    return DatasetAdapter(keras_private.adapt(x, y, sample_weight, **batching), account)
 
 
 def split_arrays(arrays: tuple[Any, ...], fraction: float) -> tuple[Any, Any]:

@@ -1,31 +1,24 @@
-"""Batches from a `tf.data.Dataset`, rescued, and from arrays."""
+"""Batches from a `tf.data.Dataset`, which is rebuilt with guards and keys."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import threading
-import weakref
 from collections.abc import Generator, Iterator
 from typing import Any, TypeAlias
 
-import keras
-import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import (
-    Account,
-    Fault,
-    SampleId,
-    Stage,
-    UsageError,
-)
-from tfrobust.guards import inspection
+from tfrobust.faults import Account, Fault, SampleId, Stage, UsageError
+from tfrobust.guards.batch_loader import Share
 from tfrobust.guards.causes import cause_of, is_bug, python_error_name
-from tfrobust.guards.joins import ZIP_ADVICE
-from tfrobust.guards.keys import identities
-from tfrobust.guards.rescue import Rescued, needs_rescue, rescue
-from tfrobust.guards.stream import Share, length_of
+from tfrobust.guards.ledger import Ledger
+from tfrobust.guards.tf_private import reader_of
+from tfrobust.guards.tfdata import inspection
+from tfrobust.guards.tfdata.joins import ZIP_ADVICE
+from tfrobust.guards.tfdata.rescue import Rescue
+from tfrobust.guards.tfdata.stream import Stream, length_of
 from tfrobust.liveness import watch
 from tfrobust.storage import fingerprint_files
 from tfrobust.training.adapters.adapter import Adapter
@@ -33,44 +26,42 @@ from tfrobust.training.batches import Batch, size_of
 
 Dataset: TypeAlias = tf.data.Dataset
 
-# A second call with the same data set goes on to new orders, and finds its cache filled.
-_RESCUED: weakref.WeakKeyDictionary[Dataset, dict[str, Rescued]] = weakref.WeakKeyDictionary()
 _EXAMPLES_TRIED = 100
 
 
 class DatasetAdapter(Adapter):
-    """A pipeline, which is rebuilt with guards unless nothing in it can fail."""
+    """A pipeline that the user has built."""
 
     def __init__(self, dataset: Dataset, account: Account) -> None:
         super().__init__(account)
-        self.spec = tf.nest.map_structure(_none_if_absent, dataset.element_spec)
+        self.spec = without_absent(dataset.element_spec)
         self.length = length_of(dataset)
-        self.batch_size = inspection.batch_size_of(dataset)
-        self._dataset = self._batches = dataset
+        self.batch_size = next(iter(inspection.settings_in(dataset, "size")), None)
+        self._dataset = dataset
         self._kinds = inspection.kinds_in(dataset)
         self._sources = inspection.sample_sources(dataset)
-        self._rescued: Rescued | None = None
-        self._has_absent_parts = any(leaf is None for leaf in tf.nest.flatten(self.spec))
 
     @contextlib.contextmanager
     def opened(self, *, seed: int | None, share: Share | None) -> Iterator[None]:
         for fault in (fault for source in self._sources for fault in source.faults):
             self.account.accountant.record(fault, quiet=True)
+        with watch.patient():
+            self._rescue, self._stream = rescue, stream = self._rescued(seed, share)
+        self.length, self.divided = length_of(stream.outline), rescue.divided
+        self.has_stable_ids = stream.batched and stream.stable
+        self.account.total = stream.total
         with contextlib.ExitStack() as stack:
-            if (rescued := self._rescue(seed, share)) is not None:
-                self._rescued, self._batches = rescued, rescued.batches
-                self.length, self.divided = rescued.length, rescued.divided
-                self.account.total = rescued.total
-                for ledger in rescued.ledgers:
-                    stack.enter_context(ledger.reporting_to(self.account))
+            for ledger in rescue.ledgers:
+                stack.enter_context(ledger.reporting_to(self.account))
             yield
 
     def read(self, number: int) -> Iterator[Batch]:
         for source in self._sources:
             source.epoch = number
         samples = tried = 0
-        keyed = self._rescued is not None and self._rescued.keyed
-        with contextlib.closing(_elements_or_errors(self._batches)) as elements:
+        keyed, identify = self._stream.batched, self._stream.catalogue.samples
+        has_absent_parts = any(leaf is None for leaf in tf.nest.flatten(self.spec))
+        with contextlib.closing(elements_or_errors(self._stream.elements)) as elements:
             for element in elements:
                 if isinstance(element, tf.errors.OpError):
                     self._raise_if_halted()
@@ -78,14 +69,13 @@ class DatasetAdapter(Adapter):
                     self.account.beside("reads").count(SampleId(None, tried), fault, tried)
                     tried += 1
                     continue
-                keys, data = (None, element) if self._rescued is None else element
-                if self._has_absent_parts:
-                    data = tf.nest.map_structure(_none_if_absent, data)
-                if size := size_of(data):
-                    if keyed and keys is not None and len(keys) == size:
-                        yield Batch(data, keys, identities)
-                    else:
-                        yield Batch(data, range(samples, samples + size))
+                keys, data = element
+                data = without_absent(data) if has_absent_parts else data
+                if (size := size_of(data)) and keyed and len(keys) == size:
+                    yield Batch(data, keys, identify)
+                elif size:
+                    self.has_stable_ids = False
+                    yield Batch(data, range(samples, samples + size))
                 samples += size
                 tried += size if keyed else 1
         self._raise_if_halted()
@@ -94,7 +84,7 @@ class DatasetAdapter(Adapter):
         iterator = iter(self._dataset)
         for _ in range(_EXAMPLES_TRIED):
             with contextlib.suppress(tf.errors.OpError, StopIteration):
-                data = tf.nest.map_structure(_none_if_absent, next(iterator))
+                data = without_absent(next(iterator))
                 return Batch(data, range(size_of(data)))
         return None
 
@@ -127,22 +117,22 @@ class DatasetAdapter(Adapter):
     def abandon_pass(self) -> None:
         # Each iterator moves a seeded shuffle on by one order, and ours must be those of `fit`.
         if "shuffle" in self._kinds and length_of(self._dataset):
-            iter(self._batches)
+            iter(self._stream.elements)
 
-    def _rescue(self, seed: int | None, share: Share | None) -> Rescued | None:
-        must_replay = seed is not None and "shuffle" in self._kinds
-        if not (must_replay or needs_rescue(self._dataset)):
-            return None
-        with watch.patient():
-            if seed is not None or share is not None or self._kinds == {"opaque"}:
-                return rescue(self._dataset, seed=seed, share=share)
-            built = _RESCUED.setdefault(self._dataset, {})
-            if self.account.name not in built:
-                built[self.account.name] = rescue(self._dataset)
-            return built[self.account.name]
+    def _rescued(self, seed: int | None, share: Share | None) -> tuple[Rescue, Stream]:
+        """Rebuilds the pipeline, and leaves the result with it unless it is for this run alone.
+
+        A second call with the same data set so goes on to new orders, and finds its cache filled.
+        """
+        is_kept = seed is None and share is None
+        built = vars(self._dataset).setdefault("_tfrobust_rescued", {}) if is_kept else {}
+        if self.account.name not in built:
+            rescue = Rescue(Ledger(), seed, share)
+            built[self.account.name] = rescue, rescue.batches(self._dataset)
+        return built[self.account.name]
 
     def _raise_if_halted(self) -> None:
-        for ledger in self._rescued.ledgers if self._rescued else ():
+        for ledger in self._rescue.ledgers:
             if ledger.stop is not None:
                 if python_error_name(ledger.stop) == "KeyboardInterrupt":
                     raise KeyboardInterrupt
@@ -154,9 +144,9 @@ class DatasetAdapter(Adapter):
             raise KeyboardInterrupt from None
         if is_bug(error):
             raise error
-        cause, rescued = cause_of(error), self._rescued
-        if rescued is not None and isinstance(error, tf.errors.DataLossError):
-            damage = [fault for files in rescued.record_files for fault in files.damage()]
+        cause, rescue = cause_of(error), self._rescue
+        if isinstance(error, tf.errors.DataLossError):
+            damage = [fault for files in rescue.record_files for fault in files.damage()]
         else:
             damage = []
         if "generator_py_func" in error.message:
@@ -171,55 +161,29 @@ class DatasetAdapter(Adapter):
         for fault in faults:
             self.account.accountant.record(fault)
         self.account.dropped += keyed
-        if rescued is not None and rescued.fragile_zip:
+        if rescue.fragile_zip:
             raise UsageError(f"One side of a zip has failed: {cause}\n{ZIP_ADVICE}") from None
-        if rescued is not None and rescued.unguarded:
+        if rescue.unguarded:
             self.account.accountant.say_once(
-                f"this pipeline cannot be rewritten before its {rescued.unguarded[0]} step, so it "
+                f"this pipeline cannot be rewritten before its {rescue.unguarded[0]} step, so it "
                 f"falls back to skipping {'samples' if keyed else 'whole batches'} without naming "
                 "their files. To name them, load the files with guarded_map."
             )
         return faults[0]
 
 
-class ArrayAdapter(DatasetAdapter):
-    """Arrays, batched by Keras. Nothing in its pipeline can fail."""
-
-    def __init__(self, dataset: Dataset, arrays: Any, account: Account) -> None:
-        super().__init__(dataset, account)
-        self._arrays = [leaf for leaf in keras.tree.flatten(arrays) if leaf is not None]
-        self.account.total = self._arrays[0].shape[0]
-
-    def identity(self) -> str:
-        return self.fingerprint()
-
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for array in self._arrays:
-            digest.update(repr(tuple(array.shape)).encode())
-            if isinstance(array, (np.ndarray, tf.Tensor)) and np.asarray(array).dtype != object:
-                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return digest.hexdigest()
-
-    def skip(self, number: int) -> bool:
-        return True
-
-    def _rescue(self, seed: int | None, share: Share | None) -> None:
-        return None
-
-
-def _elements_or_errors(dataset: Dataset) -> Generator[Any, None, None]:
+def elements_or_errors(dataset: Dataset) -> Generator[Any, None, None]:
     """Yields each element, or the error in its place.
 
     No traceback may keep the iterator alive: its threads would go on calling Python while the
     interpreter exits, and hang it.
     """
-    holder = [iter(dataset)]
+    holder = [reader_of(dataset)]
     try:
         while True:
             try:
-                element = next(holder[0])
-            except StopIteration:
+                element = holder[0]()
+            except tf.errors.OutOfRangeError:
                 break
             except tf.errors.OpError as error:
                 element = error.with_traceback(None)
@@ -232,6 +196,7 @@ def _elements_or_errors(dataset: Dataset) -> Generator[Any, None, None]:
     threading.Thread(target=holder.clear, name="tfrobust-free-iterator").start()
 
 
-def _none_if_absent(leaf: Any) -> Any:
+def without_absent(nested: Any) -> Any:
+    """Returns an element or its spec with `None` for the parts that it lacks, as Keras has them."""
     absent = (tf.OptionalSpec, tf.experimental.Optional, type(tf.type_spec_from_value(None)))
-    return None if isinstance(leaf, absent) else leaf
+    return tf.nest.map_structure(lambda leaf: None if isinstance(leaf, absent) else leaf, nested)

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from tfrobust.guards.stream import Share
+from tfrobust.guards.batch_loader import Share
 from tfrobust.liveness import watch
 from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.batches import Batch
@@ -110,7 +110,7 @@ class EpochIterator:
             self._first_digest = batch.digest()
         if self._share is None or self.adapter.divided:
             return batch
-        index, count = self._share.index, self._share.count
+        index, count = self._share
         return batch.take(
             range(-(-batch.size * index // count), -(-batch.size * (index + 1) // count))
         )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import concurrent.futures
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,14 +9,10 @@ from typing import Any
 
 import keras
 
-from tfrobust.faults import (
-    Account,
-    Fault,
-    SampleId,
-    UsageError,
-    commonest_cause,
-)
+from tfrobust.faults import Account, Fault, SampleId, UsageError, commonest_cause
+from tfrobust.guards.blame import file_in_use
 from tfrobust.guards.causes import cause_of, is_bug
+from tfrobust.guards.read_ahead import read_ahead
 from tfrobust.liveness import watch
 from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.batches import (
@@ -73,20 +67,10 @@ class PyDatasetAdapter(Adapter):
 
     def _loaded(self, indices: Iterable[int]) -> Iterator[Any]:
         """Yields each batch or its fault, loading ahead in threads if the data set asks for it."""
-        if self._dataset.workers <= 1:
-            yield from map(self._load, indices)
-            return
-        pool = concurrent.futures.ThreadPoolExecutor(self._dataset.workers)
-        ahead: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
-        try:
-            for index in indices:
-                ahead.append(pool.submit(self._load, index))
-                if len(ahead) > self._dataset.max_queue_size:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        workers, depth = self._dataset.workers, self._dataset.max_queue_size
+        if workers <= 1:
+            return map(self._load, indices)
+        return read_ahead(self._load, indices, threads=workers, depth=depth)
 
     def _load(self, index: int) -> Any:
         try:
@@ -95,7 +79,9 @@ class PyDatasetAdapter(Adapter):
             if is_bug(error):
                 raise
             message = f"batch {index} of the PyDataset is lost: {cause_of(error)}"
-            return Fault(code="input_error", stage="batch", path=_file_of(error), message=message)
+            return Fault(
+                code="input_error", stage="batch", path=file_in_use(error), message=message
+            )
 
     def _accepted(
         self, loaded: Iterable[tuple[int, Any]], indices: Sequence[int]
@@ -156,7 +142,7 @@ class GeneratorAdapter(Adapter):
                     f"is lost: {cause_of(error)}"
                 )
                 fault = Fault(
-                    code="input_error", stage="read", path=_file_of(error), message=message
+                    code="input_error", stage="read", path=file_in_use(error), message=message
                 )
                 self.account.accountant.record(fault)
                 return
@@ -183,9 +169,3 @@ def _spec_of_most(batches: list[Batch]) -> Any:
     for other in specs[1:]:
         spec = common_spec(spec, other) or spec
     return spec
-
-
-def _file_of(error: Exception) -> str | None:
-    return (
-        error.filename if isinstance(error, OSError) and isinstance(error.filename, str) else None
-    )

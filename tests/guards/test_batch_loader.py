@@ -4,11 +4,10 @@ import tensorflow as tf
 
 from tests.guards.files import numbers, read
 from tfrobust import Fault, FaultLog, FaultPolicy, TooManyFaults, UsageError
-from tfrobust.faults import FaultError
-from tfrobust.guards import Warned, batch_guard, guarded_batches
+from tfrobust.faults import FaultError, SampleId
+from tfrobust.guards import Warned, batch_loader, guarded_batches
+from tfrobust.guards.batch_loader import Share
 from tfrobust.guards.buffers import Buffers
-from tfrobust.guards.rescue import rescue
-from tfrobust.guards.stream import Share
 
 
 class Numbers:
@@ -30,11 +29,11 @@ class Numbers:
     def have_failed(self, draws):
         return np.isin(draws[:, 0], list(self.expected))
 
-    def paths_of(self, draw):
-        return (f"{draw[0]}.png",)
+    def identify(self, number):
+        return SampleId(f"{number}.png")
 
     def sample(self, draw):
-        (number,), (path,) = draw, self.paths_of(draw)
+        number, path = draw[0], f"{draw[0]}.png"
         if number in self.bad:
             raise self.error or FaultError(
                 Fault(code="truncated", stage="decode", path=path, message="cut")
@@ -51,7 +50,7 @@ def test_batches_are_those_of_the_good_samples_whatever_was_expected(monkeypatch
     size, share = int(random.integers(1, 7)), seed / 8
     bad, expected = (set(np.flatnonzero(random.random(30) < share)) for _ in range(2))
     if seed % 2:  # Room for three samples, so that larger batches are loaded in parts.
-        monkeypatch.setattr(batch_guard, "_MOST_RUN_BYTES", 220)
+        monkeypatch.setattr(batch_loader, "_MOST_RUN_BYTES", 220)
     log = FaultLog(echo=False)
     batches = list(guarded_batches(Numbers(30, bad, expected), size, fault_log=log))
 
@@ -76,23 +75,35 @@ def test_a_run_sees_the_faults_and_warnings(ending):
     ]
 
 
-def test_each_row_keeps_its_file():
-    batches, _, source = read(guarded_batches(Numbers(6, {0, 3}, expected={0}), 3))
-    keys = [[sample.path for sample in batch.samples] for batch in batches]
-    assert keys == [["1.png", "2.png", "4.png"], ["5.png"]]
+ENDINGS = [lambda batches: batches, lambda batches: batches.prefetch(1)]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_each_row_keeps_its_identity(ending):
+    batches, _, source = read(ending(guarded_batches(Numbers(6, {0, 3}, expected={0}), 3)))
+    paths = [[sample.path for sample in batch.samples] for batch in batches]
+    assert paths == [["1.png", "2.png", "4.png"], ["5.png"]]
     assert (source.batch_size, source.length, source.account.total) == (3, 2, 6)
+    assert source.has_stable_ids
 
 
-def test_workers_load_their_own_share_alone():
-    dataset = guarded_batches(Numbers(9, {2}), 4)
-    shares = [rescue(dataset, share=Share(index, 2)) for index in range(2)]
-    assert all(share.divided for share in shares)
-    labels = [[batch[1].numpy().tolist() for _, batch in share.batches] for share in shares]
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_workers_load_their_own_share_alone(ending):
+    dataset = ending(guarded_batches(Numbers(9, {2}), 4))
+    shares = [read(dataset, share=Share(index, 2)) for index in range(2)]
+    assert all(source.divided for _, _, source in shares)
+    labels = [[batch.data[1].numpy().tolist() for batch in batches] for batches, _, _ in shares]
     assert labels == [[[0, 4], [6, 8]], [[1, 3], [5, 7]]]
+    assert not read(ending(guarded_batches(Numbers(1), 4)), share=Share(1, 2))[0]
 
 
-def test_a_worker_may_have_no_sample():
-    assert not list(rescue(guarded_batches(Numbers(1), 4), share=Share(1, 2)).batches)
+def test_a_sample_that_later_reads_well_no_longer_counts():
+    source, log = Numbers(60), FaultLog(echo=False)
+    dataset = guarded_batches(source, 4, fault_log=log, policy=FaultPolicy())
+    for epoch in range(10):
+        source.bad = range(epoch, 60, 10)
+        assert sum(len(labels) for _, labels in dataset) == 54
+    assert len(log) == 60
 
 
 def test_failures_in_a_row_are_counted_across_batches():
@@ -131,6 +142,7 @@ def test_batches_that_are_kept_are_never_overwritten():
     for _ in range(2):
         assert [int(images[1, 0, 0]) for images, _ in cached] == list(range(1, 60, 2))
         list(dataset.skip(1))
+    assert numbers(read(dataset)[0], 0) == list(range(60))
     assert [int(view[0, 0, 0]) for view in views] == list(range(1, 60, 2))
 
 

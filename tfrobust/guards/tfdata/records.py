@@ -9,10 +9,9 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault
+from tfrobust.faults import Fault, SampleId
 from tfrobust.guards.causes import cause_of
-from tfrobust.guards.keys import SampleKey
-from tfrobust.guards.ledger import Finding, Ledger, Population, encode
+from tfrobust.guards.ledger import Finding, Ledger
 
 
 def without_missing_files(
@@ -20,20 +19,18 @@ def without_missing_files(
 ) -> tf.data.Dataset:
     """Records and removes the names of absent files, on which a reader would fail for ever."""
 
-    among = Population(object(), len(paths) or None)
-
     def present(position: int, name: bytes) -> np.bool_:
         if tf.io.gfile.exists(name):
             return np.True_
         path = os.fsdecode(name)
         message = "the file is missing, and all its records are lost"
         fault = Fault(code="unreadable", stage="read", path=path, message=message)
-        findings = encode([Finding(fault, (SampleKey(0, (path,)),))])
-        ledger.enter(among, position, findings, is_lost=True)
+        files = ledger.account.beside("files", len(paths) or None)
+        ledger.enter([Finding(fault)], SampleId(path), int(position), files)
         return np.False_
 
     kept = names.enumerate().filter(
-        lambda *pair: tf.reshape(tf.numpy_function(present, pair, tf.bool), [])
+        lambda *pair: tf.reshape(tf.numpy_function(ledger.callback(present), pair, tf.bool), [])
     )
     return kept.map(lambda _, name: name)
 

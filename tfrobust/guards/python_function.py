@@ -1,23 +1,20 @@
-"""A try/except around a plain Python function, inside tf.data."""
+"""A plain Python function that loads a sample, and the try/except around it."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import FaultError, UsageError
+from tfrobust.faults import FaultError, SampleId, UsageError
 from tfrobust.guards.blame import input_fault
 from tfrobust.guards.causes import cause_of, is_bug
-from tfrobust.guards.keys import SampleKey, paths_of
-from tfrobust.guards.ledger import Finding, Ledger, encode
-from tfrobust.guards.shutdown import before_exit
-from tfrobust.guards.stream import Stream, box, contents, empty_box, flatten, is_full, pack
+from tfrobust.guards.tfdata.keys import files_named
 from tfrobust.liveness import watch
 
 _ELEMENTS_PROBED = 100
@@ -49,6 +46,10 @@ class PythonFunction:
         value = tf.nest.map_structure(self._argument, value)
         return self.function(*value) if type(value) is tuple else self.function(value)
 
+    def arrays(self, value: Any) -> list[np.ndarray]:
+        """Returns the flat arrays of a result. One that does not fit the spec is a fault."""
+        return _arrays_of(self(value), self.output_spec)
+
     def _argument(self, leaf: Any) -> Any:
         if isinstance(leaf, tf.Tensor):
             leaf = leaf.numpy()
@@ -69,7 +70,7 @@ def probe(
     for value in itertools.islice(dataset, _ELEMENTS_PROBED):
         for convention in conventions:
             try:
-                with watch.reading(_paths_in(value)):
+                with watch.reading(files_named(tf.nest.flatten(value))):
                     result = PythonFunction(function, None, None, convention)(value)
                 specs.append(tf.nest.map_structure(_open_spec, _as_element(result)))
             except Exception as error:
@@ -89,62 +90,24 @@ def probe(
     ) from first_error
 
 
-def guard_python(stream: Stream, function: PythonFunction, ledger: Ledger) -> Stream:
-    """Maps `function` over `stream`. Where it raises, the box is emptied."""
-    specs = flatten(function.output_spec)
-    blanks = [np.zeros(0, spec.dtype.as_numpy_dtype) for spec in specs]
-
-    def checked(value: Any) -> list[np.ndarray]:
-        return _outputs(function(value), function)
-
-    @before_exit()
-    def call(key: np.ndarray, *parts: np.ndarray) -> list[Any]:
-        samples = tuple(SampleKey.parse(list(row)) for row in np.atleast_2d(key))
-        value = tf.nest.pack_sequence_as(stream.spec, parts, expand_composites=True)
-        outputs, findings = try_sample(checked, value, samples, ledger)
-        return [np.bool_(outputs is not None), findings, *(outputs or blanks)]
-
-    def attempt(key: tf.Tensor, findings: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        def run() -> tuple[tf.Tensor, tf.Tensor]:
-            types = [tf.bool, tf.string, *(spec.dtype for spec in specs)]
-            passed, found, *outputs = tf.numpy_function(
-                call, [key, *contents(boxed, stream.spec)], types
-            )
-            result = tf.cond(
-                tf.reshape(passed, []), lambda: box(pack(function.output_spec, outputs)), empty_box
-            )
-            return findings + tf.reshape(found, []), result
-
-        return key, *tf.cond(is_full(boxed), run, lambda: (findings, empty_box()))
-
-    calls = function.parallel_calls
-    elements = stream.elements.map(attempt, calls, deterministic=None if calls is None else True)
-    return dataclasses.replace(stream, elements=elements, spec=function.output_spec, guarded=True)
-
-
 def try_sample(
-    function: Callable[[Any], Any], value: Any, samples: tuple[SampleKey, ...], ledger: Ledger
-) -> tuple[Any, bytes]:
-    """Returns what `function` makes of `value`, and no findings; or else `None` and the fault."""
-    paths = paths_of(samples)
+    function: Callable[[Any], Any], value: Any, sample: SampleId, others: Iterable[SampleId] = ()
+) -> Any:
+    """Returns what `function` makes of `value`, or else the `Fault`. A bug is raised."""
     try:
-        with watch.reading(paths):
-            return function(value), b""
+        with watch.reading(sample.files):
+            return function(value)
     except FaultError as error:
-        fault = error.fault
-    except BaseException as error:
-        if is_bug(error) or not isinstance(error, Exception):
-            ledger.halt(error)
-        shown = [tf.convert_to_tensor(part) for part in flatten(value)]
-        fault = input_fault(SampleKey(samples[0].position, paths), cause_of(error), shown)
-    return None, encode([Finding(fault, samples)])
+        return error.fault
+    except Exception as error:
+        if is_bug(error):
+            raise
+        return input_fault(sample, error, value, function=function, others=others)
 
 
-def _outputs(result: Any, function: PythonFunction) -> list[np.ndarray]:
-    """Returns the flat arrays of a result. One that does not fit the spec is a fault."""
-    leaves = _leaves(result, function.output_spec)
+def _arrays_of(result: Any, signature: Any) -> list[np.ndarray]:
     arrays = []
-    for leaf, spec in zip(leaves, flatten(function.output_spec), strict=True):
+    for leaf, spec in zip(_leaves(result, signature), tf.nest.flatten(signature), strict=True):
         if leaf is None:
             raise ValueError("the function returned None")
         if spec.dtype == tf.string:
@@ -190,8 +153,3 @@ def _open_spec(tensor: tf.Tensor) -> tf.TensorSpec:
     if tensor.shape.rank >= 3:
         shape[-1] = tensor.shape[-1]
     return tf.TensorSpec(shape, tensor.dtype)
-
-
-def _paths_in(value: Any) -> tuple[str, ...]:
-    leaves = (leaf.numpy() for leaf in tf.nest.flatten(value) if isinstance(leaf, tf.Tensor))
-    return SampleKey.parse([b"0", *(leaf for leaf in leaves if isinstance(leaf, bytes))]).paths

@@ -1,0 +1,186 @@
+"""Loads whole batches in Python, with a try/except around each sample.
+
+Each thread loads a run of samples that is as long as it must be to fill one batch, so nothing is
+copied again unless a sample has failed unexpectedly.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.faults import Fault, FaultLog, FaultPolicy, SampleId, as_fault_log
+from tfrobust.guards.buffers import Buffers
+from tfrobust.guards.ledger import Finding, Ledger
+from tfrobust.guards.python_function import try_sample
+from tfrobust.guards.read_ahead import read_ahead
+from tfrobust.guards.tfdata.steps import Step, labelled
+
+_MOST_THREADS = 16
+# A larger batch is loaded in parts, which bounds the memory that all threads hold.
+_MOST_RUN_BYTES = 2**26
+
+
+@dataclasses.dataclass(frozen=True)
+class Warned:
+    """The arrays of a sample, and the warnings to record about it."""
+
+    value: Sequence[np.ndarray]
+    warnings: Sequence[Fault] = ()
+
+
+class Share(NamedTuple):
+    """The part of a data set that one worker of a cluster reads."""
+
+    worker: int = 0
+    workers: int = 1
+
+
+class SampleSource(Protocol):
+    """Samples of one shape, which depend on the number of the pass alone.
+
+    A draw is a row of integers that says what a sample is made from. The first is its number.
+
+    Attributes:
+        spec: The arrays of one sample.
+        total: How many distinct samples there are. A pass may draw one several times.
+        files: The files that it reads, by which a resume notices that the data changed.
+        faults: Faults found before the pipeline was built, and already shown.
+        epoch: The number of the next pass, which a resumed run sets.
+    """
+
+    spec: tuple[tf.TensorSpec, ...]
+    total: int
+    files: Sequence[str]
+    faults: Sequence[Fault]
+    epoch: int
+
+    def __len__(self) -> int:
+        """Returns the number of samples in a pass, if no more of them fail."""
+
+    def draws(self, epoch: int) -> np.ndarray:
+        """Returns the draws of a pass."""
+
+    def have_failed(self, draws: np.ndarray) -> np.ndarray:
+        """Returns which draws are expected to fail. Each is still tried."""
+
+    def identify(self, number: int) -> SampleId:
+        """Returns the identity of the sample with this number."""
+
+    def sample(self, draw: np.ndarray) -> Warned:
+        """Returns the arrays of a draw, of any type that widens to `spec`. Thread-safe."""
+
+
+def guarded_batches(
+    source: SampleSource,
+    size: int,
+    *,
+    fault_log: FaultLog | None = None,
+    policy: FaultPolicy | None = None,
+) -> tf.data.Dataset:
+    """Returns `source` in batches. A sample that fails is recorded, and the next takes its place.
+
+    `fault_log` and `policy` are as for `guarded_map`.
+    """
+    loader = BatchLoader(source, size, Ledger(policy, as_fault_log(fault_log)), Share())
+    loader.ledger.account.total = source.total
+    options = tf.data.Options()
+    # There is nothing to tune, and the tuner's thread can hold up the end of a pass for a minute.
+    options.autotune.enabled = False
+    options.experimental_warm_start = False  # An iterator that is never read must not use a pass.
+    batches = tf.data.Dataset.with_options(loader.as_dataset(), options)
+    settings = {"loader": loader, "size": size, "ledger": loader.ledger}
+    return labelled(batches, Step("loader", settings=settings))
+
+
+class BatchLoader:
+    """The batches of a source, or one worker's share of each.
+
+    Attributes:
+        size: The most samples in one of its batches.
+        length: The number of batches in a pass, if no more samples fail.
+        spec: The spec of a batch.
+    """
+
+    def __init__(self, source: SampleSource, size: int, ledger: Ledger, share: Share) -> None:
+        self.source, self.ledger, self._share = source, ledger, share
+        self.size = -(-size // share.workers)
+        self.length = -(-len(range(share.worker, len(source), share.workers)) // self.size)
+        self.spec = tuple(tf.TensorSpec([None, *each.shape], each.dtype) for each in source.spec)
+        self._threads = min(max(os.cpu_count() or 1, 2), _MOST_THREADS)
+        sizes = [spec.shape.num_elements() * spec.dtype.size for spec in source.spec]
+        self._run_length = min(self.size, max(_MOST_RUN_BYTES // sum(sizes), 1))
+        self._buffers = [Buffers(self._run_length * each, self._threads + 2) for each in sizes]
+
+    def batches(self) -> Iterator[list[np.ndarray]]:
+        """Yields each batch of the next pass: the numbers of its samples, then its arrays."""
+        draws = self.source.draws(self.source.epoch)[self._share.worker :: self._share.workers]
+        self.source.epoch += 1
+        starts = np.flatnonzero(~self.source.have_failed(draws))[:: self._run_length]
+        load, positions = self.ledger.callback(self._load), itertools.count()
+        held: list[list[np.ndarray]] = []
+        for found, columns in read_ahead(
+            load, np.split(draws, starts[1:]), threads=self._threads, depth=self._threads
+        ):
+            for (sample, findings), position in zip(found, positions, strict=False):
+                self.ledger.enter(findings, sample, position)
+            held.append(columns)
+            while sum(len(part[0]) for part in held) >= self.size:
+                joined = _joined(held)
+                yield [column[: self.size] for column in joined]
+                rest = [column[self.size :] for column in joined]
+                held = [rest] if len(rest[0]) else []
+        if any(len(part[0]) for part in held):
+            yield _joined(held)
+
+    def identify(self, numbers: np.ndarray) -> list[SampleId]:
+        """Returns the identities of the samples in a batch."""
+        return list(map(self.source.identify, numbers.tolist()))
+
+    def as_dataset(self, first_key: int | None = None) -> tf.data.Dataset:
+        """Returns the batches, or with `first_key` pairs of their samples' keys and them."""
+
+        def generate() -> Iterator[tuple[object, ...]]:
+            batches = self.batches()
+            while batch := self.ledger.callback(next)(batches, None):
+                if first_key is None:  # No loop will learn which samples it has used.
+                    self.ledger.account.clear(functools.partial(self.identify, batch[0]))
+                arrays = tuple(batch[1:])
+                yield arrays if first_key is None else (batch[0] + first_key, arrays)
+
+        spec = self.spec if first_key is None else (tf.TensorSpec([None], tf.int64), self.spec)
+        # Given types and shapes, and not a signature, tf.data takes the arrays without a copy.
+        return tf.compat.v1.data.Dataset.from_generator(
+            generate,
+            tf.nest.map_structure(lambda each: each.dtype, spec),
+            tf.nest.map_structure(lambda each: each.shape, spec),
+        )
+
+    def _load(self, run: np.ndarray) -> tuple[list[tuple[SampleId, list[Finding]]], list]:
+        found, numbers, values = [], [], []
+        for draw in run:
+            sample = self.source.identify(int(draw[0]))
+            loaded = try_sample(self.source.sample, draw, sample)
+            if isinstance(loaded, Fault):
+                found.append((sample, [Finding(loaded)]))
+            else:
+                found.append((sample, [Finding(each) for each in loaded.warnings]))
+                numbers.append(draw[0])
+                values.append(loaded.value)
+        columns = [np.array(numbers, np.int64)]
+        for index, (spec, buffers) in enumerate(zip(self.source.spec, self._buffers, strict=True)):
+            columns.append(buffers.empty((len(values), *spec.shape), spec.dtype.as_numpy_dtype))
+            for row, value in enumerate(values):
+                columns[-1][row] = value[index]
+        return found, columns
+
+
+def _joined(parts: list[list[np.ndarray]]) -> list[np.ndarray]:
+    return parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))

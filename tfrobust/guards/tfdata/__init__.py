@@ -1,0 +1,1 @@
+"""The rescue of a tf.data pipeline that is already built."""

@@ -1,0 +1,112 @@
+"""What can be learnt of a pipeline from its steps, without running it."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.guards.batch_loader import SampleSource
+from tfrobust.guards.python_function import PythonFunction
+from tfrobust.guards.tfdata.functions import is_infallible
+from tfrobust.guards.tfdata.keys import is_path
+from tfrobust.guards.tfdata.steps import Step, describe, parents
+
+Dataset: TypeAlias = tf.data.Dataset
+
+_SELECTING = {"shuffle", "repeat", "take", "skip", "shard", "cache", "prefetch", "options"}
+_SAFE_KINDS = _SELECTING | {"memory", "map", "batch", "zip"}
+
+
+def steps_of(dataset: Dataset) -> Iterator[tuple[Dataset, Step]]:
+    """Yields each data set of a pipeline with the step that made it, from the last."""
+    yield dataset, describe(dataset)
+    for parent in parents(dataset):
+        yield from steps_of(parent)
+
+
+def kinds_in(dataset: Dataset) -> set[str]:
+    """Returns the kinds of step in a pipeline."""
+    return {step.kind for _, step in steps_of(dataset)}
+
+
+def settings_in(dataset: Dataset, name: str) -> list[Any]:
+    """Returns a setting of each step that has it, from the last."""
+    return [step.settings[name] for _, step in steps_of(dataset) if name in step.settings]
+
+
+def can_fail(dataset: Dataset) -> bool:
+    """Returns whether reading a sample of a pipeline can raise."""
+    return any(
+        step.kind not in _SAFE_KINDS or (step.function and not is_infallible(step.function))
+        for _, step in steps_of(dataset)
+    )
+
+
+def remembers(dataset: Dataset) -> bool:
+    """Returns whether a function in a pipeline may keep state from one pass to the next."""
+    functions = (step.settings.get("function", step.function) for _, step in steps_of(dataset))
+    return any(
+        isinstance(function, PythonFunction)
+        or function.function.variables
+        or any("PyFunc" in node.op for node in function.nodes)
+        for function in filter(None, functions)
+    )
+
+
+def sample_sources(dataset: Dataset) -> list[SampleSource]:
+    """Returns the source of each `guarded_batches` in a pipeline."""
+    return [loader.source for loader in settings_in(dataset, "loader")]
+
+
+def files_in(dataset: Dataset) -> list[str]:
+    """Returns the files that a pipeline lists."""
+    files = [path for source in sample_sources(dataset) for path in source.files]
+    for array in _arrays_in(dataset, only_strings=True):
+        if array.size and _is_file_name(array.flat[0]):
+            files += [os.fsdecode(name) for name in array.flat]
+    return list(dict.fromkeys(files))
+
+
+def digest_of(dataset: Dataset, *, file_names: bool) -> str:
+    """Returns a digest of what a pipeline holds in memory, with or without its files' paths."""
+    digest = hashlib.sha256()
+    for array in _arrays_in(dataset):
+        if array.dtype != object:
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        elif array.size and (file_names or not _is_file_name(array.flat[0])):
+            digest.update(b"\0".join(array.flat))
+    return digest.hexdigest()
+
+
+def share_a_reshuffled_source(training: Dataset, validation: Dataset) -> bool:
+    """Returns whether two pipelines are cut with `take` and `skip` from one changing order."""
+    first, second = _cut_shuffles(training), _cut_shuffles(validation)
+    return any(first[shuffle] != second[shuffle] for shuffle in first.keys() & second.keys())
+
+
+def _cut_shuffles(dataset: Dataset) -> dict[int, set[int]]:
+    """Maps each reshuffling step to the `take` and `skip` steps that read from it."""
+    cuts: dict[int, set[int]] = {}
+    for cut, step in steps_of(dataset):
+        for earlier, its_step in steps_of(cut) if step.kind in ("take", "skip") else ():
+            if its_step.settings.get("reshuffles"):
+                cuts.setdefault(id(earlier), set()).add(id(cut))
+    return cuts
+
+
+def _arrays_in(dataset: Dataset, *, only_strings: bool = False) -> Iterator[np.ndarray]:
+    for tensor in itertools.chain(*settings_in(dataset, "tensors")):
+        if tensor.dtype == tf.string:
+            yield np.asarray(tensor.numpy(), dtype=object)
+        elif not (only_strings or tensor.dtype in (tf.variant, tf.resource)):
+            yield np.asarray(tensor.numpy())
+
+
+def _is_file_name(name: bytes) -> bool:
+    return is_path(os.fsdecode(name))

@@ -1,0 +1,47 @@
+"""A try/except around a plain Python function, inside tf.data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.faults import Fault, SampleId, files_of
+from tfrobust.guards.ledger import Finding
+from tfrobust.guards.python_function import PythonFunction, try_sample
+from tfrobust.guards.tfdata.stream import Stream, box, contents, empty_box, flatten, is_full, pack
+
+
+def guard_python(stream: Stream, function: PythonFunction) -> Stream:
+    """Maps `function` over `stream`. Where it raises, the box is emptied."""
+    stream = stream.named_by_values().boxed()
+    ledger, catalogue, specs = stream.ledger, stream.catalogue, flatten(function.output_spec)
+    blanks = [np.zeros(0, spec.dtype.as_numpy_dtype) for spec in specs]
+
+    def call(key: np.ndarray, *parts: np.ndarray) -> list[Any]:
+        value = tf.nest.pack_sequence_as(stream.spec, parts, expand_composites=True)
+        if stream.batched:
+            samples = catalogue.samples(key)
+            first, *rest = files_of(samples) or [None]
+            made = try_sample(function.arrays, value, SampleId(first, samples[0].item, (*rest,)))
+        else:
+            sample = catalogue.sample(key.tolist())
+            made = try_sample(function.arrays, value, sample, catalogue.neighbours(key))
+        if isinstance(made, Fault):
+            return [ledger.note(Finding(made, together=len(key) if stream.batched else 0)), *blanks]
+        return [b"", *made]
+
+    def attempt(key: tf.Tensor, note: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def run() -> tuple[tf.Tensor, tf.Tensor]:
+            inputs, types = [key, *contents(boxed, stream.spec)], [spec.dtype for spec in specs]
+            found, *outputs = tf.numpy_function(ledger.callback(call), inputs, [tf.string, *types])
+            found = tf.reshape(found, [])
+            made = tf.cond(found == "", lambda: box(pack(function.output_spec, outputs)), empty_box)
+            return note + found, made
+
+        return key, *tf.cond(is_full(boxed), run, lambda: (note, empty_box()))
+
+    calls = function.parallel_calls
+    elements = stream.elements.map(attempt, calls, deterministic=None if calls is None else True)
+    return stream.but(elements=elements, spec=function.output_spec)

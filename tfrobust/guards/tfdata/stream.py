@@ -1,0 +1,246 @@
+"""A data set whose elements carry their keys, and keep their place when they fail.
+
+An element is `(key, value)` until it meets a guard, and `(key, note, box)` from there on. The box
+is an optional value, which is empty once the sample has failed, and the note says why. An empty
+box still travels through `shuffle`, `take`, `skip`, `cache` and `zip`, so a fault changes neither
+the order nor the pairing of other samples. It is removed, and entered in the ledger, only where
+samples are grouped or handed out.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.faults import SampleId
+from tfrobust.guards.ledger import Ledger
+from tfrobust.guards.tf_private import inline_cond, inline_map
+from tfrobust.guards.tfdata.keys import KEYS_IN_A_SOURCE, Catalogue, Listing, could_name_files
+
+Dataset: TypeAlias = tf.data.Dataset
+
+WINDOW = 16
+
+
+def flatten(value: Any) -> list[tf.Tensor]:
+    """Returns the plain tensors of a nested value, or the specs of a nested spec."""
+    return [part for part in tf.nest.flatten(value, expand_composites=True) if part is not None]
+
+
+def pack(spec: Any, parts: list[tf.Tensor]) -> Any:
+    """Reverses `flatten`."""
+    if not tf.executing_eagerly():
+        for part, part_spec in zip(parts, flatten(spec), strict=True):
+            part.set_shape(part_spec.shape)
+    return tf.nest.pack_sequence_as(spec, parts, expand_composites=True)
+
+
+def box(value: Any) -> tf.Tensor:
+    """Wraps a nested value in a scalar, without copying it."""
+    return tf.raw_ops.OptionalFromValue(components=flatten(value))
+
+
+def empty_box() -> tf.Tensor:
+    """Returns the box of a sample that has failed."""
+    return tf.raw_ops.OptionalNone()
+
+
+def is_full(boxed: tf.Tensor) -> tf.Tensor:
+    """Returns whether a box holds a value."""
+    return tf.raw_ops.OptionalHasValue(optional=boxed)
+
+
+def contents(boxed: tf.Tensor, spec: Any) -> list[tf.Tensor]:
+    """Returns the tensors in a box, trusting none of the shapes that `spec` declares."""
+    types = [part.dtype for part in flatten(spec)]
+    shapes = [tf.TensorShape(None)] * len(types)
+    return tf.raw_ops.OptionalGetValue(optional=boxed, output_types=types, output_shapes=shapes)
+
+
+def unbox(boxed: tf.Tensor, spec: Any) -> Any:
+    """Returns the value in a box."""
+    return pack(spec, contents(boxed, spec))
+
+
+def keyed(dataset: Dataset, first_key: int) -> Dataset:
+    """Returns each element of `dataset` after a key, counted from `first_key`."""
+    return Dataset.zip((Dataset.range(first_key, first_key + KEYS_IN_A_SOURCE), dataset))
+
+
+def length_of(dataset: Dataset) -> int | None:
+    """Returns the number of elements of `dataset`, if it is finite and known."""
+    length = int(dataset.cardinality())
+    return length if 0 <= length < KEYS_IN_A_SOURCE else None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Stream:
+    """Keyed elements, and what is known of them.
+
+    Attributes:
+        elements: The data set.
+        spec: The spec of the values.
+        outline: A data set of the same length if nothing fails. It is never read.
+        ledger: Where faults are entered.
+        catalogue: What the keys stand for.
+        total: How many distinct samples there are, if that is known.
+        batch_size: The size of an element that is a batch. Its key has a row for each sample.
+        named: Whether the keys stand for files.
+        stable: Whether a key stands for the same sample in every pass.
+        repeated: Whether samples come round again, so that `outline` is not their number.
+        guarded: Whether the values are in boxes. One may hold another shape than `spec` declares.
+        fallible: Whether reading an element may raise, since no guard covers some step.
+        shifted: Whether a fault moves later elements forward.
+    """
+
+    elements: Dataset
+    spec: Any
+    outline: Dataset
+    ledger: Ledger
+    catalogue: Catalogue
+    total: int | None
+    batch_size: int | None = None
+    named: bool = False
+    stable: bool = False
+    repeated: bool = False
+    guarded: bool = False
+    fallible: bool = False
+    shifted: bool = False
+
+    @property
+    def batched(self) -> bool:
+        """Whether an element is a batch."""
+        return self.batch_size is not None
+
+    @property
+    def key_shape(self) -> tf.TensorShape:
+        """The shape of one sample's key: a scalar, or a vector after a `zip` of files."""
+        return self.elements.element_spec[0].shape[int(self.batched) :]
+
+    def but(self, **changes: Any) -> Stream:
+        """Returns a copy with other attributes."""
+        return dataclasses.replace(self, **changes)
+
+    def then(self, step: Callable[[Dataset], Dataset]) -> Stream:
+        """Applies a step that selects or orders elements without looking into them."""
+        outline, total = step(self.outline), self.total
+        if not (self.repeated or self.batched):
+            total = length_of(outline) or total
+        return self.but(elements=step(self.elements), outline=outline, total=total)
+
+    def boxed(self) -> Stream:
+        """Returns the stream with its values in boxes."""
+        if self.guarded:
+            return self
+        elements = inline_map(self.elements, lambda key, value: (key, "", box(value)))
+        return self.but(elements=elements, guarded=True)
+
+    def grouped(
+        self, elements: Dataset, size: int, group: Callable[[Dataset], Dataset] | None = None
+    ) -> Dataset:
+        """Returns `elements`, which come from this stream, in batches that `group` makes."""
+        group = group or (lambda each: each.batch(size))
+        if not self.fallible or size == 1:
+            return group(elements)
+        # `batch` throws away the elements that it holds when its input raises. This keeps them.
+        return elements.group_by_window(
+            lambda *_: tf.constant(0, tf.int64), lambda _, window: group(window), size
+        )
+
+    def named_by_values(self) -> Stream:
+        """Keys elements by the files that they name, if the keys name none: ids become paths."""
+        if self.named or self.batched or not could_name_files(self.spec):
+            return self
+        listing = Listing()
+        first_key = self.catalogue.add(listing)
+
+        def enlist(key: np.int64, *leaves: np.ndarray) -> np.int64:
+            place = listing.add(leaves)
+            return key if place is None else np.int64(first_key + place)
+
+        def rename(key: tf.Tensor, note: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            def named() -> tf.Tensor:
+                leaves = [each for each in contents(boxed, self.spec) if each.dtype != tf.variant]
+                call = self.ledger.callback(enlist)
+                return tf.reshape(tf.numpy_function(call, [key, *leaves], tf.int64), [])
+
+            return inline_cond(is_full(boxed), named, lambda: key), note, boxed
+
+        elements = inline_map(self.boxed().elements, rename)
+        return self.but(elements=elements, named=True, guarded=True)
+
+    def survivors(self, window: int = WINDOW, *, noun: str | None = None) -> Dataset:
+        """Enters all findings in the ledger, and returns the `(key, box)` of each that is left.
+
+        Args:
+            window: How many elements are looked at together.
+            noun: What the elements are, if the loop will not be told of them as its samples. They
+                are then cleared here, and counted apart unless they are `samples`.
+        """
+        if self.batched:
+            return self._surviving_batches()
+
+        def enter(start: np.int64, keys: np.ndarray, notes: np.ndarray) -> np.ndarray:
+            account = self.ledger.account
+            among = None if noun in (None, "samples") else account.beside(str(noun), self.total)
+            for row in np.flatnonzero(notes).tolist():
+                sample = self.catalogue.sample(keys[row].tolist())
+                self.ledger.enter(self.ledger.findings(notes[row]), sample, int(start) + row, among)
+            kept = np.flatnonzero(notes == b"")
+            if noun:
+                (among or account).clear(lambda: self.catalogue.samples(keys[kept]))
+            return kept
+
+        def settle(number: tf.Tensor, elements: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+            keys, notes, boxes = elements
+
+            def entered() -> tuple[tf.Tensor, ...]:
+                inputs = [number * window, keys, notes]
+                kept = tf.numpy_function(self.ledger.callback(enter), inputs, tf.int64)
+                kept.set_shape([None])
+                return tf.gather(keys, kept), tf.gather(boxes, kept)
+
+            if noun:
+                return entered()
+            return inline_cond(tf.reduce_all(notes == ""), lambda: (keys, boxes), entered)
+
+        return inline_map(self.grouped(self.elements, window).enumerate(), settle).unbatch()
+
+    def settled(self, window: int = WINDOW, *, noun: str | None = None) -> Stream:
+        """Returns the survivors, out of their boxes."""
+        if not self.guarded:
+            return self
+        return self.unboxed(self.survivors(window, noun=noun))
+
+    def unboxed(self, survivors: Dataset) -> Stream:
+        """Returns the stream of some `(key, box)` pairs from this one."""
+        elements = inline_map(survivors, lambda key, boxed: (key, unbox(boxed, self.spec)))
+        return self.but(elements=elements, guarded=False, shifted=True)
+
+    def values(self, noun: str) -> Dataset:
+        """Returns the value of each survivor, without its key."""
+        return inline_map(self.settled(noun=noun).elements, lambda _, value: value)
+
+    def _surviving_batches(self) -> Dataset:
+        def enter(position: np.int64, note: bytes, is_left: np.bool_) -> np.bool_:
+            findings, batch = self.ledger.findings(note), SampleId(None, int(position))
+            self.ledger.enter(findings, batch, int(position) * (self.batch_size or 1))
+            if not is_left:
+                self.ledger.account.beside("batches").count(batch, findings[0].fault, int(position))
+            return is_left
+
+        def settle(position: tf.Tensor, element: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:
+            key, note, boxed = element
+
+            def entered() -> tf.Tensor:
+                inputs = [position, note, is_full(boxed)]
+                return tf.reshape(tf.numpy_function(self.ledger.callback(enter), inputs, bool), [])
+
+            return inline_cond(note == "", lambda: is_full(boxed), entered), (key, boxed)
+
+        judged = inline_map(self.elements.enumerate(), settle)
+        return inline_map(judged.filter(lambda is_left, _: is_left), lambda _, pair: pair)
