@@ -23,7 +23,7 @@ from tfrobust.guards.python_function import try_sample
 from tfrobust.guards.read_ahead import read_ahead
 from tfrobust.guards.tfdata.steps import Step, labelled
 
-_MOST_THREADS = 16
+_MOST_THREADS = 8
 # A larger batch is loaded in parts, which bounds the memory that all threads hold.
 _MOST_RUN_BYTES = 2**26
 

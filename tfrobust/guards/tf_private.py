@@ -81,32 +81,6 @@ def inline_cond(condition: tf.Tensor, yes: Callable[[], Any], no: Callable[[], A
         return tf.cond(condition, yes, no)
 
 
-def reader_of(dataset: Dataset) -> Callable[[], Any]:
-    """Returns the `next` of a new iterator, at a fraction of its cost. It ends by `OutOfRange`."""
-    iterator, spec = iter(dataset), dataset.element_spec
-    leaves = tf.nest.flatten(spec)
-    if not all(type(leaf) is tf.TensorSpec for leaf in leaves):
-        return iterator.get_next
-    types, shapes = [leaf.dtype for leaf in leaves], [None] * len(leaves)
-    build = _builder(tf.nest.pack_sequence_as(spec, range(len(leaves))))
-    return lambda: build(
-        tf.raw_ops.IteratorGetNext(
-            iterator=iterator._iterator_resource, output_types=types, output_shapes=shapes
-        )
-    )
-
-
-def _builder(places: Any) -> Callable[[list[tf.Tensor]], Any]:
-    """Returns what nests a flat list as `places` is nested, faster than `tf.nest` for tuples."""
-    if isinstance(places, int):
-        return lambda flat: flat[places]
-    if type(places) is tuple:
-        parts = list(map(_builder, places))
-        return lambda flat: tuple([part(flat) for part in parts])
-    order = tf.nest.flatten(places)
-    return lambda flat: tf.nest.pack_sequence_as(places, [flat[place] for place in order])
-
-
 def flat_specs(spec: Any) -> list[tf.TensorSpec]:
     """Returns the tensors as which tf.data holds an element."""
     return structure.get_flat_tensor_specs(spec)

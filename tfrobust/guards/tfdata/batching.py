@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ import tensorflow as tf
 from tfrobust.faults import Fault, SampleId
 from tfrobust.guards.ledger import Finding
 from tfrobust.guards.tf_private import inline_cond, inline_map
-from tfrobust.guards.tfdata.stream import WINDOW, Stream, contents, empty_box, flatten, is_full
+from tfrobust.guards.tfdata.stream import WINDOW, Stream, contents, flatten
 
 Dataset: TypeAlias = tf.data.Dataset
 
@@ -30,11 +31,14 @@ def batch_stream(
         ragged: The types of the row splits of a `ragged_batch`.
     """
     window = size * -(-WINDOW // size)
+    places = [] if stream.batched else _dense_places(stream.spec)
     is_trusted = not (stream.guarded or stream.fallible) and _declared(stream.spec)
     if padding is not None:
-        stream = _without_oversized(stream, padding[0])
-    elif size > 1 and not (ragged or is_trusted or stream.batched) and _dense_places(stream.spec):
-        stream = _without_odd_shapes(stream.boxed(), size, window)
+        limits = [np.asarray(tf.nest.flatten(padding[0])[place]) for place in places]
+        if any((each >= 0).any() for each in limits):
+            stream = _without_misfits(stream.boxed(), window, functools.partial(_bound, limits))
+    elif places and size > 1 and not ragged and not is_trusted:
+        stream = _without_misfits(stream.boxed(), window, functools.partial(_vote, size))
     stream = stream.settled(window)
 
     def group(samples: Dataset) -> Dataset:
@@ -81,48 +85,18 @@ def _shapes_of(boxed: tf.Tensor, spec: Any) -> tf.Tensor:
     return tf.strings.join([tf.strings.reduce_join(each, separator="x") for each in sizes], ", ")
 
 
-def _without_oversized(stream: Stream, padded_shapes: Any) -> Stream:
-    limits = [np.asarray(shape) for shape in tf.nest.flatten(padded_shapes)]
-    allowed = [limits[place] for place in _dense_places(stream.spec)]
-    required = ", ".join("x".join(str(n) if n >= 0 else "?" for n in each) for each in allowed)
-    if stream.batched or all((each < 0).all() for each in allowed):
-        return stream
+def _without_misfits(stream: Stream, window: int, rule: Callable[..., Any]) -> Stream:
+    """Leaves out the samples whose shapes break a `rule`, which is `_vote` or `_bound`."""
 
-    def refuse(key: np.ndarray, shape: bytes) -> bytes:
-        sample = stream.catalogue.sample(key.tolist())
-        return stream.ledger.note(_mismatch(sample, shape, required.encode()))
-
-    def check(key: tf.Tensor, note: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        def fits() -> tf.Tensor:
-            verdict = tf.constant(True)
-            for part, limit in zip(contents(boxed, stream.spec), limits, strict=True):
-                sizes = tf.concat([tf.shape(part, tf.int64), tf.zeros_like(limit)], 0)[: len(limit)]
-                verdict &= tf.rank(part) == len(limit)
-                verdict &= tf.reduce_all((limit < 0) | (sizes <= limit))
-            return verdict
-
-        def refused() -> tuple[tf.Tensor, ...]:
-            inputs = [key, _shapes_of(boxed, stream.spec)]
-            found = tf.numpy_function(stream.ledger.callback(refuse), inputs, tf.string)
-            return tf.reshape(found, []), empty_box()
-
-        passes = inline_cond(is_full(boxed), fits, lambda: tf.constant(True))
-        return key, *inline_cond(passes, lambda: (note, boxed), refused)
-
-    return stream.but(elements=inline_map(stream.boxed().elements, check), guarded=True)
-
-
-def _without_odd_shapes(stream: Stream, size: int, window: int) -> Stream:
     def settle(
         first: np.int64, state: np.ndarray, keys: np.ndarray, shapes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        state = _vote(size, state, shapes.tolist())
-        is_odd = (shapes != state[0]) & bool(state[0])
-        for row in np.flatnonzero(is_odd).tolist():
+        state, fits = rule(state, shapes.tolist())
+        for row in np.flatnonzero(np.logical_not(fits)).tolist():
             sample = stream.catalogue.sample(keys[row].tolist())
             finding = _mismatch(sample, shapes[row], state[0])
             stream.ledger.enter([finding], sample, int(first) + row)
-        return state, np.flatnonzero(~is_odd)
+        return np.array(state, object), np.flatnonzero(fits)
 
     def judge(votes: tf.Tensor, numbered: tuple[Any, ...]) -> tuple[Any, Any]:
         number, (keys, shapes, boxes) = numbered
@@ -143,8 +117,19 @@ def _without_odd_shapes(stream: Stream, size: int, window: int) -> Stream:
     return stream.unboxed(windows.scan(tf.constant([_declared(stream.spec), b""]), judge).unbatch())
 
 
-def _vote(size: int, state: np.ndarray, shapes: Sequence[bytes]) -> np.ndarray:
-    """Returns the state after a window of samples.
+def _bound(limits: list[np.ndarray], _: np.ndarray, shapes: Sequence[bytes]) -> tuple[Any, Any]:
+    """Returns what `padded_batch` allows, as the state, and which of `shapes` fit into it."""
+
+    def fits(shape: bytes, limit: np.ndarray) -> bool:
+        sides = np.array(shape.replace(b"x", b" ").split(), int)
+        return len(sides) == len(limit) and bool(np.all((limit < 0) | (sides <= limit)))
+
+    allowed = ", ".join("x".join(str(n) if n >= 0 else "?" for n in each) for each in limits)
+    return [allowed.encode(), b""], [all(map(fits, each.split(b", "), limits)) for each in shapes]
+
+
+def _vote(size: int, state: np.ndarray, shapes: Sequence[bytes]) -> tuple[Any, Any]:
+    """Returns the state after a window of samples, and which of them fit.
 
     Shapes are left alone while every batch agrees within itself, as `Dataset.batch` asks. From
     the first batch that does not, all must have the commonest shape. `state` holds that shape
@@ -156,7 +141,8 @@ def _vote(size: int, state: np.ndarray, shapes: Sequence[bytes]) -> np.ndarray:
         votes[before] += WINDOW // 2
     commonest = votes.most_common(1)[0][0]
     disagree = any(len(set(shapes[i : i + size])) > 1 for i in range(0, len(shapes), size))
-    return np.array([required or (commonest if disagree else b""), commonest], dtype=object)
+    required = required or (commonest if disagree else b"")
+    return [required, commonest], [required in (b"", shape) for shape in shapes]
 
 
 def _mismatch(sample: SampleId, shape: bytes, required: bytes) -> Finding:

@@ -14,7 +14,6 @@ from tfrobust.faults import Account, Fault, SampleId, Stage, UsageError
 from tfrobust.guards.batch_loader import Share
 from tfrobust.guards.causes import cause_of, is_bug, python_error_name
 from tfrobust.guards.ledger import Ledger
-from tfrobust.guards.tf_private import reader_of
 from tfrobust.guards.tfdata import inspection
 from tfrobust.guards.tfdata.joins import ZIP_ADVICE
 from tfrobust.guards.tfdata.rescue import Rescue
@@ -178,7 +177,7 @@ def elements_or_errors(dataset: Dataset) -> Generator[Any, None, None]:
     No traceback may keep the iterator alive: its threads would go on calling Python while the
     interpreter exits, and hang it.
     """
-    holder = [reader_of(dataset)]
+    holder = [iter(dataset).get_next]
     try:
         while True:
             try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,9 @@ class _Epoch:
 
     batches: int = 0
     ended: bool = False
+
+
+Mark = tuple[int, Any, Batch | None]
 
 
 class EpochIterator:
@@ -115,13 +119,18 @@ class EpochIterator:
             range(-(-batch.size * index // count), -(-batch.size * (index + 1) // count))
         )
 
-    def position(self) -> dict[str, Any]:
-        """Returns what `replay` needs."""
-        epochs = [[epoch.batches, epoch.ended] for epoch in self._epochs]
+    def mark(self) -> Mark:
+        """Returns a token of where it stands, which is cheap enough to take after every batch."""
+        return len(self._epochs), self._epochs and copy.copy(self._epochs[-1]), self._last
+
+    def position(self, mark: Mark | None = None) -> dict[str, Any]:
+        """Returns what `replay` needs to come back to `mark`, or here. Any thread may call this."""
+        count, latest, last = mark or self.mark()
+        epochs = [*self._epochs[: count - 1], latest] if count else []
         return {
-            "epochs": epochs,
+            "epochs": [[epoch.batches, epoch.ended] for epoch in epochs],
             "first_digest": self._first_digest,
-            "digest": self._last and self._last.digest(),
+            "digest": last and last.digest(),
         }
 
     def rewind(self, position: dict[str, Any]) -> None:
