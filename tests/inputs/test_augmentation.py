@@ -50,6 +50,19 @@ def test_colour_changes_only_the_image_and_keeps_to_its_range(dtype, offset):
     assert 0 < np.abs(window - image.astype(float)).max() < 30
 
 
+@pytest.mark.parametrize("bands", [1, 2, 6])
+def test_a_seed_gives_the_window_that_it_gave_in_the_release(bands):
+    rows, columns = np.indices((40, 50))
+    image = np.dstack([rows * band + columns for band in range(6)])[..., :bands].astype("float32")
+    mask = (rows // 8 * 10 + columns // 8).astype(np.uint8)
+    changes = {"flip_horizontal": True, "flip_vertical": True, "scale": (0.8, 1.25), "colour": 0.2}
+    window, labels = cut(image, mask, (24, 32), 3, wanted_class=2, rotation=20, **changes)
+    assert labels[::11, ::15].tolist() == [[30, 32, 34], [10, 12, 24], [0, 2, 4]]
+    np.testing.assert_allclose(
+        window[5, 7], [7.82, 26.44, 45.3, 64.32, 83.89, 99.15][:bands], atol=0.1
+    )
+
+
 def test_resizing_makes_up_no_label():
     mask = np.random.default_rng(0).choice([0, 7, 255], (20, 30)).astype(np.uint8)
     image = resize_smoothly(np.dstack([mask] * 4), (33, 17))

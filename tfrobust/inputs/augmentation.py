@@ -1,19 +1,25 @@
-"""Cuts one window from an image and its mask, and changes both alike."""
+"""Cuts one window from an image and its mask, and changes both alike.
+
+Many threads do this at once, and each array operation hands Python's lock from one to another.
+So the geometry is worked out in plain numbers, and the pixels are touched by a few calls to OpenCV.
+Each is given its output, since it would take the lock once more to make one.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 
+import cv2
 import numpy as np
-from PIL import Image
 
-from tfrobust.corpus.resizing import by_band
 from tfrobust.faults import UsageError
 
 Size = tuple[int, int]
+Point = tuple[float, float]
 
 _MOST_PIXELS_SEARCHED = 2**20
+_BANDS_AT_ONCE = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,81 +57,84 @@ def cut_window(
     """Returns a random window of `size`, which holds `wanted_class` if the mask does.
 
     Only the pixels under the window are touched. Where it reaches past the edge, both arrays are
-    mirrored, so that no label is made up.
+    mirrored, so that no label is made up. Bytes stay bytes, and other pixels may become float32.
     """
-    zoom = math.exp(random.uniform(*np.log(augmentation.scale)))
+    least, greatest = augmentation.scale
+    zoom = math.exp(random.uniform(math.log(least), math.log(greatest)))
     angle = math.radians(random.uniform(-augmentation.rotation, augmentation.rotation))
-    covered = np.array(size) / zoom
-    centre = _centre(mask, covered, wanted_class, random)
+    centre = _centre(mask, (size[0] / zoom, size[1] / zoom), wanted_class, random)
+    may_flip = augmentation.flip_vertical, augmentation.flip_horizontal
+    down, across = (-1 if may and random.random() < 0.5 else 1 for may in may_flip)
     if zoom == 1 and angle == 0:
-        corner = np.round(centre - covered / 2).astype(int)
-        image, mask = (_region(each, corner, corner + size) for each in (image, mask))
-    else:
-        image, mask = _warped(image, mask, centre, size, zoom, angle)
-    for axis, may_flip in enumerate((augmentation.flip_vertical, augmentation.flip_horizontal)):
-        if may_flip and random.random() < 0.5:
-            image, mask = np.flip(image, axis), np.flip(mask, axis)
+        top, left = (round(middle - side / 2) for middle, side in zip(centre, size, strict=True))
+        centre = top + size[0] / 2, left + size[1] / 2
+        inside = slice(max(top, 0), top + size[0]), slice(max(left, 0), left + size[1])
+        is_whole = min(top, left) >= 0 and mask[inside].shape == size
+        if is_whole and down == across == 1 and not augmentation.colour:
+            return image[inside], mask[inside]
+
+    cosine, sine = math.cos(angle) / zoom, math.sin(angle) / zoom
+    rows, to_row = _axis(mask.shape[0], centre[0], size, (cosine * down, -sine * across))
+    columns, to_column = _axis(mask.shape[1], centre[1], size, (sine * down, cosine * across))
+    matrix = np.array([to_column, to_row])
+
+    def warp(array: np.ndarray, method: int) -> np.ndarray:
+        flags = method | cv2.WARP_INVERSE_MAP
+        output = np.empty((*size, *array.shape[2:]), array.dtype)
+        return cv2.warpAffine(array, matrix, size[::-1], output, flags, cv2.BORDER_REFLECT)
+
+    pixels = image[rows, columns].astype("uint8" if image.dtype == "uint8" else "f", copy=False)
+    starts = range(0, image.shape[2], _BANDS_AT_ONCE)
+    groups = [warp(pixels[..., n : n + _BANDS_AT_ONCE], cv2.INTER_LINEAR) for n in starts]
     if augmentation.colour:
-        image = _recoloured(image, augmentation.colour, random)
-    return np.ascontiguousarray(image), np.ascontiguousarray(mask)
+        groups = _recoloured(groups, augmentation.colour, random)
+    window = groups[0] if len(groups) == 1 else np.dstack(groups)
+    return window, warp(mask[rows, columns], cv2.INTER_NEAREST)
 
 
 def _centre(
-    mask: np.ndarray, covered: np.ndarray, wanted_class: int | None, random: np.random.Generator
-) -> np.ndarray:
+    mask: np.ndarray, covered: Point, wanted_class: int | None, random: np.random.Generator
+) -> Point:
     """Draws a point, and moves it until the window fits. Edges are so seen as often as the rest."""
-    shape = np.array(mask.shape)
-    point = random.uniform(0, shape)
+    point = [random.uniform(0, length) for length in mask.shape]
     if wanted_class is not None:
         coarse = math.ceil(math.sqrt(mask.size / _MOST_PIXELS_SEARCHED))
         for step in dict.fromkeys((coarse, 1)):
             is_wanted = mask[::step, ::step] == wanted_class
             if len(places := np.flatnonzero(is_wanted)):
-                pixel = np.array(divmod(random.choice(places), is_wanted.shape[1])) * step
-                point = pixel + 0.5 + random.uniform(-0.3, 0.3, 2) * covered
+                pixel = divmod(int(places[random.integers(len(places))]), is_wanted.shape[1])
+                shifts = [random.uniform(-0.3, 0.3) * side for side in covered]
+                point = [n * step + 0.5 + shift for n, shift in zip(pixel, shifts, strict=True)]
                 break
-    low, high = np.sort([covered / 2, shape - covered / 2], axis=0)
-    return np.clip(point, low, high)
+    axes = zip(point, covered, mask.shape, strict=True)
+    row, column = (sorted((side / 2, at, length - side / 2))[1] for at, side, length in axes)
+    return row, column
 
 
-def _region(array: np.ndarray, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
-    inside = array[max(start[0], 0) : stop[0], max(start[1], 0) : stop[1]]
-    margins = [(max(-start[axis], 0), max(stop[axis] - array.shape[axis], 0)) for axis in (0, 1)]
-    if not np.any(margins):
-        return inside
-    return np.pad(inside, [*margins, (0, 0)][: array.ndim], "symmetric")
+def _axis(length: int, centre: float, size: Size, steps: Point) -> tuple[slice, list[float]]:
+    """Returns what a window needs of one axis of the image, and the map from (x, y, 1) into that.
+
+    `steps` is how far along the axis a row of the window goes, and how far a column.
+    """
+    by_row, by_column = steps
+    reach = (abs(by_row) * size[0] + abs(by_column) * size[1]) / 2 + 1
+    start, stop = math.floor(centre - reach), math.ceil(centre + reach)
+    # What lies past an edge is the mirror image of what lies before it, so that is needed too.
+    start, stop = max(min(start, 2 * length - stop), 0), max(stop, -start)
+    first = centre - (by_row * (size[0] - 1) + by_column * (size[1] - 1)) / 2
+    return slice(start, stop), [by_column, by_row, first - 0.5 - start]
 
 
-def _warped(
-    image: np.ndarray, mask: np.ndarray, centre: np.ndarray, size: Size, zoom: float, angle: float
-) -> tuple[np.ndarray, np.ndarray]:
-    cosine, sine = math.cos(angle) / zoom, math.sin(angle) / zoom
-    to_source = np.array([[cosine, -sine], [sine, cosine]])
-    half = np.array(size) / 2
-    reach = np.abs(to_source) @ half + 1
-    start, stop = np.floor(centre - reach).astype(int), np.ceil(centre + reach).astype(int)
-    top, left = centre - start - to_source @ half
-    matrix = cosine, sine, left, -sine, cosine, top  # Pillow takes x before y.
-
-    def warp(picture: Image.Image, method: Image.Resampling) -> Image.Image:
-        return picture.transform(size[::-1], Image.Transform.AFFINE, matrix, method)
-
-    labels = Image.fromarray(_region(mask, start, stop).astype(np.int32))
-    return (
-        by_band(_region(image, start, stop), lambda band: warp(band, Image.Resampling.BILINEAR)),
-        np.asarray(warp(labels, Image.Resampling.NEAREST)).astype(mask.dtype),
-    )
-
-
-def _recoloured(image: np.ndarray, strength: float, random: np.random.Generator) -> np.ndarray:
+def _recoloured(
+    groups: list[np.ndarray], strength: float, random: np.random.Generator
+) -> list[np.ndarray]:
     """Measures changes against the window's own spread, which suits any range of values."""
-    sample = image[::4, ::4].reshape(-1, image.shape[2]).astype(np.float64)
-    mean, spread = sample.mean(axis=0), sample.std(axis=0)
-    contrast = 1 + strength * random.uniform(-1, 1)
-    shift = strength * spread * (random.uniform(-2, 2) + random.uniform(-0.3, 0.3, len(mean)))
-    changed = image.astype(np.float32)
-    changed *= np.float32(contrast)
-    changed += (mean * (1 - contrast) + shift).astype(np.float32)
-    if image.dtype != np.uint8:
-        return changed
-    return np.rint(changed.clip(0, 255, out=changed), out=changed).astype(np.uint8)
+    contrast, brightness = 1 + strength * random.uniform(-1, 1), random.uniform(-2, 2)
+    changed = []
+    for bands in groups:
+        mean, spread = cv2.meanStdDev(bands[::4, ::4], *np.empty((2, bands.shape[2], 1)))
+        tint = [[brightness + random.uniform(-0.3, 0.3)] for _ in mean]
+        shift = mean * (1 - contrast) + strength * spread * tint
+        matrix = np.hstack([np.eye(len(mean)) * contrast, shift])
+        changed.append(cv2.transform(bands, matrix, np.empty_like(bands)))
+    return changed
