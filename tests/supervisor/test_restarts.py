@@ -11,6 +11,10 @@ from tfrobust.supervisor.silence import Silence
 OP_ERROR = "class OpError(Exception): pass\n"
 
 
+def tf_error(kind, message):
+    return f"{OP_ERROR}raise type({kind!r}, (OpError,), {{}})({message})"
+
+
 @pytest.mark.parametrize(
     ("ending", "status", "starts"),
     [
@@ -22,6 +26,10 @@ OP_ERROR = "class OpError(Exception): pass\n"
         ("raise KeyboardInterrupt", 130, 1),
         ("watch.final('limit'); os._exit(7)", 7, 1),
         (OP_ERROR + "raise OpError('shapes differ')", 1, 1),
+        (tf_error("UnknownError", "'KeyError: 3'"), 1, 1),
+        (tf_error("InvalidArgumentError", "'the device was lost on me'"), 1, 1),
+        (tf_error("InternalError", "'Failed to launch a kernel'"), 1, 2),
+        (tf_error("UnknownError", "'CUDNN_STATUS_EXECUTION_FAILED'"), 1, 2),
         ("os._exit(1)", 1, 2),
         ("subprocess.run([sys.executable, '-c', '']); os._exit(1)", 1, 2),
         ("sys.exit(3)", 3, 2),
@@ -35,6 +43,13 @@ OP_ERROR = "class OpError(Exception): pass\n"
 def test_which_endings_are_restarted(script, ending, status, starts):
     assert supervise(script(ending), max_restarts=1) == status
     assert script.starts == starts
+
+
+def test_a_lost_device_is_named_from_the_end_of_a_long_message(script, tmp_path):
+    error = tf_error("InternalError", r"'File a.py\n' * 999 + 'CUDA_ERROR_ECC_UNCORRECTABLE\n]]'")
+    assert supervise(script(f"start == 1 or sys.exit()\n{error}"), state_dir=tmp_path) == 0
+    [restart] = read_restarts(tmp_path)
+    assert restart.cause == "lost its device: CUDA_ERROR_ECC_UNCORRECTABLE"
 
 
 def test_script_keeps_its_path_and_sitecustomize(script, tmp_path, monkeypatch, capfd):

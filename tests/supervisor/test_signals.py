@@ -4,10 +4,13 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 from tests.waiting import eventually
+from tfrobust.liveness.status import FOLDER_VARIABLE
 from tfrobust.supervisor import supervise
 from tfrobust.supervisor.process_tree import is_alive, is_stopped
 
@@ -61,6 +64,58 @@ def test_python_behind_a_shell_gets_to_save(script):
         process.terminate()
         assert process.wait() == 143
     assert script.notes("saved") == ["0"]
+
+
+def everyone_of(process):
+    """Returns the processes of a job as a scheduler finds them, its detached guardian included."""
+    members = psutil.Process(process.pid).children(recursive=True)
+    scratch = os.path.dirname(members[0].environ()[FOLDER_VARIABLE])
+    listed = psutil.process_iter(["cmdline"])
+    [guardian] = [each for each in listed if scratch in (each.info["cmdline"] or ())]
+    return [guardian, *members, psutil.Process(process.pid)]
+
+
+@pytest.mark.parametrize("shell", [[], ["sh", "-c", '"$@"; true', "sh"]], ids=["bare", "shell"])
+def test_sigterm_to_every_process_lets_the_worker_save(script, shell):
+    with running([*shell, *script(SAVER.replace("0.3", "1"))]) as process:
+        eventually(lambda: script.notes("ready"))
+        guardian, *others, supervisor = everyone_of(process)
+        for each in guardian, *others:
+            each.terminate()
+        time.sleep(0.3)  # The supervisor sees its child end before its own signal comes.
+        assert is_alive(guardian.pid)
+        supervisor.terminate()
+        assert process.wait() == 143
+    assert (script.notes("saved"), script.starts) == (["0"], 1)
+    eventually(lambda: not is_alive(guardian.pid))
+
+
+def test_sigusr1_is_passed_on_once_and_kills_nobody(script):
+    command = script("""
+        def until(name):
+            note("waits for", name)
+            while not notes(name):
+                time.sleep(0.01)
+        until("handler")
+        signal.signal(signal.SIGUSR1, lambda *_: note("asked", index))
+        until("end")
+    """)
+    with running(command, "--workers=2") as process:
+        eventually(lambda: len(script.notes("waits for")) == 2)
+        everyone = everyone_of(process)
+        for each in everyone:
+            each.send_signal(signal.SIGUSR1)
+        time.sleep(0.5)
+        (script.folder / "handler").write_text("go")
+        eventually(lambda: len(script.notes("waits for")) == 4)
+        early = len(script.notes("asked"))
+        process.send_signal(signal.SIGUSR1)
+        eventually(lambda: len(script.notes("asked")) >= early + 2)
+        time.sleep(0.3)
+        assert all(is_alive(each.pid) for each in everyone)
+        (script.folder / "end").write_text("go")
+        assert process.wait() == 0
+    assert (sorted(script.notes("asked")[early:]), script.starts) == (["0", "1"], 1)
 
 
 def test_suspension_is_passed_on_and_more_interrupts_do_not_wait(script):

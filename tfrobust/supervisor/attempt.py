@@ -52,13 +52,15 @@ class Attempt:
         while culprit and self.interrupts.number is None:
             waited = self.interrupts.now - began
             busy = [worker for worker in self.workers if worker.is_busy()]
+            # A job's processes get SIGTERM one by one: the rest may be saving, and ours to come.
+            is_orderly = culprit[1].kind is Kind.FINAL or culprit[1].is_termination
             if culprit[1].kind in (Kind.HUNG, Kind.LOST_PEER):
                 stuck = any(each.live_reads() == reads[each.index] != {} for each in busy)
                 if not busy or (waited > _PEER_GRACE and not stuck):
                     break
                 self._tick()
                 culprit = self._root_cause() or culprit
-            elif culprit[1].kind is Kind.FINAL and busy and waited < _EXIT_GRACE:
+            elif busy and waited < _EXIT_GRACE and is_orderly:
                 self._tick()
             else:
                 break
@@ -85,6 +87,10 @@ class Attempt:
 
     def _tick(self) -> None:
         self.interrupts.pause(TICK)
+        if self.interrupts.is_save_wanted:
+            self.interrupts.is_save_wanted = False
+            for worker in self.workers:
+                worker.send_signal(signal.SIGUSR1)
         now = self.interrupts.now
         if now - self._looked_at >= min(_LOOK_INTERVAL, self.hang_timeout / 5):
             self._looked_at = now

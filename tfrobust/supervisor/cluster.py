@@ -1,4 +1,4 @@
-"""The `TF_CONFIG` of a cluster on this machine."""
+"""The environment of each worker of a cluster on this machine: its `TF_CONFIG`, and its GPUs."""
 
 from __future__ import annotations
 
@@ -6,9 +6,26 @@ import contextlib
 import json
 import socket
 
+from tfrobust.faults import counted, say
+from tfrobust.supervisor.gpus import VISIBLE_VARIABLE, visible_gpus
 
-def worker_variables(workers: int) -> list[dict[str, str]]:
-    """Returns what to add to each worker's environment. Every call picks ports that are free."""
+
+def gpu_variables(workers: int) -> list[dict[str, str]]:
+    """Divides the GPUs equally among the workers. Where there are too few, workers share them."""
+    gpus = visible_gpus() if workers > 1 else []
+    if not gpus:
+        return [{}] * workers
+    if each := len(gpus) // workers:
+        shares = (gpus[index * each : (index + 1) * each] for index in range(workers))
+        return [{VISIBLE_VARIABLE: ",".join(share)} for share in shares]
+    say(f"{workers} workers share {counted(len(gpus), 'GPU')}, which is slower than one on each")
+    # TensorFlow would take all of a GPU's memory at once, and NCCL refuses a GPU that is shared.
+    sharing = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "TFROBUST_SHARED_GPU": "1"}
+    return [{VISIBLE_VARIABLE: gpus[index % len(gpus)], **sharing} for index in range(workers)]
+
+
+def cluster_variables(workers: int) -> list[dict[str, str]]:
+    """Returns each worker's `TF_CONFIG`. Every call picks ports that are free."""
     if workers == 1:
         return [{}]
     with contextlib.ExitStack() as stack:

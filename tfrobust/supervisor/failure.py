@@ -14,6 +14,12 @@ from tfrobust.faults.text import one_line
 _PASSING_ERRORS = {"MemoryError", "BrokenProcessPool"}
 _PEER_ERRORS = {"UnavailableError", "AbortedError", "DeadlineExceededError", "CancelledError"}
 _PEER_WORDS = re.compile(r"collective|coordination service|nccl|grpc|socket closed", re.IGNORECASE)
+# TensorFlow reports most failures of a device as `InternalError`, and the rest as these do.
+_DEVICE_ERRORS = {"InternalError", "UnknownError", "FailedPreconditionError", "DataLossError"}
+_DEVICE_LINE = re.compile(
+    r"^.*(CUDA_ERROR_|CUDA error|_STATUS_EXECUTION_FAILED|\b(GPU|TPU|device)\b.*(lost|halt)).*",
+    re.IGNORECASE | re.MULTILINE,
+)
 _BY_SIGNAL = 128
 
 
@@ -21,7 +27,7 @@ class Kind(enum.IntEnum):
     """How a worker failed. Where several fail together, the first kind here is the root cause."""
 
     KILLED = enum.auto()  # SIGKILL: from outside, or the out-of-memory killer.
-    DISTURBED = enum.auto()  # Frozen, asked to end, or out of memory.
+    DISTURBED = enum.auto()  # Frozen, asked to end, out of memory, or without its device.
     CRASHED = enum.auto()
     FINAL = enum.auto()  # A mistake, a bug or a fault limit.
     ABORTED = enum.auto()  # A crash, but also how TensorFlow leaves a broken cluster.
@@ -36,6 +42,11 @@ class Failure:
     kind: Kind
     cause: str
     status: int = 1
+
+    @property
+    def is_termination(self) -> bool:
+        """Whether SIGTERM ended the worker."""
+        return self.status == _BY_SIGNAL + signal.SIGTERM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +99,12 @@ def _explain_exception(ending: Ending, status: int) -> Failure:
         return Failure(Kind.FINAL, "interrupted", _BY_SIGNAL + signal.SIGINT)
     if kinds & _PASSING_ERRORS:
         return Failure(Kind.DISTURBED, cause, status)
+    if kinds & _DEVICE_ERRORS and (line := _DEVICE_LINE.search(ending.message)):
+        return Failure(Kind.DISTURBED, f"lost its device: {one_line(line[0])[:200]}", status)
     if kinds & _PEER_ERRORS or ("OpError" in kinds and _PEER_WORDS.search(ending.message)):
         return Failure(Kind.LOST_PEER, cause, status)
-    return Failure(Kind.FINAL, cause, status)
+    is_internal = {"InternalError", "OpError"} <= kinds
+    return Failure(Kind.DISTURBED if is_internal else Kind.FINAL, cause, status)
 
 
 def _explain_signal(number: signal.Signals, status: int) -> Failure:

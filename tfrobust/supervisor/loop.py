@@ -16,7 +16,7 @@ from tfrobust.liveness.journal import Read, reads_in_flight
 from tfrobust.liveness.status import read_statuses
 from tfrobust.storage import working_path
 from tfrobust.supervisor.attempt import TICK, Attempt
-from tfrobust.supervisor.cluster import worker_variables
+from tfrobust.supervisor.cluster import cluster_variables, gpu_variables
 from tfrobust.supervisor.failure import Failure, Kind
 from tfrobust.supervisor.interrupts import Interrupts
 from tfrobust.supervisor.process_tree import ProcessTree, is_alive
@@ -44,6 +44,7 @@ def supervise(
     Args:
         command: The program and its arguments.
         workers: Above 1, the size of a local cluster, whose workers are restarted together.
+            They divide the GPUs among them.
         max_restarts: How many restarts in a row may bring no progress: no new checkpoint, and no
             step towards finding a file that crashes the process.
         hang_timeout: The seconds that a training loop may be silent, or a process frozen.
@@ -87,8 +88,9 @@ class _Supervisor:
     def run(self, command: Sequence[str], size: int, max_restarts: int) -> int:
         stalled = 0  # Restarts in a row that have brought no progress.
         is_uncounted = False
+        gpus = gpu_variables(size)
         while self.interrupts.number is None:
-            workers = self._start(command, size)
+            workers = self._start(command, gpus)
             outcome = Attempt(workers, self.tree, self.interrupts, self.hang_timeout).wait()
             in_flight = [] if outcome is None else _suspect_reads(workers, *outcome)
             self.tree.kill()
@@ -121,9 +123,9 @@ class _Supervisor:
             stalled += not is_uncounted
         return 0 if self.interrupts.number is None else 128 + self.interrupts.number
 
-    def _start(self, command: Sequence[str], size: int) -> list[Worker]:
+    def _start(self, command: Sequence[str], gpus: Sequence[dict[str, str]]) -> list[Worker]:
         workers = []
-        for index, variables in enumerate(worker_variables(size)):
+        for index, variables in enumerate(cluster_variables(len(gpus))):
             folder = self.tree.scratch / str(index)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True, exist_ok=True)
@@ -133,7 +135,7 @@ class _Supervisor:
                 command,
                 index=index,
                 folder=folder,
-                variables=variables,
+                variables=variables | gpus[index],
                 hang_timeout=self.hang_timeout,
                 now=self.interrupts.now,
                 uses_tfrobust=self.uses_tfrobust,

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -39,7 +40,8 @@ class ProcessTree:
     def __enter__(self) -> ProcessTree:
         listen, self._to_guardian = os.pipe()
         # The shell leaves at once, so that whatever kills our children spares the guardian.
-        detach = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 &', "sh"]
+        # So does a signal to every process of the job, which the supervisor may outlive.
+        detach = ["/bin/sh", "-c", 'trap "" HUP INT TERM USR1; exec 3<&0; "$@" <&3 &', "sh"]
         subprocess.run(
             [*detach, sys.executable, guardian.__file__, self.scratch],
             stdin=listen,
@@ -63,13 +65,14 @@ class ProcessTree:
     def start(
         self, command: Sequence[str], environment: Mapping[str, str], *, reads_input: bool
     ) -> subprocess.Popen[bytes]:
-        """Starts one process."""
+        """Starts one process. It ignores SIGUSR1, a request to save, until it sets a handler."""
         try:
             process = subprocess.Popen(
                 command,
                 env=environment,
                 stdin=None if reads_input else subprocess.DEVNULL,
                 start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGUSR1, signal.SIG_IGN),
             )
         except OSError as error:
             is_script = command[0].endswith(".py")

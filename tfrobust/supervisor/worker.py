@@ -100,14 +100,19 @@ class Worker:
         """Returns the reads in flight of the processes that are alive."""
         return {pid: reads for pid, reads in reads_in_flight(self.folder).items() if is_alive(pid)}
 
-    def ask_to_stop(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         """Sends a signal once: to Python alone, so that its helpers can finish the step."""
-        pid = self._process.pid
-        send = os.kill if Ending.read(self._ending_path).pid == pid else os.killpg
+        pid, python = self._process.pid, Ending.read(self._ending_path).pid
+        if self.is_running() or (python and is_alive(python)):
+            with contextlib.suppress(ProcessLookupError):
+                (os.kill if python == pid else os.killpg)(pid, number)
+
+    def ask_to_stop(self, number: int) -> None:
+        """Sends a signal, and wakes the worker if it is frozen."""
+        self.send_signal(number)
         if self.is_running():
             with contextlib.suppress(ProcessLookupError):
-                send(pid, number)
-                os.killpg(pid, signal.SIGCONT)
+                os.killpg(self._process.pid, signal.SIGCONT)
 
     def _explain(self, code: int) -> Failure:
         final = self.folder / FINAL_NAME

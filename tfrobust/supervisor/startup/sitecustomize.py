@@ -23,7 +23,9 @@ def _record_ending(path: str) -> None:
         if os.getpid() != pid:
             return
         kinds = [] if error is None else [kind.__name__ for kind in type(error).__mro__]
-        ending = {"pid": pid, "ended": ended, "kinds": kinds, "message": str(error or "")[:4000]}
+        text = str(error or "")  # TensorFlow gives the cause last, after a long traceback.
+        message = text[:2000] + text[2000:][-2000:]
+        ending = {"pid": pid, "ended": ended, "kinds": kinds, "message": message}
         with contextlib.suppress(OSError):
             with open(path + ".new", "w") as file:
                 json.dump(ending, file)
