@@ -3,10 +3,8 @@
 import logging
 import secrets
 
-import boto3
 import fsspec.config
 import pytest
-from moto.server import ThreadedMotoServer
 
 
 class S3Server:
@@ -32,6 +30,8 @@ class S3Server:
         self.client = None
 
     def start(self):
+        from moto.server import ThreadedMotoServer
+
         self._server = ThreadedMotoServer("127.0.0.1", self.port, verbose=False)
         self._server.start()
         self.port = self._server.get_host_and_port()[1]
@@ -63,6 +63,7 @@ class S3Server:
 @pytest.fixture
 def s3(monkeypatch, tmp_path, caplog):
     """A running server, which this process and its children use, with an empty cache."""
+    boto3, *_ = map(pytest.importorskip, ("boto3", "s3fs", "moto.server"))
     caplog.set_level(logging.ERROR, logger="werkzeug")
     server = S3Server()
     for name, value in server.environment.items():

@@ -1,8 +1,12 @@
+import errno
+import fcntl
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import types
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -104,3 +108,39 @@ def test_output_file_explains_a_bad_place(tmp_path):
         pass
     with pytest.raises(StorageError, match="in the way"), output_file(tmp_path / "file" / "a"):
         pass
+
+
+def test_a_full_disk_is_explained_through_a_librarys_own_error(tmp_path):
+    with pytest.raises(StorageError, match=r"No space.*Make room"), output_file(tmp_path / "a"):
+        raise RuntimeError("cannot flush") from OSError(errno.ENOSPC, "write failed")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_system_without_locks_is_used_with_a_warning(tmp_path, monkeypatch, capsys):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with FolderLock(tmp_path):
+        assert "cannot be locked" in capsys.readouterr().err
+
+
+def test_lock_holds_on_windows(tmp_path, monkeypatch):
+    def locking(descriptor, mode, length):
+        """As the C runtime's: it locks from the file's position, and refuses with EACCES."""
+        assert (mode, length) == (2, 1) and os.lseek(descriptor, 0, os.SEEK_CUR) > 4096
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise PermissionError(errno.EACCES, "Permission denied") from None
+
+    monkeypatch.setitem(sys.modules, "msvcrt", types.SimpleNamespace(LK_NBLCK=2, locking=locking))
+    monkeypatch.setattr("tfrobust.storage.lock._is_windows", lambda: True)
+    with ThreadPoolExecutor() as pool:
+        with FolderLock(tmp_path):
+            with pytest.raises(StorageError, match=f"process {os.getpid()} "), FolderLock(tmp_path):
+                pass
+            patient = pool.submit(FolderLock(tmp_path, wait=True).__enter__)
+            assert not wait([patient], 0.2).done
+        patient.result().__exit__()
+    assert not list(tmp_path.iterdir())

@@ -78,12 +78,12 @@ def test_mistakes_are_explained(s3):
             pass
 
 
-def test_missing_back_end_names_the_extra(s3):
+def test_missing_back_end_names_its_package(s3):
     script = (
         "import sys, tfrobust.storage as s; sys.modules['s3fs'] = None; s.local_copy(sys.argv[1])"
     )
     run = subprocess.run([sys.executable, "-c", script, s3.url], capture_output=True, text=True)
-    assert 'pip install "tfrobust[s3]"' in run.stderr
+    assert "pip install s3fs" in run.stderr
 
 
 def test_new_machine_resumes_from_the_remote_run(s3, tmp_path):

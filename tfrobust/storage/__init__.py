@@ -2,7 +2,7 @@
 
 from tfrobust.storage.atomic import PARTIAL_PREFIX, atomic_path, write_bytes, write_json
 from tfrobust.storage.cache import local_copy, original_path, output_file
-from tfrobust.storage.errors import StorageError, cannot_write
+from tfrobust.storage.errors import StorageError, cannot_write, explaining_full_disk
 from tfrobust.storage.fingerprint import fingerprint_files
 from tfrobust.storage.lock import LOCK_NAME, FolderLock
 from tfrobust.storage.remote import is_remote
@@ -16,6 +16,7 @@ __all__ = [
     "WorkingFolder",
     "atomic_path",
     "cannot_write",
+    "explaining_full_disk",
     "fingerprint_files",
     "is_remote",
     "local_copy",

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tfrobust.storage.atomic import atomic_path
-from tfrobust.storage.errors import StorageError, cannot_write
+from tfrobust.storage.errors import StorageError, cannot_write, explaining_full_disk
 from tfrobust.storage.lock import FolderLock
 from tfrobust.storage.mirror import Mirror, mirror_path, mirrored_url
 from tfrobust.storage.remote import Remote, as_url, is_remote, retried
@@ -53,13 +53,13 @@ def output_file(path_or_url: str | os.PathLike[str]) -> Iterator[Path]:
     If an upload fails, the `StorageError` says where the file was kept.
     """
     if is_remote(path_or_url):
-        with _uploaded(Remote(as_url(path_or_url))) as scratch:
+        with explaining_full_disk(path_or_url), _uploaded(Remote(as_url(path_or_url))) as scratch:
             yield scratch
         return
     target = Path(path_or_url)
     if target.is_dir():
         raise StorageError(f"{target} is a folder. Name a file.")
-    with contextlib.ExitStack() as stack:
+    with explaining_full_disk(target), contextlib.ExitStack() as stack:
         try:
             scratch = stack.enter_context(atomic_path(target))
             scratch.touch()

@@ -16,14 +16,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tfrobust.storage.atomic import PARTIAL_PREFIX, atomic_path
-from tfrobust.storage.errors import StorageError
+from tfrobust.storage.errors import StorageError, causes_of, explaining_full_disk
 from tfrobust.storage.lock import LOCK_NAME
 
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _COLLAPSED_URL = re.compile(r"^(s3a?|gs|gcs|az|abfs):/(?=[^/])")
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+# The names of botocore's and google-auth's errors, and the codes that S3 gives under status 400.
+_CREDENTIAL_ERRORS = re.compile(r"Credential|Token|Authoriz|Refresh|NonRetryable")
 _TIME_KEYS = ("LastModified", "mtime", "updated", "last_modified", "created")
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "generation")
 _THREADS = 8
@@ -73,15 +75,14 @@ class Remote:
         self.url = url
         protocol = url.partition("://")[0]
         options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
-        if _EXTRAS.get(protocol) == "s3":
+        if _PACKAGES.get(protocol) == "s3fs":
             # Retries are ours: botocore's, inside those of s3fs, take minutes to report an outage.
             configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             options["config_kwargs"] = {"retries": {"max_attempts": 0}, **configured}
         try:
             self._system, self._root = fsspec.core.url_to_fs(url, **options)
         except ImportError as error:
-            extra = _EXTRAS.get(protocol)
-            remedy = f'Run: pip install "tfrobust[{extra}]"' if extra else str(error)
+            remedy = f"Run: pip install {_PACKAGES[protocol]}" if protocol in _PACKAGES else error
             raise StorageError(f"{url} needs a package that is not installed. {remedy}") from error
         except (ValueError, OSError) as error:
             raise StorageError(f"Cannot use {url}: {error}. Check the URL.") from error
@@ -91,7 +92,9 @@ class Remote:
         with self._translated("list"):
             try:
                 found = self._system.find(self._root, detail=True)
-            except FileNotFoundError:
+            except FileNotFoundError as error:
+                if _is_refusal(error):
+                    raise
                 return {}
             prefix = self._root.rstrip("/") + "/"
             files = {
@@ -106,8 +109,8 @@ class Remote:
 
     def download(self, name: str, target: Path) -> None:
         """Copies one file to `target`, whole or not at all."""
-        with self._translated("fetch"), atomic_path(target) as scratch:
-            self._system.get_file(self._path(name), str(scratch))
+        with self._translated("fetch"), explaining_full_disk(target), atomic_path(target) as copy:
+            self._system.get_file(self._path(name), str(copy))
 
     def upload(self, name: str, content: bytes) -> None:
         """Writes one file, whole or not at all."""
@@ -134,14 +137,37 @@ class Remote:
     def _translated(self, action: str) -> Iterator[None]:
         try:
             yield
+        except StorageError:
+            raise
         except Exception as error:  # The errors of fsspec's back ends share no narrower base.
             cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
             message = f"Cannot {action} {self.url}: {cause}."
-            if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+            if _is_refusal(error):
                 raise StorageError(f"{message} Check your credentials.") from error
             if isinstance(error, FileNotFoundError) or "Validation" in type(error).__name__:
                 raise StorageError(f"{message} Check the URL.") from error
             raise Unreachable(f"{message} Check the connection, and try again.") from error
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Returns whether the server answered 401 or 403, or there are no credentials to show it.
+
+    s3fs knows only some of these, and keeps botocore's error as the cause. gcsfs raises a plain
+    `OSError` for 403, and an error with a `code` for 401. Over HTTP the cause has a `status`.
+    """
+    for cause in causes_of(error):
+        fields = vars(cause)
+        response = fields["response"] if isinstance(fields.get("response"), dict) else {}
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        names = f"{type(cause).__name__} {response.get('Error', {}).get('Code')}"
+        if (
+            isinstance(cause, PermissionError)
+            or (status or fields.get("status") or fields.get("code")) in (401, 403)
+            or _CREDENTIAL_ERRORS.search(names)
+            or str(cause).startswith("Forbidden")
+        ):
+            return True
+    return False
 
 
 def retried(action: Callable[[], Item]) -> Item:

@@ -15,7 +15,7 @@ from tfrobust.storage.atomic import PARTIAL_PREFIX
 from tfrobust.storage.errors import StorageError
 from tfrobust.storage.lock import FolderLock
 from tfrobust.storage.mirror import Mirror, mirror_path
-from tfrobust.storage.remote import as_url, is_remote, retried
+from tfrobust.storage.remote import Unreachable, as_url, is_remote, retried
 
 _FIRST_DELAY = 0.5
 _LONGEST_DELAY = 15.0
@@ -93,7 +93,10 @@ def _fetch(mirror: Mirror) -> None:
 
 
 class _Uploader(threading.Thread):
-    """Pushes a mirror whenever asked, and keeps trying through an outage."""
+    """Pushes a mirror whenever asked, and keeps trying through an outage.
+
+    A refusal is no outage: it is said once, and tried again only when next asked.
+    """
 
     def __init__(self, mirror: Mirror) -> None:
         super().__init__(name="tfrobust-upload", daemon=True)
@@ -119,7 +122,7 @@ class _Uploader(threading.Thread):
                 )
 
     def run(self) -> None:
-        delay = 0.0
+        delay, problem = 0.0, None
         while not (self._is_finished or self._is_abandoned):
             self._is_due.wait()
             self._is_due.clear()
@@ -127,13 +130,19 @@ class _Uploader(threading.Thread):
             try:
                 self._mirror.push()
             except OSError as error:
-                if not delay:
-                    say(f"warning: uploads are held back, and will be retried. {error}")
-                delay = min(2 * delay or _FIRST_DELAY, _LONGEST_DELAY)
-                self.request()
-                time.sleep(_FIRST_DELAY)
-                self._is_finishing.wait(delay)
+                is_outage = isinstance(error, Unreachable)
+                if type(error) is not problem:
+                    state = "are held back, and will be retried" if is_outage else "have failed"
+                    say(f"warning: uploads {state}. {error}")
+                problem = type(error)
+                if is_outage:
+                    delay = min(2 * delay or _FIRST_DELAY, _LONGEST_DELAY)
+                    self.request()
+                    time.sleep(_FIRST_DELAY)
+                    self._is_finishing.wait(delay)
+                elif is_last:
+                    return
             else:
-                if delay:
+                if problem:
                     say(f"{self._mirror.remote.url} is up to date again")
-                delay, self._is_finished = 0.0, is_last
+                delay, problem, self._is_finished = 0.0, None, is_last
