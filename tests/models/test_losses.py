@@ -30,8 +30,17 @@ def loss_named(name):
     return create_loss(name, num_classes=4, class_weights=WEIGHTS, ignore_index=255)
 
 
+@pytest.fixture(scope="module", params=[True, False], ids=["cpu", "accelerator"])
+def kernels(request):
+    """The sums are made in one way on a CPU, and in another on a GPU or TPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module in "losses", "metrics":
+            patch.setattr(f"tfrobust.models.{module}.on_cpu", lambda: request.param)
+        yield
+
+
 @pytest.fixture(scope="module", params=[False, True], ids=["graph", "xla"])
-def with_gradients(request):
+def with_gradients(request, kernels):
     losses = [loss_named(name) for name in ("cross_entropy", "focal", "dice")]
 
     @tf.function(jit_compile=request.param)
@@ -101,7 +110,7 @@ def test_logits_that_do_not_fit():
             unknown_size(masks.astype("float32"), LOGITS)
 
 
-def test_the_metric_agrees_with_the_final_scores():
+def test_the_metric_agrees_with_the_final_scores(kernels):
     metric, matrix = MeanIoU(4, ignore_index=255), ConfusionMatrix("abcd", ignore_index=255)
     logits = LOGITS - [0, 0, 0, 99]
     for mask, logit in zip(MASKS, logits, strict=True):
@@ -112,3 +121,22 @@ def test_the_metric_agrees_with_the_final_scores():
     assert float(metric.result()) == pytest.approx(matrix.to_metrics()["mean_iou"])
     metric.reset_state()
     assert metric.result() == 0
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_logits_lose_nothing_in_the_sums(kernels, dtype):
+    """There are more pixels than float16 can count, and labels that bfloat16 cannot tell apart."""
+    masks = RANDOM.choice([0, 257, 258, 65535], (1, 280, 260), p=[0.97, 0.01, 0.01, 0.01])
+    logits = tf.cast(tf.one_hot(masks % 2 * 257, 259) * 4, dtype)
+    results = []
+    for policy, given in ("float32", tf.cast(logits, "float32")), (f"mixed_{dtype}", logits):
+        keras.mixed_precision.set_global_policy(policy)
+        try:
+            loss = create_loss("focal+dice", num_classes=259, ignore_index=65535)
+            metric = MeanIoU(259, ignore_index=65535)
+            results.append([float(each(masks.astype("uint16"), given)) for each in (loss, metric)])
+        finally:
+            keras.mixed_precision.set_global_policy("float32")
+        assert metric.confusion_matrix[0, 0] == np.sum(masks == 0)
+        assert [variable.dtype for variable in metric.variables] == ["float32"]
+    assert results[0] == results[1] and np.isfinite(results).all()

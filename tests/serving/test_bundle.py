@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import subprocess
@@ -56,6 +57,16 @@ def rewritten(source, target, change):
     return target
 
 
+def with_member(name, content):
+    def change(members):
+        manifest = json.loads(members["manifest.json"])
+        digest = hashlib.sha256(content).hexdigest()
+        manifest["files"][name] = {"size": len(content), "sha256": digest}
+        members.update({name: content, "manifest.json": json.dumps(manifest).encode()})
+
+    return change
+
+
 def with_manifest(**changes):
     def change(members):
         members["manifest.json"] = json.dumps(json.loads(members["manifest.json"]) | changes)
@@ -109,12 +120,25 @@ def test_a_url(run, tmp_path, monkeypatch):
         (lambda m: m.pop("manifest.json"), "not a tfrobust bundle"),
         (lambda m: m.update({"manifest.json": b"{"}), "damaged"),
         (with_manifest(image_format=None), "damaged: an entry is missing or malformed"),
+        (lambda m: m.update({"manifest.json": b"[" * 10**5}), "damaged"),
+        (with_member("labels.json", b"[" * 10**5), "damaged: an entry is missing or malformed"),
         (with_manifest(version=2), "newer tfrobust.*Upgrade"),
     ],
 )
 def test_a_changed_bundle_is_refused(run, tmp_path, change, message):
     with pytest.raises(UsageError, match=message):
         read_bundle(rewritten(run / "bundle.zip", tmp_path / "bundle.zip", change))
+
+
+@pytest.mark.parametrize("name", ["bundle.zip", "model.keras"])
+def test_a_file_that_would_unpack_to_far_more_is_refused(run, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("tfrobust.serving.archive._ALWAYS_UNPACKED", 2**20)
+    copy = shutil.copy(run / name, tmp_path)
+    load_model(copy)
+    with zipfile.ZipFile(copy, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("zeros", bytes(2**25))
+    with pytest.raises(UsageError, match="would unpack to 32 MiB"):
+        load_model(copy)
 
 
 def test_damage_anywhere_is_refused_or_harmless(run, tmp_path):

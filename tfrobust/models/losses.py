@@ -9,6 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfrobust.models.layers.convolution import on_cpu
+
 _TERMS = ("cross_entropy", "dice", "focal")
 
 
@@ -79,12 +81,11 @@ class SegmentationLoss(keras.losses.Loss):
         """Returns a value for each pixel, scaled so that their plain mean is the loss."""
         labels = flat_labels(y_true, y_pred, self.num_classes)
         logits = tf.reshape(y_pred, [-1, self.num_classes])
-        classes = tf.cast(labels, tf.int32)
         is_class = (labels >= 0) & (labels < self.num_classes) & (labels == tf.floor(labels))
         counted = tf.where(is_class, 1.0, math.nan)
         if self.ignore_index is not None:
             counted = tf.where(labels == self.ignore_index, 0.0, counted)
-        classes = tf.where(is_class, classes, 0)
+        classes = tf.cast(tf.where(is_class, labels, 0.0), tf.int32)
         surprise = tf.nn.sparse_softmax_cross_entropy_with_logits(classes, logits)
         weights = counted * tf.gather(tf.constant(self.class_weights), classes)
 
@@ -102,8 +103,8 @@ class SegmentationLoss(keras.losses.Loss):
         self, logits: tf.Tensor, classes: tf.Tensor, right: tf.Tensor, counted: tf.Tensor
     ) -> tf.Tensor:
         """Returns the soft Dice loss of the whole batch, over the classes that it holds."""
-        overlap = tf.math.unsorted_segment_sum(right * counted, classes, self.num_classes)
-        actual = tf.math.unsorted_segment_sum(counted, classes, self.num_classes)
+        overlap = _sums_by_class(right * counted, classes, self.num_classes)
+        actual = _sums_by_class(counted, classes, self.num_classes)
         predicted = tf.matmul(counted[None], tf.nn.softmax(logits))[0]
         weights = tf.where(actual > 0, tf.constant(self.class_weights), 0.0)
         scores = (2 * overlap + 1) / (actual + predicted + 1)
@@ -139,6 +140,13 @@ def flat_labels(masks: tf.Tensor, logits: tf.Tensor, num_classes: int) -> tf.Ten
             tf.shape(masks), tf.shape(logits)[:-1], "The masks and the logits differ in size."
         )
     return tf.reshape(masks, [-1])
+
+
+def _sums_by_class(values: tf.Tensor, classes: tf.Tensor, count: int) -> tf.Tensor:
+    if on_cpu():
+        return tf.math.unsorted_segment_sum(values, classes, count)
+    # On an accelerator, a scatter would have all the pixels queue for a few addresses.
+    return tf.reduce_sum(tf.one_hot(classes, count) * values[:, None], 0)
 
 
 def _share(weights: tf.Tensor) -> tf.Tensor:

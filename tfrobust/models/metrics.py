@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfrobust.models.layers.convolution import on_cpu
 from tfrobust.models.losses import flat_labels
 
 
@@ -37,24 +38,21 @@ class MeanIoU(keras.metrics.Metric):
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         logits = tf.convert_to_tensor(y_pred)
-        masks = tf.cast(y_true, tf.int32)
-        labels = flat_labels(masks, logits, self.num_classes)
+        # In floats, since outside XLA a GPU leaves arithmetic on int32 to the host.
+        labels = flat_labels(tf.cast(y_true, tf.float32), logits, self.num_classes)
         predicted = tf.reshape(tf.argmax(logits, -1, output_type=tf.int32), [-1])
         counted = (labels >= 0) & (labels < self.num_classes)
         if self.ignore_index is not None:
             counted &= labels != self.ignore_index
-        # Counting in floats would stall at 2**24 pixels of one kind in a batch.
-        weights = tf.cast(counted, tf.int32)
+        weights = tf.cast(counted, tf.float32)
         if sample_weight is not None:
-            given = tf.cast(sample_weight, self.dtype)
+            given = tf.cast(sample_weight, tf.float32)
             if len(given.shape) != 3:
                 given = given[..., 0] if len(given.shape) == 4 else tf.reshape(given, [-1, 1, 1])
-            given = tf.reshape(tf.broadcast_to(given, tf.shape(logits)[:-1]), [-1])
-            weights = tf.cast(counted, self.dtype) * given
-        cells = tf.where(counted, labels * self.num_classes + predicted, 0)
-        counts = tf.math.unsorted_segment_sum(weights, cells, self.num_classes**2)
-        shape = self.num_classes, self.num_classes
-        self.confusion_matrix.assign_add(tf.cast(tf.reshape(counts, shape), self.dtype))
+            weights *= tf.reshape(tf.broadcast_to(given, tf.shape(logits)[:-1]), [-1])
+        classes = tf.cast(tf.where(counted, labels, 0.0), tf.int32)
+        counts = _count_pairs(classes, predicted, weights, self.num_classes)
+        self.confusion_matrix.assign_add(tf.cast(counts, self.dtype))
 
     def result(self) -> tf.Tensor:
         matrix = tf.convert_to_tensor(self.confusion_matrix)
@@ -66,3 +64,15 @@ class MeanIoU(keras.metrics.Metric):
     def get_config(self) -> dict[str, Any]:
         options = {"num_classes": self.num_classes, "ignore_index": self.ignore_index}
         return {**super().get_config(), **options}
+
+
+def _count_pairs(rows: tf.Tensor, columns: tf.Tensor, weights: tf.Tensor, size: int) -> tf.Tensor:
+    """Returns a square matrix that holds the sum of the weights at each row and column."""
+    if not on_cpu():  # A product is what an accelerator is fast at, and a scatter what it is not.
+        weighted = tf.one_hot(rows, size) * weights[:, None]
+        return tf.matmul(weighted, tf.one_hot(columns, size), transpose_a=True)
+    # Counting one by one in float32 would stall at 2**24 pixels of one kind in a batch.
+    sums = tf.math.unsorted_segment_sum(
+        tf.cast(weights, tf.float64), rows * size + columns, size**2
+    )
+    return tf.reshape(sums, [size, size])

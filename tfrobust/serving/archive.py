@@ -18,6 +18,8 @@ _VERSION = 1
 _FORMAT = "tfrobust-bundle"
 _MANIFEST = "manifest.json"
 _LARGEST_MANIFEST = 2**24
+_ALWAYS_UNPACKED = 2**28
+_GREATEST_EXPANSION = 20
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError),
     *(ValueError, KeyError, TypeError, OverflowError),
@@ -33,6 +35,18 @@ def write_archive(path: Path, members: Mapping[str, Path], facts: Mapping[str, A
             files[name] = _summary(file.read_bytes())
         manifest = {"version": _VERSION, "format": _FORMAT, **facts, "files": files}
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=2, allow_nan=False) + "\n")
+
+
+def check_unpacked_size(archive: zipfile.ZipFile, shown_as: str) -> None:
+    """Refuses a zip file that would fill the memory. Weights hardly shrink when they are packed."""
+    unpacked = sum(member.file_size for member in archive.infolist())
+    packed = sum(member.compress_size for member in archive.infolist())
+    if unpacked > max(_ALWAYS_UNPACKED, _GREATEST_EXPANSION * packed):
+        raise UsageError(
+            f"{shown_as} would unpack to {unpacked >> 20:,} MiB. The limit is "
+            f"{_GREATEST_EXPANSION} times its size, or {_ALWAYS_UNPACKED >> 20} MiB if that is "
+            "more. It is damaged, or was packed again: copy the original."
+        )
 
 
 class Archive:
@@ -67,12 +81,15 @@ class Archive:
     def _read_manifest(self) -> dict[str, Any]:
         try:
             with zipfile.ZipFile(self._path) as archive:
+                check_unpacked_size(archive, self.shown_as)
                 manifest = {}
                 if _MANIFEST in archive.namelist():
                     with archive.open(_MANIFEST) as source:
                         manifest = json.loads(source.read(_LARGEST_MANIFEST))
             is_ours = "format" in manifest and manifest["format"] == _FORMAT
             is_newer = "version" in manifest and manifest["version"] > _VERSION
+        except UsageError:
+            raise
         except PermissionError as error:
             raise UsageError(f"Cannot read {self.shown_as}: {error.strerror}.") from error
         except _DAMAGE as error:

@@ -19,7 +19,7 @@ from tfrobust.serving.errors import ExportError, first_line
 from tfrobust.serving.keras_file import CustomObjects, read_model, save_model
 from tfrobust.serving.predictor import Predictor
 from tfrobust.serving.tiling import Size
-from tfrobust.storage import is_remote, local_copy, output_file, write_json
+from tfrobust.storage import explaining_full_disk, is_remote, local_copy, output_file, write_json
 
 if TYPE_CHECKING:
     import keras
@@ -108,7 +108,7 @@ def write_bundle(
     from tfrobust.models import input_scaling
     from tfrobust.serving.onnx.export import export_onnx
 
-    with tempfile.TemporaryDirectory(prefix="tfrobust-") as name:
+    with explaining_full_disk(path), tempfile.TemporaryDirectory(prefix="tfrobust-") as name:
         folder = Path(name)
         save_model(model, folder / KERAS_MEMBER)
         (folder / _CONFIG).write_bytes(config.encode(errors="backslashreplace"))
@@ -155,7 +155,7 @@ def read_bundle(source: str | os.PathLike[str]) -> Bundle:
         )
     except UsageError:
         raise
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise archive.damaged(f"an entry is missing or malformed ({first_line(error)})") from error
 
 

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from tfrobust.faults import UsageError, printable
+from tfrobust.serving.archive import check_unpacked_size
 from tfrobust.serving.errors import first_line
-from tfrobust.storage import output_file
+from tfrobust.storage import StorageError, explaining_full_disk, output_file
 
 if TYPE_CHECKING:
     import keras
@@ -54,7 +55,10 @@ def read_model(file: File, *, shown_as: str, custom_objects: CustomObjects) -> k
     with tempfile.TemporaryDirectory(prefix="tfrobust-") as folder:
         bare = Path(folder, "model.keras")
         try:
-            config = _copy_uncompiled(file, bare)
+            with explaining_full_disk(bare):
+                config = _copy_uncompiled(file, bare, shown_as)
+        except (UsageError, StorageError):
+            raise
         except Exception as error:
             raise UsageError(
                 f"{shown_as} is damaged, or is not a Keras model ({first_line(error)}). "
@@ -71,9 +75,10 @@ def read_model(file: File, *, shown_as: str, custom_objects: CustomObjects) -> k
             raise UsageError(f"Cannot load {shown_as}: {first_line(cause)} {remedy}") from error
 
 
-def _copy_uncompiled(source: File, target: Path) -> Any:
+def _copy_uncompiled(source: File, target: Path, shown_as: str) -> Any:
     """Returns the configuration, less the losses that Keras would rebuild for nested models."""
     with zipfile.ZipFile(source) as original, zipfile.ZipFile(target, "w") as copy:
+        check_unpacked_size(original, shown_as)
         config = json.loads(original.read(_CONFIG))
         for entry in _entries(config):
             entry.pop("compile_config", None)

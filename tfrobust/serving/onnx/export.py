@@ -16,6 +16,7 @@ import onnx
 import tensorflow as tf
 
 from tfrobust.faults import UsageError
+from tfrobust.models.precision import in_float32
 from tfrobust.serving.errors import ExportError, first_line
 from tfrobust.serving.onnx import signature
 from tfrobust.serving.onnx.backend import Backend
@@ -39,7 +40,8 @@ def export_onnx(
     export_onnx(model, "model.onnx", class_names=["background", "nucleus"])
     ```
 
-    Dimensions that the model leaves open stay open. Mixed precision is exported as float32.
+    Dimensions that the model leaves open stay open. Mixed precision is exported as float32, and
+    the outputs are compared in full float32 on any device.
 
     Args:
         model: A functional, Sequential or subclassed Keras model.
@@ -57,7 +59,7 @@ def export_onnx(
     """
     if Path(path).is_dir():
         raise UsageError(f"{path} is a folder. Name the file to write, such as model.onnx.")
-    with _in_float32(model):
+    with in_float32(model), _without_tensor_float():
         nested = signature.input_signature(model, input_signature)
         specs = _named(nested)
         forward = _forward(model, nested)
@@ -72,22 +74,14 @@ def export_onnx(
 
 
 @contextlib.contextmanager
-def _in_float32(model: keras.Model) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for layer in _layers(model):
-            if "mixed" in layer.dtype_policy.name:
-                stack.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
-                layer.dtype_policy = "float32"
+def _without_tensor_float() -> Iterator[None]:
+    """Turns off TensorFloat-32, in which a GPU since Ampere multiplies with errors near 1e-3."""
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
         yield
-
-
-def _layers(model: keras.Model) -> list[keras.Layer]:
-    """Returns `model` and all the layers within it. Each layer keeps a list of those it holds."""
-    found = [model]
-    for layer in found:
-        held = [each for value in vars(layer).values() if isinstance(value, list) for each in value]
-        found += dict.fromkeys(e for e in held if isinstance(e, keras.Layer) and e not in found)
-    return found
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
 
 def _named(nested: Any) -> list[tf.TensorSpec]:
@@ -111,7 +105,7 @@ def _names(nested: Any, own: Sequence[str | None], noun: str) -> list[str]:
 
 def _forward(model: keras.Model, nested: Any) -> Forward:
     def forward(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        outputs = model(keras.tree.pack_sequence_as(nested, inputs), training=False)
+        outputs = signature.call(model, nested, inputs)
         own = model.output_names if isinstance(model, keras.Function) else []
         taken = {spec.name for spec in _named(nested)}
         names = [
@@ -131,7 +125,7 @@ def _trials(
     def accepted() -> Iterator[tuple[list[np.ndarray], dict[str, np.ndarray]]]:
         for inputs in signature.trial_inputs(model, specs):
             try:
-                outputs = forward(*map(tf.constant, inputs))
+                outputs = _reference_outputs(forward, inputs)
             except (ValueError, tf.errors.OpError) as error:
                 refusals.append(error)
             else:
@@ -144,6 +138,15 @@ def _trials(
             f"({first_line(refusals[-1])}). Pass an input_signature with sizes that it accepts."
         )
     return trials
+
+
+def _reference_outputs(forward: Forward, inputs: list[np.ndarray]) -> dict[str, tf.Tensor]:
+    """Prefers the CPU, since cuDNN's fastest convolutions are coarser than float32 too."""
+    try:
+        with tf.device("CPU:0"):
+            return forward(*map(tf.constant, inputs))
+    except tf.errors.OpError:  # The CPU lacks some kernels, such as those for channels first.
+        return forward(*map(tf.constant, inputs))
 
 
 def _verify(

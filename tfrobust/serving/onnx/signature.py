@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -37,6 +38,18 @@ def input_signature(model: keras.Model, given: Any = None) -> Any:
         )
     specs = keras.tree.map_shape_structure(lambda shape: tf.TensorSpec(shape), shapes)
     return _opened(model, specs)
+
+
+def call(model: keras.Model, structure: Any, inputs: Sequence[tf.Tensor]) -> Any:
+    """Calls `model` for inference, with a constant in place of each distributed variable.
+
+    Such a variable can be neither frozen into a graph nor, on a TPU, read outside a step.
+    """
+    shared = [v for v in model.variables if isinstance(v.value, tf.distribute.DistributedValues)]
+    with tf.init_scope():
+        constants = [(variable, variable.numpy()) for variable in shared]
+    with keras.StatelessScope(constants) if constants else contextlib.nullcontext():
+        return model(keras.tree.pack_sequence_as(structure, inputs), training=False)
 
 
 def trial_inputs(model: keras.Model, specs: Sequence[tf.TensorSpec]) -> Iterator[list[np.ndarray]]:
@@ -88,12 +101,9 @@ def _opened(model: keras.Model, specs: Any) -> Any:
 def _accepts(
     model: keras.Model, structure: Any, specs: list[tf.TensorSpec], shapes: list[list[int]]
 ) -> bool:
-    def call(*inputs: tf.Tensor) -> Any:
-        return model(keras.tree.pack_sequence_as(structure, inputs), training=False)
-
     try:
-        outputs = call(*map(tf.ones, shapes, [spec.dtype for spec in specs]))
-        tf.function(call).get_concrete_function(*specs)
+        outputs = call(model, structure, list(map(tf.ones, shapes, [each.dtype for each in specs])))
+        tf.function(lambda inputs: call(model, structure, inputs)).get_concrete_function(specs)
     except (ValueError, TypeError, tf.errors.OpError):
         return False
     # A hard-coded reshape runs at any size, and moves the surplus into the batch.
