@@ -85,7 +85,7 @@ def audit(root=None, **options):
             assert (error.fault.code, error.fault.path) in errors
             continue
         assert {(fault.code, fault.path) for fault in sample.warnings} <= warnings
-        if pair.slice is None:
+        if pair.slice is None and pair.files == pair.id.files and not pair.annotation:
             kept = inspect(Request(pair, report.limits.max_pixels, False, 2**30)).kept
             again = read_pair(pair, report.scheme, report.image_format, report.limits, kept)
             assert kept is not None
@@ -96,7 +96,7 @@ def audit(root=None, **options):
         usable += 1
         pixels += np.bincount(sample.mask.ravel(), minlength=len(pixels))[: len(pixels)]
     assert usable == report.usable
-    if "nodata" not in codes(report):
+    if not {"nodata", "mask_scale"} & codes(report).keys():
         assert pixels.tolist() == [each.pixels for each in report.classes]
     return report
 
@@ -111,3 +111,7 @@ def codes(report):
 
 def sources(report):
     return [each.source for each in report.classes]
+
+
+def names(report):
+    return [each.name for each in report.classes]

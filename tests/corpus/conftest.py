@@ -17,3 +17,4 @@ def in_process(monkeypatch):
         return enumerate(map(function, items))
 
     monkeypatch.setattr("tfrobust.corpus.surveying.scan.map_isolated", map_here)
+    monkeypatch.setattr("tfrobust.corpus.layouts.mask_samples.map_isolated", map_here)

@@ -1,18 +1,22 @@
 """Valid files of each format, cut and corrupted at random."""
 
 import contextlib
+import gzip
 
+import nibabel
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.corpus.builders import disc, encoded, paletted, photo, save
+from tests.corpus.medical import dicom_bytes
 from tfrobust.corpus import ImageFormat, LabelScheme, Pair, ReadLimits, read_image, read_pair
 from tfrobust.corpus.surveying.inspection import Request, inspect
 from tfrobust.faults import FaultError
 
 PIXELS = photo(seed=1)
+VOLUME = nibabel.Nifti1Image(PIXELS[..., :1], np.eye(4)).to_bytes()
 FILES = {
     **{end: encoded(PIXELS, end) for end in (".png", ".jpg", ".bmp", ".gif", ".webp", ".npy")},
     "palette.png": encoded(paletted(disc(1), [[0, 0, 0], [9, 9, 200]]), ".png"),
@@ -20,6 +24,9 @@ FILES = {
     ".tif": encoded(PIXELS, ".tif"),
     "tiled.tif": encoded(PIXELS[..., 0] / 7, ".tif", tile=(16, 16), compression="zlib"),
     "stack.tif": encoded(np.stack([disc()] * 2), ".tif"),
+    ".dcm": dicom_bytes(PIXELS[None]),
+    ".nii": VOLUME,
+    ".nii.gz": gzip.compress(VOLUME, mtime=0),
 }
 RGB = ImageFormat(channels=3, dtype="uint8")
 SCHEME = LabelScheme(names=("a", "b"), labels=(0, 255))

@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from tests.corpus.builders import audit, codes, disc, encoded, make_set, photo, read, save, stripes
-from tfrobust.corpus import ImageFormat, decoders, discover, read_image, survey_corpus
+from tfrobust.corpus import ImageFormat, discover, files, read_image, survey_corpus
 from tfrobust.faults import FaultError
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -314,8 +314,8 @@ def test_a_passing_io_error_is_retried(tmp_path, monkeypatch):
             raise failures.pop()
         return open(path, mode)
 
-    monkeypatch.setattr(decoders, "open", flaky_open, raising=False)
-    monkeypatch.setattr(decoders, "_RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(files, "open", flaky_open, raising=False)
+    monkeypatch.setattr(files, "_RETRY_DELAYS", (0, 0, 0))
     path = save(tmp_path / "a.png", PNG)
     assert refusal(path).code == "unreadable"
     assert read_image(path, RGB).image.any() and not failures

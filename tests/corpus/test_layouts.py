@@ -170,26 +170,6 @@ def test_the_other_folders_of_voc_are_not_the_labels(tmp_path):
     assert found(tmp_path) == expected
 
 
-@pytest.mark.parametrize(
-    ("image", "masks"),
-    [
-        ("images/{}.png", ["masks/{}_cat.png", "masks/{}_dog.png"]),
-        ("images/{}.png", ["masks/{}_1.png", "masks/{}_2.png"]),
-        ("images/{}.png", ["masks/{}.png", "masks/{}_color.png"]),
-        ("images/{}.png", ["masks/cat/{}.png", "masks/dog/{}.png"]),
-        ("images/{}.png", ["masks/{}/0.png", "masks/{}/1.png"]),
-        ("{0}/images/{0}.png", ["{}/masks/f00.png", "{}/masks/ba2.png"]),
-        ("{}.png", ["{}_mask_1.png", "{}_mask_2.png"]),
-        ("images/{}_leftImg8bit.png", ["masks/{}_gtFine_color.png", "masks/{}_gtFine_ids.png"]),
-    ],
-)
-def test_several_masks_for_an_image_are_refused(tmp_path, image, masks):
-    for mask in masks:
-        lay_out(tmp_path, image, mask)
-    with pytest.raises(UsageError, match="each class or object"):
-        discover(tmp_path)
-
-
 def test_mask_suffix_chooses_one_kind(tmp_path):
     lay_out(tmp_path, "images/{}.png", "masks/{}_cat.png")
     expected = lay_out(tmp_path, "images/{}.png", "masks/{}_dog.png")
@@ -199,10 +179,10 @@ def test_mask_suffix_chooses_one_kind(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "named"),
     [
-        ("images/a.json", b'{"shapes": []}', "JSON"),
+        ("images/a.json", b'{"regions": []}', "JSON"),
         ("annotations/coco.json", b'{"annotations": [{"segmentation": []}]}', "JSON"),
-        ("labels/a.nii.gz", b"", "NIfTI"),
-        ("labels/a.txt", b"0 0.1 0.2 0.3 0.4 0.5 0.6", "text files"),
+        ("labels/a.nrrd", b"", "NRRD"),
+        ("labels/b.txt", b"0 0.1 0.2 0.3 0.4 0.5 0.6", "text files"),
     ],
 )
 def test_unsupported_labels_are_named(tmp_path, name, content, named):
@@ -318,3 +298,9 @@ def test_images_to_predict_on_keep_distinct_stems(tmp_path):
 def test_a_folder_that_cannot_be_used(tmp_path, folder, cause):
     with pytest.raises(UsageError, match=cause):
         discover(tmp_path / folder)
+
+
+def test_folders_nested_past_the_limit_are_refused(tmp_path):
+    touch(tmp_path, "d/" * 70 + "a.png")
+    with pytest.raises(UsageError, match="more than 64 deep"):
+        discover(tmp_path)

@@ -11,6 +11,8 @@ from tfrobust.corpus.images import as_picture
 from tfrobust.faults import FaultError
 
 DUBAI = [[60, 16, 152], [110, 193, 228], [132, 41, 246], [155] * 3, [226, 169, 41], [254, 221, 58]]
+SHAPES = ["circle", "octagon", "polygon", "rectangle"]
+LESIONS = ["Microaneurysms", "Haemorrhages", "Hard Exudates", "Soft Exudates", "Optic Disc"]
 
 
 @pytest.mark.parametrize(
@@ -21,11 +23,18 @@ DUBAI = [[60, 16, 152], [110, 193, 228], [132, 41, 246], [155] * 3, [226, 169, 4
         ("voc", 3, list(range(21)), 255, {}),
         ("kvasir", 5, [0, 255], None, {"lossy_mask": 5}),
         ("nuclei", 48, [0, 255], None, {}),
-        ("bbbc039", 12, [0, 255], None, {"empty_mask": 1}),
+        ("bbbc039", 12, [0, 1, 2, 3], None, {"empty_mask": 1, "object_numbers": 1}),
+        ("palettes", 5, [0, 1, 2, 3], None, {}),
+        ("objects", 6, [0, 255], None, {}),
+        ("cityscapes", 1, [0, 1, 2, 4, 5, 7, 8, 10, 11, 13], 255, {}),
+        ("yolo", 47, ["background", 0], None, {}),
+        ("labelme_shapes", 1, ["background", *SHAPES], None, {"no_area": 1}),
+        ("idrid", 3, ["background", *LESIONS], None, {"class_overlap": 1}),
+        ("hippocampus", 7425, [0, 1, 2], None, {}),
     ],
 )
 def test_real_data_sets(shared_data, name, pairs, classes, ignored, warnings):
-    report = audit_dataset(shared_data / name, binary=name == "bbbc039")
+    report = audit_dataset(shared_data / name)
     assert (report.pairs, report.usable, codes(report)) == (pairs, pairs, warnings)
     assert (sources(report), report.ignore_label) == (classes, ignored)
 

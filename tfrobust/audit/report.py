@@ -22,10 +22,10 @@ _MOST_EXAMPLES = 3
 
 @dataclasses.dataclass(frozen=True)
 class ClassCount:
-    """A class: its name, its mask value or `[r, g, b]`, and its pixels in the usable masks."""
+    """A class: its name, its mask value, `[r, g, b]` or annotations' id, and its usable pixels."""
 
     name: str
-    source: int | list[int]
+    source: int | str | list[int]
     pixels: int
 
 
@@ -49,6 +49,7 @@ class AuditReport:
         usable: How many of them have no error.
         classes: The classes, without the ignored label.
         findings: Every error and warning, errors first.
+        splits: The number of usable pairs in each split that there is.
         lines: The layout, pairing rule, image format, label scheme and splits, in words.
         scheme: How the masks were read.
         image_format: How the images were read.
@@ -61,6 +62,7 @@ class AuditReport:
     usable: int
     classes: list[ClassCount]
     findings: list[Fault]
+    splits: dict[str, int]
     lines: tuple[str, ...]
     scheme: LabelScheme
     image_format: ImageFormat
@@ -68,7 +70,7 @@ class AuditReport:
     samples: list[Pair]
 
     @property
-    def ignore_label(self) -> int | list[int] | None:
+    def ignore_label(self) -> int | str | list[int] | None:
         """The mask value or `[r, g, b]` that is ignored."""
         return self.scheme.ignore_label
 
@@ -81,8 +83,9 @@ class AuditReport:
     def bad_slices(self) -> dict[str, list[int]]:
         """For each stack with an error in some slices, those slices."""
         slices: dict[str, list[int]] = {}
+        stacks = {path for pair in self.samples if pair.slice is not None for path in pair.files}
         for fault in self.errors:
-            if fault.path and fault.item is not None:
+            if fault.path in stacks and fault.item is not None:
                 slices.setdefault(fault.path, []).append(fault.item)
         return slices
 
@@ -112,6 +115,7 @@ class AuditReport:
             "summary": list(self.lines),
             "pairs": self.pairs,
             "usable": self.usable,
+            "splits": self.splits,
             "classes": [dataclasses.asdict(each) for each in self.classes],
             "ignore_label": self.ignore_label,
             "findings": [with_paths(fault, original_path).to_dict() for fault in self.findings],
@@ -131,7 +135,7 @@ class AuditReport:
         total = sum(each.pixels for each in self.classes) or 1
         shown = self.classes[: 3 * _CLASS_ROWS]
         names = [_cut(printable(each.name), 24) for each in shown]
-        sources = [str(each.source) for each in shown]
+        sources = ["" if isinstance(each.source, str) else str(each.source) for each in shown]
         cells = [
             f"{source:>{max(map(len, sources))}} {name:<{max(map(len, names))}} "
             f"{_share(each.pixels / total):>6}"

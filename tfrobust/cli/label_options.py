@@ -14,7 +14,12 @@ Images = Annotated[
     str | None, typer.Option("--images", metavar="DIR", help="The images, in place of DATA.")
 ]
 Masks = Annotated[
-    str | None, typer.Option("--masks", metavar="DIR", help="The masks, in place of DATA.")
+    str | None,
+    typer.Option(
+        "--masks",
+        metavar="DIR",
+        help="The masks, an annotation file, or a folder's name in each split.",
+    ),
 ]
 Classes = Annotated[
     str | None,
@@ -25,8 +30,12 @@ Classes = Annotated[
     ),
 ]
 IgnoreLabel = Annotated[
-    int | None,
-    typer.Option("--ignore-label", metavar="N", help="The mask value that means unlabelled."),
+    str | None,
+    typer.Option(
+        "--ignore-label",
+        metavar="N",
+        help="The mask value, or a colour as #9b9b9b, that means unlabelled.",
+    ),
 ]
 Binary = Annotated[bool, typer.Option("--binary", help="Read every non-zero value as foreground.")]
 MaskSuffix = Annotated[
@@ -34,6 +43,34 @@ MaskSuffix = Annotated[
     typer.Option(
         "--mask-suffix", metavar="TEXT", help="What a mask's name adds to its image's, as _mask."
     ),
+]
+Splits = Annotated[
+    str | None,
+    typer.Option(
+        "--splits",
+        metavar="PATH",
+        help="A folder of train.txt, val.txt and test.txt, a table of name and split, or none.",
+    ),
+]
+Regions = Annotated[
+    str | None,
+    typer.Option(
+        "--regions", metavar="DIR", help="Field-of-view masks. Pixels outside them are ignored."
+    ),
+]
+ValFraction = Annotated[
+    float | None,
+    typer.Option("--val-fraction", metavar="X", help="The share to hold out. The default is 0.2."),
+]
+GroupBy = Annotated[
+    str | None,
+    typer.Option(
+        "--group-by", metavar="REGEX", help="Keep paths with the same first group on one side."
+    ),
+]
+Fold = Annotated[
+    str | None,
+    typer.Option("--fold", metavar="K/N", help="Validate on the K-th of N parts, from 1."),
 ]
 MaxPixels = Annotated[
     int | None,

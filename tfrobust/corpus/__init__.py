@@ -8,9 +8,9 @@ for each in survey.split("train"):
 ```
 """
 
+from tfrobust.corpus.discovery import discover, list_images
 from tfrobust.corpus.images import ImageFormat
 from tfrobust.corpus.labels.scheme import LabelScheme
-from tfrobust.corpus.layouts.discovery import discover, list_images
 from tfrobust.corpus.layouts.vocabulary import Split
 from tfrobust.corpus.options import (
     DEFAULT_DECODE_TIMEOUT,
@@ -22,11 +22,12 @@ from tfrobust.corpus.options import (
 from tfrobust.corpus.pairs import Corpus, Pair
 from tfrobust.corpus.preview import read_preview
 from tfrobust.corpus.reader import LoneImage, Sample, read_image, read_pair
-from tfrobust.corpus.splits.holdout import hold_out
+from tfrobust.corpus.splits.holdout import SplitOptions, describe_splits, hold_out
 from tfrobust.corpus.surveying.exclusions import Exclusions, read_exclusions
-from tfrobust.corpus.surveying.scan import Progress, Verdict, scan_corpus
-from tfrobust.corpus.surveying.survey import Survey, SurveyedPair, describe_splits, survey_corpus
-from tfrobust.corpus.surveying.workers import Crash, map_isolated
+from tfrobust.corpus.surveying.inspection import Verdict
+from tfrobust.corpus.surveying.scan import Progress, scan_corpus
+from tfrobust.corpus.surveying.survey import Survey, SurveyedPair, survey_corpus
+from tfrobust.corpus.workers import Crash, map_isolated
 from tfrobust.corpus.writer import write_mask
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "ReadLimits",
     "Sample",
     "Split",
+    "SplitOptions",
     "Survey",
     "SurveyedPair",
     "Verdict",

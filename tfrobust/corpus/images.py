@@ -8,7 +8,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tfrobust.corpus.decoders.raster import Raster, Refusal
+from tfrobust.corpus.decoders.raster import Raster
+from tfrobust.corpus.refusal import Refusal
 from tfrobust.faults import counted
 
 _FULL_SCALES = (1.0, 255.0, 4095.0, 65535.0)
@@ -25,20 +26,24 @@ class ImageFormat:
         channels: The number of bands.
         dtype: `uint8`, `uint16` or `float32`. With `None`, each file keeps its own.
         full_scale: The value of white, to which a file of another depth is scaled.
+        per_volume: Whether each volume is brought to a mean of 0 and a deviation of 1.
     """
 
     channels: int
     dtype: str | None = None
     full_scale: float = 255.0
+    per_volume: bool = False
 
     def __str__(self) -> str:
         bands = {1: "grey", 3: "RGB"}.get(self.channels, f"{self.channels} bands")
+        if self.per_volume:
+            return f"{bands}; intensities differ widely, so each volume is scaled by its own"
         return f"{bands}, {_DEPTH_NAMES[self.dtype]}" if self.dtype else bands
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class ImageFacts:
-    """Enough about an image to judge it without its pixels."""
+    """Enough about an image to judge it without its pixels. `with_moments` fills the last two."""
 
     height: int
     width: int
@@ -47,6 +52,8 @@ class ImageFacts:
     dtype: str
     lowest: float
     highest: float
+    mean: float = 0.0
+    std: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +101,13 @@ def as_picture(raster: Raster) -> Picture:
     return Picture(pixels, nodata, facts, tuple(warnings))
 
 
+def with_moments(picture: Picture) -> ImageFacts:
+    """Returns the facts with the mean and the deviation of a sample of the pixels."""
+    facts = picture.facts
+    some = picture.pixels[:: 1 + facts.height // 48, :: 1 + facts.width // 48].astype(np.float64)
+    return dataclasses.replace(facts, mean=float(some.mean()), std=float(some.std()))
+
+
 def full_palette(raster: Raster) -> np.ndarray:
     """Returns the palette, with black for the indices that lie past its end."""
     assert raster.palette is not None
@@ -123,7 +137,7 @@ def check_format(facts: ImageFacts, wanted: ImageFormat) -> list[tuple[str, str]
         have = counted(facts.channels, "band")
         message = f"the image has {have}, and the data set has {wanted.channels}"
         raise Refusal("channel_mismatch", message, "check")
-    if wanted.dtype in (None, facts.dtype):
+    if wanted.per_volume or wanted.dtype in (None, facts.dtype):
         return []
     assert wanted.dtype is not None
     factor = _depth_factor(facts, wanted)
@@ -145,7 +159,9 @@ def convert(picture: Picture, wanted: ImageFormat) -> np.ndarray:
         pixels = pixels[..., :-1]
     if pixels.shape[-1] == 3 and wanted.channels == 1:
         pixels = (pixels @ _LUMA)[..., None]
-    if dtype != facts.dtype:
+    if wanted.per_volume:
+        pixels = pixels.astype(np.float32)
+    elif dtype != facts.dtype:
         pixels = pixels * np.float32(_depth_factor(facts, wanted))
     if pixels.dtype != dtype:
         pixels = np.rint(pixels).clip(0, np.iinfo(dtype).max).astype(dtype)

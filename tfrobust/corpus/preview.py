@@ -7,15 +7,21 @@ import dataclasses
 
 import numpy as np
 
-from tfrobust.corpus.decoders import decode_file
-from tfrobust.corpus.decoders.raster import Raster, Refusal
+from tfrobust.corpus.decoding import (
+    aligned,
+    check_sizes,
+    decode_image,
+    decode_mask,
+    size_of,
+    upright,
+)
 from tfrobust.corpus.images import as_picture
 from tfrobust.corpus.labels.masks import Mask
 from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.corpus.labels.to_classes import class_indices, exact_indices
 from tfrobust.corpus.pairs import Pair
-from tfrobust.corpus.reader import align, upright
-from tfrobust.faults import FaultError
+from tfrobust.corpus.refusal import Refusal
+from tfrobust.corpus.resizing import resize_nearest
 
 
 @dataclasses.dataclass
@@ -35,22 +41,20 @@ class Preview:
 
 def read_preview(pair: Pair, scheme: LabelScheme, max_pixels: int) -> Preview:
     """Reads a pair in which either path may be empty, and either file damaged."""
-
-    def decoded(path: str) -> Raster | None:
-        with contextlib.suppress(Refusal):
-            return decode_file(path, max_pixels=max_pixels, page=pair.slice) if path else None
-        return None
-
-    image, mask, preview = decoded(pair.image), decoded(pair.mask), Preview()
-    if image is not None and mask is not None:
-        with contextlib.suppress(FaultError):
-            image, mask = align(pair, image, mask)
-    if image is not None:
-        with contextlib.suppress(Refusal):
-            preview.image = as_picture(upright(image)).pixels
-    if mask is not None:
-        with contextlib.suppress(Refusal):
-            preview.mask, preview.unknown = _classes(Mask(upright(mask)), scheme)
+    image, preview = None, Preview()
+    with contextlib.suppress(Refusal):
+        image = decode_image(pair, max_pixels) if pair.image else None
+    can_draw = image is not None or pair.annotation is None or not pair.annotation.needs_image
+    with contextlib.suppress(Refusal):
+        if pair.mask and can_draw:
+            mask = decode_mask(pair, max_pixels, image)
+            preview.mask, preview.unknown = _classes(Mask(mask), scheme)
+            if image is not None:
+                image = aligned(pair, image, mask)
+                check_sizes(pair, size_of(image), size_of(mask), scheme)
+                preview.mask = resize_nearest(preview.mask, size_of(image))
+    with contextlib.suppress(Refusal):
+        preview.image = None if image is None else as_picture(upright(image)).pixels
     return preview
 
 
@@ -60,5 +64,5 @@ def _classes(mask: Mask, scheme: LabelScheme) -> tuple[np.ndarray, np.ndarray | 
     except Refusal:
         summary = dataclasses.replace(mask.summary(examine=False), labels=(*mask.labels.tolist(),))
         table = [-1 if index is None else index for index in exact_indices(summary, scheme)]
-        indices = mask.relabel(np.array(table, np.int32))
+        indices = mask.relabel(np.array(table, np.int32), scheme.ignore_index)
         return indices.clip(0), indices < 0

@@ -9,15 +9,29 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tfrobust.corpus.decoders import decode_file
-from tfrobust.corpus.decoders.raster import Raster, Refusal, oriented
-from tfrobust.corpus.images import ImageFormat, Picture, as_picture, check_format, convert
+from tfrobust.corpus.decoders.formats import is_volume
+from tfrobust.corpus.decoders.raster import Raster
+from tfrobust.corpus.decoding import (
+    aligned,
+    check_sizes,
+    decode_image,
+    decode_mask,
+    size_of,
+    upright,
+)
+from tfrobust.corpus.files import file_stamp
+from tfrobust.corpus.images import ImageFormat, Picture, as_picture, check_format
+from tfrobust.corpus.intensity import pixels_of
 from tfrobust.corpus.labels.masks import Mask
 from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.corpus.labels.to_classes import class_indices
 from tfrobust.corpus.options import DEFAULT_LIMITS, PathLike, ReadLimits
 from tfrobust.corpus.pairs import Pair
-from tfrobust.faults import Fault, FaultError, counted
+from tfrobust.corpus.refusal import Refusal
+from tfrobust.corpus.resizing import resize_nearest
+from tfrobust.faults import Fault, FaultError
+
+_USUAL_IN_A_VOLUME = ("empty_mask", "constant_image")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,15 +66,6 @@ class KeptMask:
     stamp: tuple[int, ...]
 
 
-def file_stamp(path: str) -> tuple[int, ...]:
-    """Returns what changes when a file does, or nothing if it cannot be found."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def read_pair(
     pair: Pair,
     scheme: LabelScheme,
@@ -76,19 +81,19 @@ def read_pair(
         FaultError: The pair cannot be used.
     """
     with blame(pair, pair.image):
-        image = decode_file(pair.image, max_pixels=limits.max_pixels, page=pair.slice)
-    labels = kept.mask if kept and kept.stamp == file_stamp(pair.mask) else None
-    if labels is not None:
-        mask = labels.outline()
-    else:
-        with blame(pair, pair.mask):
-            mask = decode_file(pair.mask, max_pixels=limits.max_pixels, page=pair.slice)
-    image, mask = align(pair, image, mask)
+        image = decode_image(pair, limits.max_pixels)
+    with blame(pair, pair.mask):
+        labels = kept.mask if kept and kept.stamp == file_stamp(pair.mask) else None
+        mask = labels.outline() if labels else decode_mask(pair, limits.max_pixels, image)
+        image = aligned(pair, image, mask)
+        check_sizes(pair, size_of(image), size_of(mask), scheme)
     with blame(pair, pair.image):
         picture = as_picture(image)
         conversions = check_format(picture.facts, image_format)
+        pixels = pixels_of(pair, picture, image_format, limits.max_pixels)
     with blame(pair, pair.mask):
         indices, reading = class_indices(labels or Mask(mask), scheme)
+        indices = resize_nearest(indices, size_of(image))
         if picture.nodata is not None:
             indices[picture.nodata] = scheme.ignore_index
             if (indices == scheme.ignore_index).all():
@@ -97,7 +102,7 @@ def read_pair(
         *as_warnings(pair, pair.image, [*image.warnings, *picture.warnings, *conversions]),
         *as_warnings(pair, pair.mask, [*mask.warnings, *reading.warnings]),
     )
-    return Sample(convert(picture, image_format), indices, warnings)
+    return Sample(pixels, indices, warnings)
 
 
 def read_image(
@@ -108,53 +113,25 @@ def read_image(
     Raises:
         FaultError: The image cannot be used.
     """
-    alone = Pair("", str(path), "")
-    with blame(alone, alone.image):
-        raster = decode_file(alone.image, max_pixels=limits.max_pixels)
-        picture = lone_picture(raster)
+    return read_unlabelled(Pair("", str(path), ""), image_format, limits)
+
+
+def read_unlabelled(pair: Pair, image_format: ImageFormat, limits: ReadLimits) -> LoneImage:
+    """Does what `read_image` does, also for a slice and for channels in files of their own."""
+    with blame(pair, pair.image):
+        picture = lone_picture(pair, decode_image(pair, limits.max_pixels))
         notes = [*picture.warnings, *check_format(picture.facts, image_format)]
-    warnings = as_warnings(alone, alone.image, notes)
-    return LoneImage(convert(picture, image_format), picture.nodata, tuple(warnings))
+        pixels = pixels_of(pair, picture, image_format, limits.max_pixels)
+    return LoneImage(pixels, picture.nodata, tuple(as_warnings(pair, pair.image, notes)))
 
 
-def lone_picture(raster: Raster) -> Picture:
+def lone_picture(pair: Pair, raster: Raster) -> Picture:
     """Returns the picture of an image that has no mask, with all its warnings."""
-    if raster.pages > 1:
+    if raster.pages > 1 and pair.slice is None:
         raise Refusal("multi_page", f"the file has {raster.pages} pages and no mask stack", "check")
     raster = upright(raster)
     picture = as_picture(raster)
     return dataclasses.replace(picture, warnings=raster.warnings + picture.warnings)
-
-
-def align(pair: Pair, image: Raster, mask: Raster) -> tuple[Raster, Raster]:
-    """Turns both as their EXIF data says, and checks that they have the same pages and size."""
-    if image.pages != mask.pages or (image.pages > 1 and pair.slice is None):
-        with blame(pair, pair.image if image.pages > 1 else pair.mask):
-            message = f"the image has {counted(image.pages, 'page')}, and the mask {mask.pages:,}"
-            raise Refusal("multi_page", message, "check")
-    turned, mask = upright(image), upright(mask)
-    height, width = size = mask.pixels.shape[:2]
-    if turned.pixels.shape[:2] == size:
-        return turned, mask
-    if image.pixels.shape[:2] == size:
-        note = f"orientation {image.orientation} is not applied: only the unturned image fits"
-        notes = (*image.warnings, ("exif_orientation", f"{note} the mask"))
-        return dataclasses.replace(image, orientation=1, warnings=notes), mask
-    rows, columns = turned.pixels.shape[:2]
-    hint = "; width and height are swapped" if (rows, columns) == (width, height) else ""
-    message = f"the mask is {width}x{height}, and its image is {columns}x{rows}{hint}"
-    raise FaultError(fault_of(pair, pair.mask, Refusal("size_mismatch", message, "check")))
-
-
-def upright(raster: Raster) -> Raster:
-    """Applies the EXIF orientation."""
-    if raster.orientation == 1:
-        return raster
-    note = ("exif_orientation", f"orientation {raster.orientation} is applied")
-    pixels = oriented(raster.pixels, raster.orientation)
-    return dataclasses.replace(
-        raster, pixels=pixels, orientation=1, warnings=(*raster.warnings, note)
-    )
 
 
 def all_labels_on_nodata() -> Refusal:
@@ -173,14 +150,21 @@ def blame(pair: Pair, path: str) -> Iterator[None]:
 
 def fault_of(pair: Pair, path: str, refusal: Refusal) -> Fault:
     """Returns the record of a refusal of one file of a pair."""
-    fault = Fault(code=refusal.code, stage=refusal.stage, path=path, message=refusal.message)
-    return fault.of(pair.id)
+    fault = refusal.as_fault(path)
+    item = pair.slice if fault.item is None else fault.item
+    message = fault.message
+    if pair.record is not None and fault.path == pair.mask:
+        item, message = pair.record, f"{os.path.basename(pair.image)}: {message}"
+    related = tuple(each for each in dict.fromkeys(pair.id.files) if each != fault.path)
+    return dataclasses.replace(fault, item=item, related=related, message=message)
 
 
 def as_warnings(pair: Pair, path: str, notes: Iterable[tuple[str, str]]) -> list[Fault]:
     """Returns the records of the warnings about one file of a pair."""
     faults = []
     for code, message in notes:
+        if code in _USUAL_IN_A_VOLUME and is_volume(pair.image):
+            continue
         decoding = code in ("wrong_extension", "jpeg_padding", "exif_orientation")
         fault = fault_of(pair, path, Refusal(code, message, "decode" if decoding else "check"))
         faults.append(dataclasses.replace(fault, severity="warning"))

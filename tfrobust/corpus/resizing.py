@@ -7,17 +7,17 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
+Size = tuple[int, int]
 
-def resize_smoothly(
-    image: np.ndarray, size: tuple[int, int], *, rounded: bool = True
-) -> np.ndarray:
+
+def resize_smoothly(image: np.ndarray, size: Size, *, rounded: bool = True) -> np.ndarray:
     """Returns an image at another height and width. Bytes stay bytes if `rounded`."""
     if image.shape[:2] == tuple(size):
         return image
     return by_band(image, lambda band: band.resize(size[::-1], Image.Resampling.BILINEAR), rounded)
 
 
-def resize_nearest(array: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def resize_nearest(array: np.ndarray, size: Size) -> np.ndarray:
     """Returns a mask or an image at another height and width, with no new value in it."""
     if array.shape[:2] == tuple(size):
         return array
@@ -34,3 +34,8 @@ def by_band(
         return np.asarray(change(Image.fromarray(image)))
     bands = (Image.fromarray(band.astype(dtype)) for band in np.moveaxis(image, -1, 0))
     return np.dstack([np.asarray(change(band)) for band in bands])
+
+
+def is_scaled(small: Size, large: Size, scale: float) -> bool:
+    """Returns whether the second size is `scale` times the first, but for rounding."""
+    return all(abs(a * scale - b) <= max(scale, 1) for a, b in zip(small, large, strict=True))

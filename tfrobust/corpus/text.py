@@ -2,8 +2,22 @@
 
 from __future__ import annotations
 
+import csv
+import json
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+
+from tfrobust.corpus.files import read_bytes
+from tfrobust.corpus.refusal import Refusal, bad_annotation
+from tfrobust.faults import UsageError
+
+TOO_DEEP = "is nested too deeply: the limit is about 1,000 levels"
+
 # Without this list, a short Western text is now and then taken for Cyrillic or Chinese.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_REMARK = re.compile(r"\s*(```|sep=.\s*$|#(?![0-9a-fA-F]{6}))")
 
 
 def as_text(data: bytes) -> str:
@@ -16,6 +30,37 @@ def as_text(data: bytes) -> str:
     return data.decode(found["encoding"])
 
 
+def read_lines(path: str, what: str, largest: int) -> dict[int, str]:
+    """Returns the lines of a list by their numbers, without remarks and empty rows.
+
+    Raises:
+        UsageError: The file, which messages call a `what`, cannot be read or is no list.
+    """
+    try:
+        data = read_bytes(path, largest + 1)
+        if len(data) > largest:
+            raise UsageError(f"The {what} {path} passes the limit of {largest:,} bytes. Check it.")
+        text = as_text(data.rstrip(b"\x1a"))
+    except Refusal as refusal:
+        raise UsageError(f"Cannot read the {what} {path}: {refusal.message}.") from None
+    except UnicodeError:
+        text = "{"
+    if text.lstrip().startswith(("{", '["', "[{", "[\n")):
+        raise UsageError(f"{path} is not a {what}. Save it as CSV, or with one name to a line.")
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\xa0", " "))
+    return {
+        number: line[:10_000]
+        for number, line in enumerate(text.splitlines(), 1)
+        if line.strip(' \t,;|"') and not _REMARK.match(line)
+    }
+
+
+def cells_of(line: str, separator: str) -> list[str]:
+    """Splits one row of a table."""
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
 def separator_of(lines: list[str]) -> str:
     """Returns what separates the cells of a table, or a space if no other sign does."""
     import clevercsv
@@ -23,3 +68,13 @@ def separator_of(lines: list[str]) -> str:
     sample = "\n".join(line[:500] for line in lines[:100])
     dialect = clevercsv.Detector().detect(sample, delimiters=list("\t;,|:="))
     return (dialect and dialect.delimiter) or " "
+
+
+def parse_json(data: bytes, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    """Returns the document in an annotation file, or refuses it with the place of the damage."""
+    try:
+        return json.loads(data, object_hook=object_hook)
+    except RecursionError:
+        raise bad_annotation(f"the JSON {TOO_DEEP}") from None
+    except ValueError as error:
+        raise bad_annotation(f"the JSON does not parse: {error}") from None

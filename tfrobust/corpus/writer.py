@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import gzip
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from tfrobust.corpus.decoders.formats import HEAD_SIZE, identify
+from tfrobust.corpus.decoders.formats import GZIP, HEAD_SIZE, identify
 from tfrobust.corpus.labels.colours import unpack
 from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.corpus.options import PathLike
-from tfrobust.storage import atomic_path
+from tfrobust.storage import atomic_path, write_bytes
 
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
 _NODATA_TAG = 42113
@@ -60,6 +61,48 @@ def write_mask(
             if indexed:
                 image.putpalette(palette.tobytes())
             image.save(scratch, "PNG", compress_level=3)
+    return path
+
+
+def write_volume(stem: PathLike, slices: np.ndarray, scheme: LabelScheme, *, like: str) -> Path:
+    """Writes the class indices of each slice of `like`, with its geometry, and returns the path.
+
+    A NIfTI volume gets one of its own kind, and any other stack a multi-page TIFF.
+    """
+    with open(like, "rb") as source:
+        head = source.read(HEAD_SIZE)
+        source.seek(0)
+        if identify(head) != "NIfTI":
+            return _write_stack(Path(f"{stem}.tif"), _label_pixels(slices, scheme), source, head)
+        from tfrobust.corpus.decoders.nifti import volume_like
+
+        labels = range(scheme.num_classes) if scheme.by_colour else scheme.labels
+        plain = LabelScheme(
+            names=scheme.names,
+            labels=tuple(labels),
+            ignored=() if scheme.by_colour else scheme.ignored,
+        )
+        content = volume_like(source, np.moveaxis(_label_pixels(slices, plain), 0, -1))
+    path = Path(f"{stem}.nii.gz" if head.startswith(GZIP) else f"{stem}.nii")
+    write_bytes(path, gzip.compress(content, 3, mtime=0) if head.startswith(GZIP) else content)
+    return path
+
+
+def _write_stack(path: Path, pixels: np.ndarray, source: BinaryIO, head: bytes) -> Path:
+    import tifffile
+
+    geometry: dict[str, Any] = {}
+    known: dict[str, Any]
+    if identify(head) == "TIFF":
+        with tifffile.TiffFile(source) as tiff:
+            first, known = tiff.pages.first, dict(tiff.imagej_metadata or ())
+            geometry.update(resolution=first.resolution, resolutionunit=first.resolutionunit)
+        if known and pixels.dtype.kind == "u":
+            kept = {key: known[key] for key in ("spacing", "unit") if key in known}
+            geometry.update(imagej=True, metadata={"axes": "ZYXS"[: pixels.ndim], **kept})
+    photometric = "rgb" if pixels.ndim == 4 else "minisblack"
+    with atomic_path(path) as scratch:
+        tifffile.imwrite(scratch, pixels, photometric=photometric, compression="zlib", **geometry)
     return path
 
 

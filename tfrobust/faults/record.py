@@ -64,10 +64,11 @@ class Fault:
         return printable(": ".join(part for part in (self.code, where, self.message) if part))
 
     def of(self, sample: SampleId) -> Fault:
-        """Returns this fault as one of `sample`. A file that it already blames stays its `path`."""
+        """Returns this fault as one of `sample`. A file or item that it already blames stays."""
         path = self.path or sample.path
         related = dict.fromkeys(each for each in (*sample.files, *self.related) if each != path)
-        item = sample.item if sample.path or not path else self.item
+        has_own_item = self.path and (self.item is not None or not sample.path)
+        item = self.item if has_own_item else sample.item
         return dataclasses.replace(self, path=path, item=item, related=tuple(related))
 
     def to_dict(self) -> dict[str, Any]:

@@ -32,7 +32,9 @@ def audit_page(report: AuditReport) -> str:
     """Returns one self-contained page: the classes, and the findings with pictures."""
     groups = group_findings(report.findings)
     pairs = {
-        (path, pair.slice): pair for pair in report.samples for path in (pair.image, pair.mask)
+        (path, pair.record if pair.record is not None and path == pair.mask else pair.slice): pair
+        for pair in report.samples
+        for path in pair.files
     }
     shown = {
         fault: pair
@@ -40,8 +42,9 @@ def audit_page(report: AuditReport) -> str:
         for fault in group.findings[:_CARDS_IN_A_GROUP]
         if (pair := _pair_of(fault, pairs))
     }
-    faulty = {fault.path for fault in report.errors}
-    good = [p for p in report.samples if p.image not in faulty and p.mask not in faulty]
+    faulty = {_pair_of(fault, pairs) for fault in report.errors}
+    crashing = {fault.path for fault in report.errors if fault.code == "decoder_crash"}
+    good = [p for p in report.samples if p not in faulty and crashing.isdisjoint(p.id.files)]
     examples = good[:: max(1, len(good) // _EXAMPLES)][:_EXAMPLES]
     thumbnails = _draw_all(list(dict.fromkeys([*shown.values(), *examples])), report)
     total = sum(each.pixels for each in report.classes) or 1
@@ -71,7 +74,8 @@ def _pair_of(fault: Fault, pairs: dict[tuple[str, int | None], Pair]) -> Pair | 
         return None
     if fault.code == "missing_image":
         return Pair("", "", fault.path)
-    return pairs.get((fault.path, fault.item), Pair("", fault.path, ""))
+    whole = pairs.get((fault.path, None)) or pairs.get((fault.path, 0)) or Pair("", fault.path, "")
+    return pairs.get((fault.path, fault.item), whole)
 
 
 def _draw_all(pairs: list[Pair], report: AuditReport) -> dict[Pair, _Thumbnails]:

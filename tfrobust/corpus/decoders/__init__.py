@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import errno
 import importlib
-import os
-import stat
-import time
+import io
 from typing import BinaryIO
 
 from tfrobust.corpus.decoders.formats import (
@@ -15,12 +14,13 @@ from tfrobust.corpus.decoders.formats import (
     FORMATS,
     HEAD_SIZE,
     diagnose,
+    extension_of,
     identify,
 )
-from tfrobust.corpus.decoders.raster import Raster, Refusal
-
-_RETRY_DELAYS = (0.05, 0.2, 0.5)
-_LASTING_ERRORS = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR}
+from tfrobust.corpus.decoders.raster import Raster
+from tfrobust.corpus.files import read_file
+from tfrobust.corpus.refusal import Refusal
+from tfrobust.corpus.text import parse_json
 
 
 def decode_file(path: str, *, max_pixels: int, page: int | None = None) -> Raster:
@@ -34,27 +34,24 @@ def decode_file(path: str, *, max_pixels: int, page: int | None = None) -> Raste
     Raises:
         Refusal: The file cannot be used.
     """
-    delays = iter(_RETRY_DELAYS)
-    while True:
-        try:
-            with _open_regular(path) as file:
-                return _decode(file, path, max_pixels, page)
-        except OSError as error:
-            delay = None if error.errno in _LASTING_ERRORS else next(delays, None)
-            if delay is None:
-                dangling = error.errno == errno.ENOENT and os.path.islink(path)
-                reason = "the link leads nowhere" if dangling else error.strerror or str(error)
-                raise Refusal("unreadable", reason, "read") from None
-            time.sleep(delay)
+
+    def decode(file: BinaryIO) -> Raster:
+        source = _embedded(file) if path.lower().endswith(".json") else file
+        return decode_stream(source, max_pixels, page, extension_of(path))
+
+    return read_file(path, decode)
 
 
-def _open_regular(path: str) -> BinaryIO:
-    if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a named pipe would wait for ever.
-        raise Refusal("unreadable", "this is a pipe, device or folder, not a file", "read")
-    return open(path, "rb")
+def _embedded(file: BinaryIO) -> BinaryIO:
+    """Returns the image that a labelme file holds."""
+    try:
+        return io.BytesIO(base64.b64decode(parse_json(file.read())["imageData"]))
+    except (KeyError, TypeError, ValueError):
+        raise Refusal("not_an_image", "this JSON file holds no image") from None
 
 
-def _decode(file: BinaryIO, path: str, max_pixels: int, page: int | None) -> Raster:
+def decode_stream(file: BinaryIO, max_pixels: int, page: int | None, extension: str = "") -> Raster:
+    """Does what `decode_file` does, with a file that is open or in memory."""
     head = file.read(HEAD_SIZE)
     name = identify(head)
     if name is None:
@@ -75,8 +72,7 @@ def _decode(file: BinaryIO, path: str, max_pixels: int, page: int | None) -> Ras
         raise Refusal("truncated" if cut else "corrupt", f"bad {name} data: {reason}") from None
     if (page or 0) >= raster.pages:
         raise Refusal("multi_page", f"the file has no page {(page or 0) + 1}", "check")
-    extension = os.path.splitext(path)[1]
-    if FORMAT_OF_EXTENSION.get(extension.lower(), name) != name:
+    if FORMAT_OF_EXTENSION.get(extension, name) != name:
         warning = ("wrong_extension", f"this {extension} file holds {name} data")
         return dataclasses.replace(raster, warnings=(*raster.warnings, warning))
     return raster

@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import BinaryIO
 
+import imagecodecs
 import numpy as np
 import pydicom
-from pydicom.pixels import pixel_array
+from pydicom import uid
+from pydicom.encaps import get_frame
+from pydicom.pixels import apply_color_lut, pixel_array
+from pydicom.pixels.utils import get_expected_length
 
-from tfrobust.corpus.decoders.raster import Raster, Refusal, check_size, with_bands
+from tfrobust.corpus.decoders.raster import Raster, check_size, with_bands
+from tfrobust.corpus.decoders.stacks import STACKS
+from tfrobust.corpus.refusal import Refusal
 
 warnings.filterwarnings("ignore", module="pydicom")  # Its remarks on fields that are not read.
 
 
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
     """Decodes one frame. A rescale to real units, such as Hounsfield's, is applied."""
+    frame, count = STACKS.page(file, page, lambda: _frames(file, max_pixels))
+    if isinstance(frame, Refusal):
+        raise Refusal(frame.code, frame.message)
+    check_size(frame.pixels.shape[0], frame.pixels.shape[1], max_pixels, bands=count)
+    return dataclasses.replace(frame, pixels=frame.pixels.copy(), pages=count)
+
+
+def _frames(file: BinaryIO, max_pixels: int) -> list[Raster | Refusal]:
     data = pydicom.dcmread(file)
     if "Rows" not in data:
         raise Refusal("not_an_image", "the DICOM file holds no picture")
@@ -23,13 +39,39 @@ def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
         raise Refusal("truncated", "the DICOM ends before its pixel data does")
     frames = int(data.get("NumberOfFrames") or 1)
     check_size(data.Rows, data.Columns, max_pixels, bands=frames * data.SamplesPerPixel)
+    if not data.file_meta.TransferSyntaxUID.is_compressed:
+        needed = get_expected_length(data)
+        if len(data.PixelData) < needed:
+            raise Refusal("truncated", "the DICOM has less pixel data than its size needs")
+    return [_frame(data, index) for index in range(frames)]
+
+
+def _frame(data: pydicom.Dataset, index: int) -> Raster | Refusal:
     try:
-        pixels = pixel_array(data, index=min(page or 0, frames - 1))
-    except ValueError as error:
-        if "less than expected" not in str(error):
-            raise
-        raise Refusal("truncated", "the DICOM has less pixel data than its size needs") from None
+        pixels = _pixels(data, index)
+    except (RuntimeError, ValueError) as error:  # A damaged frame does not cost the others.
+        return Refusal("corrupt", f"bad DICOM data: {error}")
     slope, intercept = data.get("RescaleSlope") or 1, data.get("RescaleIntercept") or 0
     if (slope, intercept) != (1, 0):
         pixels = pixels * np.float32(slope) + np.float32(intercept)
-    return Raster(pixels=with_bands(pixels), pages=frames)
+    if data.PhotometricInterpretation == "PALETTE COLOR":
+        pixels = apply_color_lut(pixels, data)
+    return Raster(pixels=with_bands(pixels))
+
+
+def _pixels(data: pydicom.Dataset, index: int) -> np.ndarray:
+    """Decodes a frame. pydicom has no decoder of its own for lossless JPEG and JPEG-LS."""
+    syntax = data.file_meta.TransferSyntaxUID
+    codec: Callable[[bytes], np.ndarray]
+    if syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGExtended12Bit):
+        codec = imagecodecs.jpeg_decode
+    elif syntax in uid.JPEGLSTransferSyntaxes:
+        codec = imagecodecs.jpegls_decode
+    else:
+        return pixel_array(data, index=index)
+    frames = int(data.get("NumberOfFrames") or 1)
+    pixels = codec(get_frame(data.PixelData, index, number_of_frames=frames))
+    if not data.PixelRepresentation:
+        return pixels
+    spare = 8 * pixels.itemsize - data.BitsStored
+    return (pixels << spare).view(f"i{pixels.itemsize}") >> spare

@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tfrobust.corpus.decoders.raster import Raster, Refusal, check_size
+from tfrobust.corpus.decoders.raster import Raster, check_size
+from tfrobust.corpus.refusal import Refusal
 
 _TILED, _DEEP, _MULTI_PART = 0x200, 0x800, 0x1000
 _SAMPLE_TYPES = ("uint32", "float16", "float32")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
+import zlib
 from typing import NamedTuple
 
-HEAD_SIZE = 256
+HEAD_SIZE = 1024
+GZIP = b"\x1f\x8b"
 
 
 class Format(NamedTuple):
@@ -26,6 +30,7 @@ FORMATS = {
     "WebP": Format("pillow", rb"RIFF.{4}WEBP", (".webp",)),
     "NumPy": Format("npy", rb"\x93NUMPY", (".npy",)),
     "OpenEXR": Format("exr", rb"v/1\x01", (".exr",)),
+    "NIfTI": Format("nifti", rb"(?:.{344}n\+1|.{4}n\+2)\0", (".nii", ".nii.gz")),
 }
 FORMAT_OF_EXTENSION = {end: name for name, each in FORMATS.items() for end in each.extensions}
 _BEGINNINGS = (b"\x89PNG\r\n\x1a", b"\xff\xd8", b"II*", b"MM\0", b"GIF87", b"GIF89", b"\x93NUMP")
@@ -33,7 +38,22 @@ _BEGINNINGS = (b"\x89PNG\r\n\x1a", b"\xff\xd8", b"II*", b"MM\0", b"GIF87", b"GIF
 
 def identify(head: bytes) -> str | None:
     """Returns the format of a file that begins with `head`, if it is one that is read."""
+    if head.startswith(GZIP):  # Only volumes come compressed as a whole.
+        with contextlib.suppress(zlib.error):
+            inner = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, 348)
+            return "NIfTI" if re.match(FORMATS["NIfTI"].signature, inner, re.S) else None
     return next((n for n, each in FORMATS.items() if re.match(each.signature, head, re.S)), None)
+
+
+def extension_of(name: str) -> str:
+    """Returns a file's extension in lower case. That of `a.nii.gz` has both its parts."""
+    name = name.lower()
+    return ".nii.gz" if name.endswith(".nii.gz") else os.path.splitext(name)[1]
+
+
+def is_volume(path: str) -> bool:
+    """Returns whether a file's name is that of a medical volume."""
+    return path.lower().endswith(FORMATS["NIfTI"].extensions)
 
 
 def diagnose(head: bytes) -> tuple[str, str]:
@@ -44,6 +64,8 @@ def diagnose(head: bytes) -> tuple[str, str]:
         return "lfs_pointer", "this is a Git LFS pointer, not the file that it stands for"
     if any(each.startswith(head) for each in _BEGINNINGS):
         return "truncated", "the file ends inside its signature"
+    if head.startswith(GZIP) and len(head) < HEAD_SIZE:
+        return "truncated", "the compressed file ends before any image begins"
     if head[1:4] == b"PNG" or head[12:16] == b"IHDR":
         return "corrupt", "the PNG signature is damaged, as by a transfer in text mode"
     if not head.strip(b"\0"):

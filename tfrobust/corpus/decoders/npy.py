@@ -9,7 +9,8 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy_format
 
-from tfrobust.corpus.decoders.raster import Raster, Refusal, check_size, with_bands
+from tfrobust.corpus.decoders.raster import Raster, check_size, with_bands
+from tfrobust.corpus.refusal import Refusal
 
 _MOST_LEADING_BANDS = 16
 

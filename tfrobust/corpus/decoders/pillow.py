@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import struct
 from typing import BinaryIO
 
@@ -15,10 +17,33 @@ from tfrobust.corpus.decoders.raster import (
     exif_orientation,
     with_bands,
 )
+from tfrobust.corpus.decoders.stacks import STACKS
 
 
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
     """Decodes one frame. The plugins are called directly: our pixel limit replaces Pillow's."""
+    if not page:
+        return _frame(*_open(file, max_pixels))
+    frame, count = STACKS.page(file, page, lambda: _frames(file, max_pixels))
+    if frame is None:
+        raise Refusal("corrupt", "this frame, or one before it, is damaged")
+    return dataclasses.replace(frame, pixels=frame.pixels.copy(), pages=count)
+
+
+def _frames(file: BinaryIO, max_pixels: int) -> list[Raster | None]:
+    """Decodes them all, since each is drawn over the one before."""
+    image, count, lossy = _open(file, max_pixels)
+    check_size(image.height, image.width, max_pixels, bands=count)
+    frames: list[Raster | None] = [None] * count
+    with contextlib.suppress(OSError, EOFError, SyntaxError):
+        for index in range(count):
+            image.seek(index)
+            frames[index] = _frame(image, count, lossy)
+    return frames
+
+
+def _open(file: BinaryIO, max_pixels: int) -> tuple[ImageFile.ImageFile, int, bool]:
+    """Returns the image, the number of its frames, and whether it is lossy."""
     data = file.read()
     file.seek(0)
     image: ImageFile.ImageFile
@@ -44,8 +69,10 @@ def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
         image = PngImagePlugin.PngImageFile(file)
         frames = image.n_frames
     check_size(image.height, image.width, max_pixels)
-    if page:
-        image.seek(page)
+    return image, frames, lossy
+
+
+def _frame(image: ImageFile.ImageFile, frames: int, lossy: bool) -> Raster:
     image.load()
     plain: Image.Image = image.convert("L") if image.mode == "1" else image
     palette = plain.getpalette() if plain.mode == "P" else None

@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 from PIL import ExifTags, Image
 
-from tfrobust.faults import Stage
+from tfrobust.corpus.refusal import Refusal
 
 _BANDS_ALLOWED_AT_FULL_SIZE = 16
 
@@ -31,6 +31,10 @@ class Raster:
         nodata: The value that the file declares as "not measured".
         pages: How many pages the file has.
         warnings: The code and message of each oddity that left the pixels whole.
+        axes: Where the axes of a volume point, such as `RAS`, if its header says.
+        legend: The class name of each value, where the pixels were drawn from an annotation.
+        overlap: How many pixels several of those classes claimed.
+        ignored: True where a mask's pixels do not count.
     """
 
     pixels: np.ndarray
@@ -43,16 +47,10 @@ class Raster:
     nodata: float | None = None
     pages: int = 1
     warnings: tuple[tuple[str, str], ...] = ()
-
-
-class Refusal(Exception):
-    """Why a file cannot be used, raised by code that does not know the file's name."""
-
-    def __init__(self, code: str, message: str, stage: Stage = "decode") -> None:
-        super().__init__(code, message, stage)
-        self.code = code
-        self.message = message
-        self.stage = stage
+    axes: str = ""
+    legend: tuple[str, ...] = ()
+    overlap: int = 0
+    ignored: np.ndarray | None = None
 
 
 def check_size(height: int, width: int, max_pixels: int, *, bands: int = 1) -> None:

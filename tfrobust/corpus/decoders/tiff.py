@@ -11,7 +11,9 @@ import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from tfrobust.corpus.decoders.raster import Raster, Refusal, check_size
+from tfrobust.corpus.decoders.raster import Raster, check_size
+from tfrobust.corpus.decoders.stacks import STACKS
+from tfrobust.corpus.refusal import Refusal
 
 _NODATA_TAG = 42113
 _JPEG_COMPRESSIONS = (6, 7, 34892)
@@ -40,13 +42,26 @@ def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
     try:
         # OME metadata may point at other files, which are samples of their own.
         with tifffile.TiffFile(file, _multifile=False) as tiff:
-            page_count = len(tiff.pages)
-            if not page_count or any(sign in line for line in lines for sign in _BROKEN_CHAIN):
-                raise Refusal("truncated", "the TIFF's list of pages runs past its end")
-            slices = _slices(tiff)
-            return _read(tiff, slices[min(page or 0, len(slices) - 1)], len(slices), max_pixels)
+            starts, count = STACKS.page(file, page, lambda: _index(tiff, lines))
+            return _read(tiff, [_page_at(tiff, *each) for each in starts], count, max_pixels)
     finally:
         _complaints.lines = None
+
+
+def _index(tiff: tifffile.TiffFile, complaints: list[str]) -> list[list[tuple[Any, int]]]:
+    """Returns, for each slice, the number and the offset of its pages. This walks the file."""
+    if not len(tiff.pages) or any(sign in line for line in complaints for sign in _BROKEN_CHAIN):
+        raise Refusal("truncated", "the TIFF's list of pages runs past its end")
+    return [[(each.index, each.offset) for each in pages] for pages in _slices(tiff)]
+
+
+def _page_at(tiff: tifffile.TiffFile, index: Any, offset: int) -> Any:
+    if (
+        index == 0 or not offset or tiff.is_lsm
+    ):  # tifffile mends the pages of these as it lists them.
+        return tiff.pages[index]
+    tiff.filehandle.seek(offset)
+    return tifffile.TiffPage(tiff, index=index)
 
 
 def _slices(tiff: tifffile.TiffFile) -> list[list[Any]]:

@@ -64,7 +64,7 @@ def measure_blend(
         return blend
     upper = int(pixels[position >= 0.5].sum())
     poles = int(labels[low]), int(labels[high])
-    return dataclasses.replace(blend, poles=poles, pole_pixels=(ranks.size - upper, upper))
+    return dataclasses.replace(blend, poles=poles, pole_pixels=(int(pixels.sum()) - upper, upper))
 
 
 def nearer_second_pole(labels: np.ndarray, colours: np.ndarray, blend: Blend) -> np.ndarray:

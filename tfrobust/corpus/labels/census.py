@@ -8,11 +8,11 @@ import math
 
 from tfrobust.corpus.labels.colours import GREY, distance
 from tfrobust.corpus.labels.encoding import holds_indices, is_few, main_labels, shown_colours
-from tfrobust.corpus.labels.masks import NODATA, SMALL_VALUES, MaskSummary
+from tfrobust.corpus.labels.masks import SMALL_VALUES, MaskSummary
 from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.corpus.labels.to_classes import LOSSY_TOLERANCE, is_blended, translate
 
-_VOID_VALUES = (255, 65535, -1)
+_VOID_VALUES = (255, 65535)
 _NEAR_MISS = 12
 
 
@@ -24,17 +24,20 @@ class Census:
         masks: The labels of each mask that is not empty.
         holders: For each label, the number of masks that hold it.
         thin: The labels that fill an area in no mask.
+        specks: The labels that have more than a few pixels in no mask.
     """
 
     masks: list[frozenset[int]]
     holders: collections.Counter[int]
     thin: frozenset[int]
+    specks: frozenset[int]
 
 
 def take_census(summaries: list[MaskSummary], encoding: LabelScheme) -> Census:
     """Counts the labels of the masks that follow `encoding`."""
     held: list[frozenset[int]] = []
     solid: set[int | None] = set()
+    large: set[int | None] = set()
     interned: dict[frozenset[int], frozenset[int]] = {}
     tones: list[int] = []
     has_exact = any(not each.two_level and len(main_labels(each)) > 1 for each in summaries)
@@ -58,28 +61,18 @@ def take_census(summaries: list[MaskSummary], encoding: LabelScheme) -> Census:
         solid.update(
             labels if blend is None or exact else translate(summary, blend.solid, encoding)
         )
-        found = frozenset(label for label in labels if label is not None and label != NODATA)
+        if len(labels) == len(summary.pixels):
+            counts = zip(labels, summary.pixels, strict=True)
+            large.update(label for label, count in counts if not summary.is_speck(count))
+        else:
+            large.update(labels)
+        found = frozenset(label for label in labels if label is not None)
         held.append(interned.setdefault(found, found))
         if not summary.lossy and len(tones) < 8:
             tones += [c for c in shown_colours(summary) if c not in tones]
     holders = collections.Counter(label for labels in held for label in labels)
-    return Census([each for each in held if each - {0}], holders, frozenset(holders.keys() - solid))
-
-
-def counts_objects(census: Census) -> tuple[int, int] | None:
-    """Returns the range of n, if the values run from 1 to n in each mask and n varies widely."""
-    tops = []
-    for labels in census.masks:
-        values = labels - {0, 65535} - (set() if 254 in labels else {255})
-        if values and min(values) > 0 and len(values) >= 0.9 * max(values):
-            tops.append(max(values))
-    if len(tops) < max(2, 0.8 * len(census.masks)):
-        return None
-    tops.sort()
-    trim = len(tops) // 10
-    low, high = tops[trim], tops[-1 - trim]
-    varied = len(set(tops)) >= min(3, len(tops)) and high >= max(low + 4, 1.5 * low)
-    return (tops[0], tops[-1]) if varied else None
+    thin, specks = (frozenset(holders.keys() - others) for others in (solid, large))
+    return Census([each for each in held if each - {0}], holders, thin, specks)
 
 
 def void_value(census: Census, classes: set[int]) -> int | None:
@@ -101,6 +94,9 @@ def find_classes(census: Census, *, by_colour: bool, ignored: set[int]) -> set[i
     """Returns the labels that are classes or void: all but those that break the scheme."""
     labels = census.holders.keys() - ignored
     total = len(census.masks)
+    specks = {label for label in labels & census.specks if census.holders[label] * 2 <= total}
+    if len(rest := labels - specks) >= 2:
+        labels = rest if by_colour else rest | _fitting_values(rest, specks)
     if len(labels & census.thin) >= 3 and len(labels - census.thin) >= 2:
         dense = not by_colour and max(labels - {255}) < 2 * len(labels)
         labels = labels if dense else labels - census.thin

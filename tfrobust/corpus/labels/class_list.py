@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import csv
 import dataclasses
 import os
 import re
-import unicodedata
 
+from tfrobust.corpus.files import read_bytes
+from tfrobust.corpus.labels.colours import parse_colour
 from tfrobust.corpus.options import PathLike
-from tfrobust.corpus.text import as_text, separator_of
+from tfrobust.corpus.refusal import Refusal
+from tfrobust.corpus.text import cells_of, parse_json, read_lines, separator_of
 from tfrobust.faults import UsageError
 
-FILE_NAMES = ("classes.csv", "class_dict.csv", "class_names.txt")
+FILE_NAMES = (
+    *("classes.csv", "class_dict.csv", "class_names.txt"),
+    *("labelmap.txt", "_classes.csv", "dataset.json"),
+)
+MOST_CLASSES = 4096
+BACKGROUND = "background"
 
 _LARGEST_FILE = 4_000_000
+_CVAT_ROW = re.compile(r"([^:]+):(\s*\d+,\s*\d+,\s*\d+\s*):[^:]*:[^:]*")
 _HEADINGS = {
     "name": r"((class|label|category)_?)?(names?|title)|class(es)?|labels?|categor(y|ies)",
     "value": r"((class|label|pixel|mask|gr[ae]y|category)_?)?(values?|id|idx|index|code|number)",
@@ -25,9 +32,6 @@ _HEADINGS = {
     "b": r"b|blue",
 }
 _NUMBER = re.compile(r"'?([-+]?\d+([.,]\d*)?(e\+?\d\d?)?)", re.IGNORECASE)
-_HEX = re.compile(r"(?:#|0x)([0-9a-f]{6})(?:ff)?", re.IGNORECASE)
-_TRIPLE = re.compile(r"(?:rgb)?[(\[]?\s*(\d+)[,;\s]+(\d+)[,;\s]+(\d+)\s*[)\]]?", re.IGNORECASE)
-_REMARK = re.compile(r"\s*(```|sep=.\s*$|# |#(?![0-9a-fA-F]{6}))")
 
 _Row = tuple[int, list[str]]
 
@@ -45,13 +49,30 @@ class Entry:
         """Whether the name marks the ignored label."""
         return self.name.strip("_").lower() in ("void", "ignore")
 
+    @property
+    def is_background(self) -> bool:
+        """Whether the name is that of the background."""
+        return self.name.strip("_").lower() in (BACKGROUND, "bg")
+
 
 @dataclasses.dataclass(frozen=True)
 class ClassList:
-    """The rows of a class list, which all give the same things."""
+    """The rows of a class list, which all give the same things.
+
+    Attributes:
+        path: The file that it comes from.
+        entries: The rows.
+        are_drawn: Whether they name the shapes of annotations, and not the values of masks.
+        only_present: Whether a row counts only if some mask holds its value.
+    """
 
     path: str
     entries: tuple[Entry, ...]
+    are_drawn: bool = False
+    only_present: bool = False
+
+    def __post_init__(self) -> None:
+        _check_count(self.path, len(self.entries))
 
     @property
     def has_values(self) -> bool:
@@ -67,7 +88,11 @@ class ClassList:
 def read_class_list(path: PathLike) -> ClassList:
     """Reads one name to a line, or a table of names with values, `r,g,b` or hex colours."""
     path = os.fspath(path)
-    rows = _split(_read_text(path))
+    if os.path.basename(path).lower() == "dataset.json":
+        if (listed := read_dataset_json(path)) is None:
+            raise UsageError(f"{path} has no labels with one value each. Pass a CSV as --classes.")
+        return listed
+    rows = _split(read_lines(path, "class list", _LARGEST_FILE), path)
     headers = [_header(cells, is_first=i == 0) for i, (_, cells) in enumerate(rows)]
     columns = max(headers, key=len, default={})
     if columns:
@@ -97,37 +122,34 @@ def read_class_list(path: PathLike) -> ClassList:
     return ClassList(path, tuple(entries))
 
 
-def _read_text(path: str) -> str:
-    if not os.path.isfile(path):
-        raise UsageError(f"The class list {path} is not a file.")
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read the class list {path}: {error.strerror}.") from error
-    with contextlib.suppress(UnicodeError):
-        text = as_text(data.rstrip(b"\x1a"))
-        is_json = text.lstrip().startswith(("{", '["', "[{", "[\n"))
-        if len(data) <= _LARGEST_FILE and not is_json:
-            return unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\xa0", " "))
-    raise UsageError(f"{path} is not a class list. Save it as CSV, or with one name to a line.")
+def read_dataset_json(path: str) -> ClassList | None:
+    """Reads the labels of nnU-Net or the Decathlon, if the file has such and each is one value."""
+    with contextlib.suppress(Refusal, AttributeError, KeyError, TypeError):
+        labels = parse_json(read_bytes(path, _LARGEST_FILE))["labels"]
+        rows = [(v, k) if isinstance(v, str) and k.isdigit() else (k, v) for k, v in labels.items()]
+        entries = tuple(Entry(name, _number(str(value).strip("[]"))) for name, value in rows)
+        if entries and all(entry.value is not None for entry in entries):
+            return ClassList(path, entries)
+    return None
 
 
-def _split(text: str) -> list[_Row]:
+def _check_count(path: str, count: int) -> None:
+    if count > MOST_CLASSES:
+        raise UsageError(
+            f"{path} has {count:,} classes, and the limit is {MOST_CLASSES:,}. Merge some of them."
+        )
+
+
+def _split(lines: dict[int, str], path: str) -> list[_Row]:
     """Returns the cells of each line. In a list of bare names, the whole line is one cell."""
-    lines = {
-        number: line[:10_000]
-        for number, line in enumerate(text.splitlines(), 1)
-        if line.strip(' \t,;|"') and not _REMARK.match(line)
-    }
-    separator = separator_of(list(lines.values()))
-    rows = [
-        [
-            cell.strip()
-            for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    if len(lines) > 2 * MOST_CLASSES:
+        _check_count(path, len(lines))
+    if all(cvat := [_CVAT_ROW.fullmatch(line) for line in lines.values()]):
+        return [
+            (n, [row[1].strip(), row[2].strip()]) for n, row in zip(lines, cvat, strict=True) if row
         ]
-        for line in lines.values()
-    ]
+    separator = separator_of(list(lines.values()))
+    rows = [cells_of(line, separator) for line in lines.values()]
     # "wall, brick" is a name, and so are "class 1" and "class 2": in a table the names differ.
     named = {each.name for row in rows if (each := _entry(row, {})) and any(_gives(each))}
     has_header = any(len(_header(row, is_first=False)) > 1 for row in rows)
@@ -139,7 +161,7 @@ def _split(text: str) -> list[_Row]:
 def _header(cells: list[str], *, is_first: bool) -> dict[str, int]:
     """Returns the column of each heading, if the row is a header."""
     words = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
-    if any(_NUMBER.fullmatch(word) or _colour(word) is not None for word in words):
+    if any(_NUMBER.fullmatch(word) or parse_colour(word) is not None for word in words):
         return {}
     found = {
         role: [i for i, word in enumerate(words) if re.fullmatch(pattern, word)]
@@ -163,17 +185,17 @@ def _entry(cells: list[str], columns: dict[str, int]) -> Entry | None:
         spellings = [" ".join(str(_number(cell.get(channel, ""))) for channel in "rgb")]
         if text := cell.get("colour"):  # It may spill over three cells, or have lost its "#00".
             spellings += [text, ",".join(cells[columns["colour"] :][:3]), "#" + text.zfill(6)]
-        colour = next((c for c in map(_colour, spellings) if c is not None), None)
+        colour = next((c for c in map(parse_colour, spellings) if c is not None), None)
         given = value is not None or colour is not None
         return Entry(cell["name"], value, colour) if cell["name"] and given else None
     cells = [cell for cell in cells if cell]
     if len(cells) == 1:
         return Entry(cells[0])
     numbers = [n for cell in cells if (n := _number(cell.strip("()[]"))) is not None]
-    colours = [c for cell in cells if (c := _colour(cell)) is not None]
-    words = [c for c in cells if _number(c.strip("()[]")) is None and _colour(c) is None]
+    colours = [c for cell in cells if (c := parse_colour(cell)) is not None]
+    words = [c for c in cells if _number(c.strip("()[]")) is None and parse_colour(c) is None]
     if len(numbers) in (3, 4):
-        packed = _colour(" ".join(map(str, numbers[-3:])))
+        packed = parse_colour(" ".join(map(str, numbers[-3:])))
         if packed is None:
             return None
         numbers, colours = numbers[:-3], [packed]
@@ -190,12 +212,3 @@ def _number(text: str) -> int | None:
     found = _NUMBER.fullmatch(text.replace("\u2212", "-"))
     value = float(found[1].replace(",", ".")) if found else None
     return int(value) if value is not None and value.is_integer() else None
-
-
-def _colour(text: str) -> int | None:
-    if found := _HEX.fullmatch(text):
-        return int(found[1], 16)
-    if found := _TRIPLE.fullmatch(text[:40]):
-        red, green, blue = map(int, found.groups())
-        return red << 16 | green << 8 | blue if max(red, green, blue) <= 255 else None
-    return None

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
 GREY = 0x010101
 WHITE = 0xFFFFFF
+_HEX = re.compile(r"(?:#|0x)([0-9a-f]{6})(?:ff)?", re.IGNORECASE)
+_TRIPLE = re.compile(r"(?:rgb)?[(\[]?\s*(\d+)[,;\s]+(\d+)[,;\s]+(\d+)\s*[)\]]?", re.IGNORECASE)
 
 Colour = tuple[int, int, int]
 
@@ -32,3 +36,13 @@ def is_grey(colour: int) -> bool:
 def distance(one: int, other: int) -> int:
     """Returns the largest difference in any channel."""
     return max(abs(a - b) for a, b in zip(unpack(one), unpack(other), strict=True))
+
+
+def parse_colour(text: str) -> int | None:
+    """Reads `#ff8800`, `255,136,0` or `rgb(255, 136, 0)`."""
+    if found := _HEX.fullmatch(text):
+        return int(found[1], 16)
+    if found := _TRIPLE.fullmatch(text[:40]):
+        red, green, blue = map(int, found.groups())
+        return red << 16 | green << 8 | blue if max(red, green, blue) <= 255 else None
+    return None

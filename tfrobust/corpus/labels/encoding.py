@@ -58,12 +58,38 @@ def infer_encoding(masks: list[MaskSummary]) -> LabelScheme:
         strangers = sum(not known.issuperset(shown_colours(each)) for each in odd)
         if len(odd) * 3 < len(voters) and is_few(strangers, len(voters)):
             return LabelScheme(names=(), labels=(), palette=palette)
+    if len(indexed) * 2 > len(voters) and _indices_recur(indexed):
+        return by_index(indexed)
     in_colour = those(lambda each: each.kind != "grey" and not holds_indices(each))
     if len(in_colour) * 2 <= len(voters) or is_few(len(chromatic), len(voters)):
         channel = _label_channel(chromatic)
         return LabelScheme(names=(), labels=(), channel=channel if len(chromatic) > 3 else None)
     channel = _label_channel(chromatic)
     return LabelScheme(names=(), labels=(), by_colour=channel is None, channel=channel)
+
+
+def by_index(masks: list[MaskSummary]) -> LabelScheme:
+    """Returns a scheme without classes that reads palette files by their indices alone."""
+    shown = {i: each.colour_of(i) for each in masks if each.palette for i in each.labels}
+    palette = tuple(shown.get(index, 0) for index in range(max(shown, default=-1) + 1))
+    return LabelScheme(names=(), labels=(), palette=palette, by_index=True)
+
+
+def _indices_recur(masks: list[MaskSummary]) -> bool:
+    """Returns whether the same indices recur under other colours, and not the other way round."""
+    uses = [(i, each.colour_of(i)) for each in masks for i in each.labels]
+    if all(is_grey(colour) for _, colour in uses):  # An optimiser stores grey masks so.
+        return False
+    indices, colours = ({use[side] for use in uses} for side in (0, 1))
+    moved = len(set(uses)) - len(colours)
+    if len(colours) <= len(indices) or moved * 4 > len(colours) - len(indices):
+        return False
+    # An optimiser lists just the colours in use, so there the colours must also fail to recur.
+    is_packed = all(each.labels == tuple(range(len(each.labels))) for each in masks)
+    holders = collections.Counter(colour for _, colour in uses if colour)
+    recur = sum(count for count in holders.values() if count > 1) * 2 > holders.total()
+    is_tight = all(len(each.palette) <= 3 * len(each.labels) for each in masks)
+    return not (recur and (is_tight or (is_packed and len(indices) == 2 < len(holders))))
 
 
 def _shared_palette(masks: list[MaskSummary]) -> tuple[tuple[int, ...], list[MaskSummary]]:

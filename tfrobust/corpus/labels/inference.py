@@ -7,51 +7,110 @@ import os
 
 from tfrobust.corpus.labels.census import (
     Census,
-    counts_objects,
     find_classes,
     take_census,
     void_value,
 )
-from tfrobust.corpus.labels.class_list import ClassList
+from tfrobust.corpus.labels.class_list import MOST_CLASSES, ClassList
 from tfrobust.corpus.labels.colours import GREY, WHITE, unpack
-from tfrobust.corpus.labels.encoding import infer_encoding
-from tfrobust.corpus.labels.masks import MaskSummary
+from tfrobust.corpus.labels.encoding import by_index, infer_encoding, shown_colours
+from tfrobust.corpus.labels.masks import FILL_VALUES, MaskSummary
+from tfrobust.corpus.labels.objects import refuse_object_numbers
 from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.corpus.options import LabelOptions
 from tfrobust.faults import Fault, UsageError
 
 _TWO_NAMES = ("background", "foreground")
-_MOST_CLASSES = 4096
+
+
+@dataclasses.dataclass
+class Inference:
+    """A scheme, the warnings about it, and in words each choice between two readings."""
+
+    scheme: LabelScheme
+    warnings: list[Fault] = dataclasses.field(default_factory=list)
+    choices: list[str] = dataclasses.field(default_factory=list)
 
 
 def infer_scheme(
     masks: list[MaskSummary], options: LabelOptions, declared: ClassList | None
-) -> tuple[LabelScheme, list[Fault]]:
-    """Returns the scheme, and the warnings about a class list that does not fit the masks."""
+) -> Inference:
+    """Decides the scheme. What a file marks as nodata has no say in it."""
+    tags = {each.nodata for each in masks if each.nodata is not None and each.nodata in each.labels}
+    fills = {value for each in masks for value in each.labels[:8] if value in FILL_VALUES}
+    claimed = _claimed(tags | fills, masks, options, declared)
+    tags, fills = tags - claimed, fills - claimed
+    if tags or fills:
+        masks = [each.without(fills | (tags & {each.nodata})) for each in masks]
+    found = _infer(masks, options, declared)
+    scheme = found.scheme
+    unused = [v for v in sorted(tags | fills) if v not in (*scheme.labels, *scheme.ignored)]
+    found.scheme = dataclasses.replace(
+        scheme, ignored=(*scheme.ignored, *unused), despite_tag=tuple(sorted(claimed))
+    )
+    if tags:
+        found.choices.append(
+            f"the masks tag {', '.join(str(scheme.source_of(tag)) for tag in sorted(tags))} as "
+            "nodata, so those pixels are ignored. If it is a class, list it in --classes"
+        )
+    return found
+
+
+def _claimed(
+    values: set[int], masks: list[MaskSummary], options: LabelOptions, declared: ClassList | None
+) -> set[int]:
+    """Returns those of the nodata values that the user has declared to be classes."""
+    if options.binary:
+        return values & {0}
+    if declared is None or not values:
+        return set()
+    if declared.has_values or declared.has_colours:
+        rows = (entry for entry in declared.entries if not entry.is_void)
+        return values & {label for entry in rows for label in (entry.value, entry.colour)}
+    others = {label for each in masks for label in each.labels} - values - {255}
+    count = len(declared.entries)
+    is_counted = max(others, default=0) < count > len(others)
+    return {value for value in values if is_counted and 0 <= value < count}
+
+
+def _infer(
+    masks: list[MaskSummary], options: LabelOptions, declared: ClassList | None
+) -> Inference:
     encoding = infer_encoding(masks)
+    are_palettes = all(each.palette for each in masks if len(each.labels) > 1)
+    if encoding.by_colour and are_palettes and options.classes and declared:
+        encoding = encoding if declared.has_colours else by_index(masks)
     census = take_census(masks, encoding)
     if options.binary:
-        return _binary_scheme(encoding, census, options, declared), []
-    warnings = []
-    if declared is not None:
-        if _is_read_by_colour(declared, encoding, census):
-            encoding = LabelScheme(names=(), labels=(), by_colour=True)
-            census = take_census(masks, encoding)
-        if not encoding.by_colour or declared.has_colours:
-            return _declared_scheme(encoding, census, options, declared)
-        problem = "the masks hold colours, and this class list gives none"
-        if options.classes is not None:
-            raise UsageError(f"{declared.path}: {problem}. Add r,g,b or a hex colour to each row.")
-        warnings.append(_list_warning(declared, f"{problem}, so its names are not used"))
-    return _found_scheme(encoding, census, options), warnings
+        return Inference(_binary_scheme(encoding, census, options, declared))
+    if declared is not None and _is_read_by_colour(declared, encoding, census, masks):
+        encoding = LabelScheme(names=(), labels=(), by_colour=True)
+        census = take_census(masks, encoding)
+    if declared is not None and (not encoding.by_colour or declared.has_colours):
+        found = Inference(*_declared_scheme(encoding, census, options, declared))
+    else:
+        found = Inference(_found_scheme(encoding, census, options))
+        if declared is not None:
+            problem = "the masks hold colours, and this class list gives none"
+            if options.classes is not None:
+                remedy = "Add r,g,b or a hex colour to each row"
+                raise UsageError(f"{declared.path}: {problem}. {remedy}.")
+            found.warnings.append(_list_warning(declared, f"{problem}, so its names are not used"))
+    if options.classes is None and encoding.by_index:
+        found.choices.append(
+            "the palettes differ and their indices recur, so the indices are the classes. "
+            "To read the colours, list those in --classes"
+        )
+    elif declared is None and encoding.by_colour and any(each.palette for each in masks):
+        other = ". To read the indices, list those in --classes" if are_palettes else ""
+        found.choices.append(
+            f"the colours recur under other indices, so they are the classes{other}"
+        )
+    return found
 
 
 def _given_ignored(encoding: LabelScheme, options: LabelOptions) -> list[int]:
-    if options.ignore_label is None:
-        return []
-    if encoding.by_colour and not 0 <= options.ignore_label <= 255:
-        raise UsageError("The masks hold colours. To ignore one, name it void in --classes.")
-    return [options.ignore_label * (GREY if encoding.by_colour else 1)]
+    return [] if options.ignore_label is None else [encoding.label_for(options.ignore_label)]
 
 
 def _binary_scheme(
@@ -90,15 +149,10 @@ def _found_labels(
 
 
 def _found_scheme(encoding: LabelScheme, census: Census, options: LabelOptions) -> LabelScheme:
-    objects = None if encoding.by_colour else counts_objects(census)
-    if objects is not None:
-        raise UsageError(
-            f"The masks seem to number each object: the values run from 1 to n, and n goes from "
-            f"{objects[0]} to {objects[1]}. Pass --binary to make every object foreground, "
-            "or --classes if the values are classes."
-        )
+    if not encoding.by_colour:
+        refuse_object_numbers(census)
     labels, ignored = _found_labels(encoding, census, _given_ignored(encoding, options))
-    if len(labels) > (256 if encoding.by_colour else _MOST_CLASSES):
+    if len(labels) > (256 if encoding.by_colour else MOST_CLASSES):
         raise UsageError(
             f"The masks hold {len(labels):,} different labels. Pass --binary if each is an object, "
             "or --classes if they are classes."
@@ -108,7 +162,9 @@ def _found_scheme(encoding: LabelScheme, census: Census, options: LabelOptions) 
     return dataclasses.replace(encoding, names=names, labels=tuple(labels), ignored=tuple(ignored))
 
 
-def _is_read_by_colour(declared: ClassList, encoding: LabelScheme, census: Census) -> bool:
+def _is_read_by_colour(
+    declared: ClassList, encoding: LabelScheme, census: Census, masks: list[MaskSummary]
+) -> bool:
     """Returns whether the declared colours are those in which grey or palette masks show."""
     if encoding.by_colour or not declared.has_colours:
         return False
@@ -116,13 +172,15 @@ def _is_read_by_colour(declared: ClassList, encoding: LabelScheme, census: Censu
         values = {entry.value for entry in declared.entries}
         if all(each <= values | {255} and each != {0, 255} for each in census.masks):
             return False
+    colours = {entry.colour for entry in declared.entries} - {0}
+    if encoding.by_index:
+        return sum(not colours.isdisjoint(shown_colours(each)) for each in masks) * 2 > len(masks)
 
     def shown(value: int) -> int:
         if encoding.channel is not None:
             return value << 8 * (2 - encoding.channel)
         return encoding.palette[value] if 0 <= value < len(encoding.palette) else value * GREY
 
-    colours = {entry.colour for entry in declared.entries} - {0}
     matching = sum(any(shown(value) in colours for value in each - {0}) for each in census.masks)
     return matching * 2 > len(census.masks)
 
@@ -135,6 +193,8 @@ def _declared_scheme(
     rows = dict(zip(labels, declared.entries, strict=True))
     if len(rows) < len(labels):
         raise UsageError(f"{declared.path} gives two classes the same value or colour.")
+    if declared.only_present:
+        rows = {label: entry for label, entry in rows.items() if census.holders[label]}
     ignored += [label for label, entry in rows.items() if entry.is_void and label not in ignored]
     classes = {label: entry for label, entry in rows.items() if label not in ignored}
     if options.ignore_label is None and not encoding.by_colour:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Container
 from typing import Literal
 
 import numpy as np
 
-from tfrobust.corpus.decoders.raster import Raster, Refusal
+from tfrobust.corpus.decoders.raster import Raster
 from tfrobust.corpus.images import full_palette
-from tfrobust.corpus.labels.blending import Blend, measure_blend
+from tfrobust.corpus.labels.blending import Blend, measure_blend, nearer_second_pole
 from tfrobust.corpus.labels.colours import GREY, pack
+from tfrobust.corpus.refusal import Refusal
 
-NODATA = -(2**31)
+FILL_VALUES = (-1, -100, -999, -9999, -32768)
 MOST_LABELS = 4096
 SMALL_VALUES = 64
 _OBJECT_BYTES = 2048
+_MOST_STRAY_PIXELS = 16
+_MOST_TOLD_APART = 8
+_JPEG_NOISE = 32
 
 Kind = Literal["grey", "palette", "colour"]
 
@@ -32,6 +37,10 @@ class MaskSummary:
         two_level: Whether the file knows only "off" and "on", given as 0 and 255.
         lossy: Whether the labels have been changed by compression or rounding.
         blend: The signs of blending, where there can be any.
+        nodata: The label that the file's tag declares as "not measured".
+        legend: The class name of each label, where the mask was drawn from an annotation.
+        contacts: For each of a few labels, its runs along the rows, and how many of their ends
+            touch another label than 0.
     """
 
     kind: Kind
@@ -41,6 +50,21 @@ class MaskSummary:
     two_level: bool = False
     lossy: bool = False
     blend: Blend | None = None
+    nodata: int | None = None
+    legend: tuple[str, ...] = ()
+    contacts: tuple[tuple[int, int], ...] = ()
+
+    def without(self, unwanted: Container[int | None]) -> MaskSummary:
+        """Returns the summary of the other labels."""
+        kept = [i for i, label in enumerate(self.labels) if label not in unwanted]
+        if len(kept) == len(self.labels):
+            return self
+        labels, pixels = (tuple(each[i] for i in kept) for each in (self.labels, self.pixels))
+        return dataclasses.replace(self, labels=labels, pixels=pixels, contacts=())
+
+    def is_speck(self, pixels: int) -> bool:
+        """Returns whether so few of its pixels may be a slip of the hand."""
+        return pixels <= _MOST_STRAY_PIXELS and pixels * 1000 <= sum(self.pixels)
 
     def colour_of(self, label: int) -> int:
         """Returns the packed colour in which a viewer shows `label`, or -1 if there is none."""
@@ -55,9 +79,17 @@ class Mask:
     """One mask as runs of equal labels, which are small, and cheap to count and relabel."""
 
     def __init__(self, raster: Raster) -> None:
-        self._header = dataclasses.replace(raster, pixels=np.empty(0))
+        self._header = dataclasses.replace(raster, pixels=np.empty(0), ignored=None)
         self._palette = None if raster.palette is None else full_palette(raster)
+        raster = _with_missing_ignored(raster)
         plane, self._kind, self._rounded = _label_plane(raster)
+        self._ignored, skipped = np.empty(0, np.uint8), 0
+        if raster.ignored is not None and (skipped := int(np.count_nonzero(raster.ignored))):
+            if skipped == plane.size:
+                raise all_ignored()
+            # These pixels take the lowest label, and are not counted.
+            plane = np.where(raster.ignored, plane[~raster.ignored].min(), plane)
+            self._ignored = np.packbits(raster.ignored)
         self._shape, flat = plane.shape, plane.ravel()
         ends = np.append(np.flatnonzero(flat[1:] != flat[:-1]), flat.size - 1)
         self._lengths = np.diff(ends, prepend=-1).astype(np.min_scalar_type(-flat.size - 1))
@@ -70,19 +102,40 @@ class Mask:
         else:
             self.labels, self._runs = np.unique(runs, return_inverse=True)
             self._pixels = np.bincount(self._runs, self._lengths)
+        self._pixels[0] -= skipped
 
     @property
     def nbytes(self) -> int:
         """About how much memory it takes."""
-        return _OBJECT_BYTES + self._runs.nbytes + self._lengths.nbytes + 2 * self._pixels.nbytes
+        arrays = self._runs, self._lengths, self.labels, self._pixels, self._ignored
+        return _OBJECT_BYTES + sum(each.nbytes for each in arrays)
 
     def outline(self) -> Raster:
         """Returns the raster that it was made from, with blank pixels that take no memory."""
         return dataclasses.replace(self._header, pixels=np.broadcast_to(0, (*self._shape, 1)))
 
-    def relabel(self, table: np.ndarray) -> np.ndarray:
+    def relabel(self, table: np.ndarray, ignored_as: int | None = None) -> np.ndarray:
         """Returns the plane with `table[i]` in place of `labels[i]`."""
-        return table.take(self._runs).repeat(self._lengths).reshape(self._shape)
+        flat = table.take(self._runs).repeat(self._lengths)
+        if ignored_as is not None and self._ignored.size:
+            flat[np.unpackbits(self._ignored, count=flat.size).view(bool)] = ignored_as
+        return flat.reshape(self._shape)
+
+    def foreground(self) -> np.ndarray:
+        """Returns where a mask of one class is on. It may be a JPEG, or have smooth edges."""
+        shown = self.colours().max(axis=1)
+        is_on = shown > 0
+        if self._palette is not None and is_on.all():
+            is_on = self.labels > 0
+        if self._header.lossy or self._rounded:
+            is_on = shown > max(shown.max() / 2, _JPEG_NOISE)
+        elif np.count_nonzero(is_on) > 1:
+            blend = self.summary().blend
+            if blend is None or not blend.poles:
+                message = f"the mask holds {len(self.labels):,} values, where on and off are meant"
+                raise Refusal("label_out_of_range", message, "check")
+            is_on = nearer_second_pole(self.labels, self.colours(), blend)
+        return self.relabel(is_on, False)
 
     def colours(self) -> np.ndarray:
         """Returns each label as a point in colour space, with one axis for a grey mask."""
@@ -96,7 +149,7 @@ class Mask:
         """Counts the labels. With `examine`, also looks for blending, which takes longer."""
         lossy = (self._header.lossy or self._rounded) and len(self.labels) > 1
         blend = None
-        if examine and (lossy or self._may_be_blended()):
+        if examine and not self._header.legend and (lossy or self._may_be_blended()):
             ranks = self.relabel(np.arange(len(self.labels), dtype=np.int32))
             blend = measure_blend(ranks, self.labels, self.colours(), self._pixels, lossy=lossy)
         listed = 0 if lossy else MOST_LABELS if self._kind == "colour" else 2**16
@@ -109,7 +162,25 @@ class Mask:
             two_level=self._header.one_bit or self._rounded,
             lossy=lossy,
             blend=blend,
+            nodata=self._tagged(),
+            legend=self._header.legend,
+            contacts=self._contacts() if examine else (),
         )
+
+    def _tagged(self) -> int | None:
+        tag = self._header.nodata
+        if tag is None or not 0 <= tag < 2**31 or tag % 1:
+            return None
+        return int(tag) * (GREY if self._kind == "colour" else 1)
+
+    def _contacts(self) -> tuple[tuple[int, int], ...]:
+        count = len(self.labels)
+        if not 2 <= count <= _MOST_TOLD_APART or self.labels[0] != 0:
+            return ()
+        left, right = self._runs[:-1], self._runs[1:]
+        touch = (left > 0) & (right > 0)
+        ends = np.bincount(np.concatenate([left[touch], right[touch]]), minlength=count)
+        return tuple(zip(np.bincount(self._runs).tolist(), ends.tolist(), strict=True))
 
     def _may_be_blended(self) -> bool:
         if len(self.labels) < 3:
@@ -118,6 +189,24 @@ class Mask:
             return True
         values = self.colours().max(axis=1)
         return bool(((values >= SMALL_VALUES) & (values != 255) & (values != 65535)).any())
+
+
+def all_ignored() -> Refusal:
+    """Returns the refusal of a mask that leaves nothing to learn from."""
+    return Refusal("no_valid_pixels", "every pixel of the mask is ignored", "check")
+
+
+def _with_missing_ignored(raster: Raster) -> Raster:
+    """Marks NaN, infinity and a negative nodata value, which could be no class in any case."""
+    pixels, tag = raster.pixels, raster.nodata
+    is_negative = tag is not None and tag < 0
+    if pixels.dtype.kind != "f" and not is_negative:
+        return raster
+    with np.errstate(invalid="ignore", over="ignore"):
+        values = pixels.astype(np.float64)
+        missing = ~(np.abs(values) < 2**31) | (values == (tag if is_negative else np.nan))
+    ignored = missing.any(axis=-1) | (False if raster.ignored is None else raster.ignored)
+    return dataclasses.replace(raster, pixels=np.where(missing, 0, pixels), ignored=ignored)
 
 
 def _label_plane(raster: Raster) -> tuple[np.ndarray, Kind, bool]:
@@ -129,9 +218,7 @@ def _label_plane(raster: Raster) -> tuple[np.ndarray, Kind, bool]:
         pixels = _without_alpha(pixels)
     rounded = False
     if pixels.dtype.kind == "f":
-        pixels, rounded = _whole_numbers(pixels, raster.nodata)
-    elif raster.nodata is not None and raster.nodata < 0:
-        pixels = np.where(pixels == raster.nodata, NODATA, pixels.astype(np.int64))
+        pixels, rounded = _whole_numbers(pixels)
     bands = pixels.shape[-1]
     if bands == 1:
         return pixels[..., 0], "grey", rounded
@@ -157,14 +244,9 @@ def _without_alpha(pixels: np.ndarray) -> np.ndarray:
     return visible if visible.any() else alpha
 
 
-def _whole_numbers(pixels: np.ndarray, tagged: float | None) -> tuple[np.ndarray, bool]:
-    with np.errstate(invalid="ignore", over="ignore"):
-        values = pixels.astype(np.float64)
-        missing = ~(np.abs(values) < 2**31)
-    if tagged is not None and tagged < 0:
-        missing |= values == tagged
-    values[missing] = 0
+def _whole_numbers(pixels: np.ndarray) -> tuple[np.ndarray, bool]:
+    values = pixels.astype(np.float64)
     rounded = bool((np.abs(values - np.rint(values)) > 1e-4).any())
     if rounded and values.max() <= 1:
         values *= 255
-    return np.where(missing, NODATA, np.rint(values).astype(np.int64)), rounded
+    return np.rint(values).astype(np.int64), rounded

@@ -5,15 +5,20 @@ from __future__ import annotations
 import colorsys
 import dataclasses
 import functools
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tfrobust.corpus.labels.colours import Colour, is_grey, unpack
+from tfrobust.corpus.labels.class_list import BACKGROUND, Entry
+from tfrobust.corpus.labels.colours import GREY, Colour, is_grey, unpack
+from tfrobust.corpus.labels.masks import FILL_VALUES
+from tfrobust.corpus.options import EDITION
 from tfrobust.corpus.stored import VERSION, check_version
+from tfrobust.faults import UsageError
 
-Source = int | list[int]
+Source = int | str | list[int]
 
 _GOLDEN_RATIO = 0.618034
 
@@ -31,6 +36,12 @@ class LabelScheme:
         channel: The colour channel that holds the values, where one does.
         binary: Whether every non-zero label is the second class.
         shown_as: The packed colour that a class list gives each class, or -1.
+        by_index: Whether a palette file is read by its indices, whatever its colours.
+        despite_tag: The labels that are classes even in a file that tags them as nodata.
+        keys: The id or name of each class in the annotations, where masks are drawn from such.
+        aliases: Further names in the annotations, each with its class index, or -1 to ignore it.
+        mask_scale: How many times larger the images are, where the masks are at another scale.
+        edition: The rules of reading. See `options.EDITION`.
     """
 
     names: tuple[str, ...]
@@ -41,6 +52,12 @@ class LabelScheme:
     channel: int | None = None
     binary: bool = False
     shown_as: tuple[int, ...] = ()
+    by_index: bool = False
+    despite_tag: tuple[int, ...] = ()
+    keys: tuple[int | str, ...] = ()
+    aliases: tuple[tuple[str, int], ...] = ()
+    mask_scale: float | None = None
+    edition: int = EDITION
 
     @property
     def num_classes(self) -> int:
@@ -59,8 +76,8 @@ class LabelScheme:
 
     @property
     def sources(self) -> list[Source]:
-        """The mask value or `[r, g, b]` of each class."""
-        return [self.source_of(label) for label in self.labels]
+        """The mask value or `[r, g, b]` of each class, or its id or name in the annotations."""
+        return list(self.keys) or [self.source_of(label) for label in self.labels]
 
     @property
     def ignore_label(self) -> Source | None:
@@ -76,7 +93,39 @@ class LabelScheme:
     def index_of(self) -> dict[int, int]:
         """The class index of each label, the ignored ones included."""
         indices = {label: index for index, label in enumerate(self.labels)}
-        return indices | dict.fromkeys(self.ignored, self.ignore_index)
+        fills = dict.fromkeys(FILL_VALUES if self.edition > 1 else (), self.ignore_index)
+        return fills | indices | dict.fromkeys(self.ignored, self.ignore_index)
+
+    @functools.cached_property
+    def index_of_name(self) -> dict[str, int]:
+        """The class index of each name that an annotation may use."""
+        indices = {name: index for index, name in enumerate(self.names)}
+        plain = (index for name, index in indices.items() if Entry(name).is_background)
+        others = {name: self.ignore_index if i < 0 else i for name, i in self.aliases}
+        return {BACKGROUND: next(plain, 0)} | indices | others
+
+    def label_for(self, given: int | str) -> int:
+        """Returns the label that a value or a colour such as `#9b9b9b` stands for here."""
+        if isinstance(given, int):
+            if self.by_colour and not 0 <= given <= 255:
+                raise UsageError("The masks hold colours. Give one to ignore, such as #9b9b9b.")
+            return given * (GREY if self.by_colour else 1)
+        colour = int(given[1:], 16)
+        if self.by_colour:
+            return colour
+        if colour in self.palette and not self.by_index:
+            return self.palette.index(colour)
+        if is_grey(colour) and not self.palette and not self.keys:
+            return colour & 255
+        raise UsageError(f"The masks hold values, and none shows as {given}. Ignore a value.")
+
+    def ignoring(self, given: int | str) -> LabelScheme:
+        """Returns the scheme with one more value, colour or annotation's id left out."""
+        if self.keys:
+            names = [n for n, key in zip(self.names, self.keys, strict=True) if key == given]
+            return dataclasses.replace(self, aliases=(*self.aliases, *((n, -1) for n in names)))
+        ignored = dict.fromkeys((*self.ignored, self.label_for(given)))
+        return dataclasses.replace(self, ignored=tuple(ignored))
 
     @functools.cached_property
     def value_of_colour(self) -> dict[int, int]:
@@ -98,6 +147,8 @@ class LabelScheme:
             return "no mask could be read as classes"
         if self.binary:
             reading = "0 is background, and every other value is foreground"
+        elif self.keys:
+            reading = "the background, and those that the annotations name"
         elif self.by_colour:
             reading = "colours"
         else:
@@ -111,19 +162,15 @@ class LabelScheme:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the scheme as JSON values."""
-        fields = dataclasses.asdict(self).items()
-        return {"version": VERSION} | {k: list(v) if isinstance(v, tuple) else v for k, v in fields}
+        return {"version": VERSION} | json.loads(json.dumps(dataclasses.asdict(self)))
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> LabelScheme:
         """Reads what `to_dict` returned."""
         check_version(stored, "label scheme")
-        fields = {field.name: stored[field.name] for field in dataclasses.fields(cls)}
-        values: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in fields.items()
-        }
-        return cls(**values)
+        known = {field.name for field in dataclasses.fields(cls)}
+        values: dict[str, Any] = {k: _frozen(v) for k, v in stored.items() if k in known}
+        return cls(**{"edition": 1, **values})
 
     def _display_colour(self, index: int) -> Colour:
         label = self.labels[index]
@@ -139,6 +186,10 @@ class LabelScheme:
             (index - 1) * _GOLDEN_RATIO % 1, 0.75, 0.95 if index % 2 else 0.75
         )
         return round(red * 255), round(green * 255), round(blue * 255)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def _ranges(values: tuple[int, ...]) -> str:

@@ -6,15 +6,15 @@ import dataclasses
 
 import numpy as np
 
-from tfrobust.corpus.decoders.raster import Refusal
 from tfrobust.corpus.labels.blending import nearer_second_pole
+from tfrobust.corpus.labels.class_list import Entry
 from tfrobust.corpus.labels.colours import GREY, distance, is_grey, unpack
-from tfrobust.corpus.labels.masks import NODATA, Mask, MaskSummary
+from tfrobust.corpus.labels.masks import Mask, MaskSummary, all_ignored
 from tfrobust.corpus.labels.scheme import LabelScheme
+from tfrobust.corpus.refusal import Refusal, bad_annotation
 from tfrobust.faults import counted
 
 LOSSY_TOLERANCE = 48
-_BACKGROUND_NAMES = ("background", "_background_", "bg")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,8 @@ def translate(
     summary: MaskSummary, labels: tuple[int, ...], scheme: LabelScheme
 ) -> list[int | None]:
     """Returns a file's labels in the scheme's terms, or `None` for one that has no such form."""
+    if summary.kind == "palette" and scheme.by_index:
+        return list(labels)
     if summary.kind == "grey" and not scheme.by_colour and not scheme.has_grey_palette:
         return list(labels)
     colours = [summary.colour_of(label) for label in labels]
@@ -45,8 +47,7 @@ def translate(
         as_shown = [scheme.value_of_colour.get(colour) for colour in colours]
         return list(labels) if None in as_shown else as_shown
     if scheme.by_colour:
-        pairs = zip(labels, colours, strict=True)
-        return [NODATA if label == NODATA else None if c < 0 else c for label, c in pairs]
+        return [None if colour < 0 else colour for colour in colours]
     if summary.kind == "palette":
         if not scheme.palette:  # An optimiser stores grey masks so, with indices of its own.
             return [c & 255 for c in colours] if all(map(is_grey, colours)) else list(labels)
@@ -59,6 +60,14 @@ def read_summary(summary: MaskSummary, scheme: LabelScheme) -> Reading:
     """Gives each label its class, or refuses the mask."""
     indices, pixels = exact_indices(summary, scheme), summary.pixels
     warnings = []
+    unknown = sum(count for count, index in zip(pixels, indices, strict=True) if index is None)
+    if unknown and summary.legend:
+        name = summary.legend[summary.labels[indices.index(None)]]
+        raise bad_annotation(f"the class {name!r} is none of the {scheme.num_classes} classes")
+    if unknown and scheme.edition > 1 and summary.is_speck(unknown):
+        strays = _named_unknown(summary, indices, scheme)
+        warnings.append(("stray_pixels", f"the mask holds {strays}, which are ignored"))
+        indices = [scheme.ignore_index if index is None else index for index in indices]
     thresholded = not indices or None in indices
     if thresholded:
         poles = _pole_indices(summary, scheme)
@@ -74,7 +83,7 @@ def read_summary(summary: MaskSummary, scheme: LabelScheme) -> Reading:
         if index != scheme.ignore_index:
             class_pixels[index] = class_pixels.get(index, 0) + count
     if not class_pixels:
-        raise Refusal("no_valid_pixels", "every pixel of the mask is ignored", "check")
+        raise all_ignored()
     if len(class_pixels) == 1 and _is_background(next(iter(class_pixels)), scheme):
         warnings.append(("empty_mask", "the mask holds only background"))
     return Reading(known, class_pixels, thresholded, tuple(warnings))
@@ -91,7 +100,7 @@ def class_indices(mask: Mask, scheme: LabelScheme) -> tuple[np.ndarray, Reading]
     table = np.array(reading.indices, scheme.dtype)
     if reading.thresholded and summary.blend is not None:
         table = table.take(nearer_second_pole(mask.labels, mask.colours(), summary.blend))
-    return mask.relabel(table), reading
+    return mask.relabel(table, scheme.ignore_index), reading
 
 
 def is_blended(summary: MaskSummary) -> bool:
@@ -120,19 +129,18 @@ def _value_of(colour: int, scheme: LabelScheme) -> int | None:
 
 def exact_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int | None]:
     """Returns the class index of each label as it stands, or `None` where it has none."""
+    unknown = 1 if scheme.binary else None
+    if summary.legend:
+        names = (summary.legend[label] for label in summary.labels)
+        return [scheme.index_of_name.get(name, unknown) for name in names]
     if summary.two_level and scheme.num_classes == 2 and not scheme.by_colour:
         return [int(label > 0) for label in summary.labels]
-    index_of = scheme.index_of
     labels = translate(summary, summary.labels, scheme)
-    unknown = 1 if scheme.binary else None
-    return [
-        scheme.ignore_index
-        if label == NODATA
-        else unknown
-        if label is None
-        else index_of.get(label, unknown)
-        for label in labels
-    ]
+    indices = [unknown if each is None else scheme.index_of.get(each, unknown) for each in labels]
+    tag = summary.nodata
+    if tag in summary.labels and scheme.edition > 1 and tag not in scheme.despite_tag:
+        indices[summary.labels.index(tag)] = scheme.ignore_index
+    return indices
 
 
 def _pole_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int] | None:
@@ -170,30 +178,35 @@ def _nearest_class(colour: int, scheme: LabelScheme) -> int | None:
 
 
 def _refusal(summary: MaskSummary, indices: list[int | None], scheme: LabelScheme) -> Refusal:
-    rows = zip(summary.pixels, summary.labels, indices, strict=True)
-    unknown = sorted(((n, label) for n, label, index in rows if index is None), reverse=True)
+    unknown = {each for each, index in zip(summary.labels, indices, strict=True) if index is None}
     blend = summary.blend
     if blend is not None:
-        only_thin = len(unknown) > 1 and {label for _, label in unknown}.isdisjoint(blend.solid)
+        only_thin = len(unknown) > 1 and unknown.isdisjoint(blend.solid)
         if is_blended(summary) or (only_thin and len(blend.solid) > 1):
             cause = "lossy compression such as JPEG" if summary.lossy else "smoothing or resizing"
             message = f"{cause} has blended the classes into {blend.distinct:,} values"
             return Refusal("blended_mask", message, "check")
+    classes = scheme if scheme.labels else "classes"
+    message = f"the mask holds {_named_unknown(summary, indices, scheme)}, outside the {classes}"
+    return Refusal("label_out_of_range", message, "check")
+
+
+def _named_unknown(summary: MaskSummary, indices: list[int | None], scheme: LabelScheme) -> str:
+    rows = zip(summary.pixels, summary.labels, indices, strict=True)
+    unknown = sorted(((n, label) for n, label, index in rows if index is None), reverse=True)
 
     def name(label: int) -> str:
         colour = summary.colour_of(label)
         by_index = summary.kind == "palette" and scheme.palette[label : label + 1] == (colour,)
-        if summary.kind == "grey" or by_index:
+        if summary.kind == "grey" or by_index or (summary.kind == "palette" and scheme.by_index):
             return f"value {label}"
         value = None if scheme.by_colour else _value_of(colour, scheme)
         return f"colour {list(unpack(colour))}" if value is None else f"value {value}"
 
     found = [f"{name(label)} ({counted(count, 'pixel')})" for count, label in unknown[:3]]
     more = f" and {len(unknown) - 3:,} more" if len(unknown) > 3 else ""
-    classes = scheme if scheme.labels else "classes"
-    message = f"the mask holds {', '.join(found)}{more}, outside the {classes}"
-    return Refusal("label_out_of_range", message, "check")
+    return ", ".join(found) + more
 
 
 def _is_background(index: int, scheme: LabelScheme) -> bool:
-    return scheme.labels[index] == 0 or scheme.names[index].lower() in _BACKGROUND_NAMES
+    return scheme.labels[index] == 0 or Entry(scheme.names[index]).is_background

@@ -1,1 +1,1 @@
-"""From the folders that a user names to pairs."""
+"""The ways in which a folder or an annotation file gives samples. `discovery` tries them."""

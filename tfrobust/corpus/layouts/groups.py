@@ -8,12 +8,17 @@ import os
 import re
 
 from tfrobust.corpus.decoders.formats import FORMAT_OF_EXTENSION
-from tfrobust.corpus.layouts.naming import suffixes_of
+from tfrobust.corpus.layouts.mask_choice import MaskChoice
+from tfrobust.corpus.layouts.naming import have_same_names, suffixes_of
 from tfrobust.corpus.layouts.tree import Folder, stem_of
-from tfrobust.corpus.layouts.vocabulary import Split, meaning_of, names_a_mask, normal
+from tfrobust.corpus.layouts.vocabulary import meaning_of, names_a_mask, normal
 from tfrobust.faults import UsageError
 
 _VOC_EXTRAS = ("segmentationobject", "segmentationclassnpy")
+
+
+class Undecided(UsageError):
+    """There are masks, and the user must say which are meant."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +29,9 @@ class Group:
     mask_folder: str
     images: list[str]
     masks: list[str]
-    split: Split | None = None
 
 
-def find_groups(root: Folder, mask_suffix: str | None) -> list[Group]:
+def find_groups(root: Folder, mask_suffix: str | None, choice: MaskChoice) -> list[Group]:
     """Returns every image file below `root` in a group. Some groups may have no masks."""
     children = [
         child
@@ -36,7 +40,11 @@ def find_groups(root: Folder, mask_suffix: str | None) -> list[Group]:
     ]
     if any(child.name.lower() == "segmentationclass" for child in children):
         children = [each for each in children if not each.name.lower().startswith(_VOC_EXTRAS)]
-    partners = _partners(root, children)
+    siblings = [child for child in children if not _is_whole_set(child)]
+    narrowed = choice.narrow(siblings)
+    passed_over = set(siblings).difference(narrowed)
+    children = [child for child in children if child not in passed_over]
+    partners = _partners(root, narrowed, choice)
     groups = []
     for images, masks in partners.items():
         files = _loose_files(root) if images is root else images.files()
@@ -47,7 +55,7 @@ def find_groups(root: Folder, mask_suffix: str | None) -> list[Group]:
         groups.append(Group(root.path, root.path, _loose_files(root), []))
     for child in children:
         if child not in partners and child not in partners.values():
-            groups += find_groups(child, mask_suffix)
+            groups += find_groups(child, mask_suffix, choice)
     return groups
 
 
@@ -98,10 +106,9 @@ def _by_format(stems: dict[str, str]) -> set[str]:
     return masks if len(shared) * 3 > len(stems) else set()
 
 
-def _partners(parent: Folder, children: list[Folder]) -> dict[Folder, Folder]:
-    """Returns the mask folder of each image folder among `children`, or of `parent` itself."""
-    siblings = [child for child in children if not _is_whole_set(child)]
-    masks = [child for child in siblings if meaning_of(child.name).role == "mask"]
+def _partners(parent: Folder, siblings: list[Folder], choice: MaskChoice) -> dict[Folder, Folder]:
+    """Returns the mask folder of each image folder among `siblings`, or of `parent` itself."""
+    masks = list(filter(choice.holds_masks, siblings))
     if len(masks) == len(siblings):  # As in "segmentation_images" beside "segmentation_masks".
         masks = [each for each in masks if not re.search("(?i)image|img", each.name)] or masks
     others = [child for child in siblings if child not in masks]
@@ -116,7 +123,13 @@ def _partners(parent: Folder, children: list[Folder]) -> dict[Folder, Folder]:
     if not masks and len(named) == 1:  # Whatever stands beside the images, with the same names.
         split = meaning_of(named[0].name).split
         beside = [c for c in others if c is not named[0] and meaning_of(c.name).split == split]
-        if matching := [each for each in beside if _share_names(named[0], each)]:
+        matching = [each for each in beside if _share_names(named[0], each)] or [
+            each
+            for each in beside
+            if names_a_mask(each.files()[0].rpartition(os.sep)[2])
+            and have_same_names(named[0].files(), each.files())
+        ]
+        if matching:
             claims[named[0]] = matching
     return {images: _choose_masks(candidates) for images, candidates in claims.items()}
 
@@ -142,7 +155,8 @@ def _choose_masks(candidates: list[Folder]) -> Folder:
 
 def _undecided(folders: list[Folder], what: str) -> UsageError:
     names = " and ".join(folder.path for folder in folders[:4])
-    return UsageError(f"{names} could each be the {what}. Choose with --images DIR --masks DIR.")
+    flags = f"--masks {folders[0].name}" if what == "masks" else "--images DIR --masks DIR"
+    return Undecided(f"{names} could each be the {what}. Choose with {flags}.")
 
 
 def _is_whole_set(folder: Folder) -> bool:

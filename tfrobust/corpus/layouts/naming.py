@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
+import os
 import re
 from collections.abc import Callable, Collection, Hashable
 
-from tfrobust.corpus.layouts.vocabulary import names_a_mask
+from tfrobust.corpus.layouts.tree import stem_of
+from tfrobust.corpus.layouts.vocabulary import names_a_mask, normal
 
 Key = tuple[Hashable, str]
 """Where a file is, in terms that its partner shares, and its stem."""
@@ -82,6 +84,26 @@ def infer_rule(images: Collection[Key], masks: Collection[Key], mask_suffix: str
         if len(shared) > most:
             best, most = Rule(image, mask), len(shared)
     return best
+
+
+def have_same_names(images: list[str], masks: list[str]) -> bool:
+    """Returns whether some rule pairs most files of the smaller of two folders."""
+    first, second = (
+        [(None, stem) for stem in sorted({normal(stem_of(os.path.basename(p))) for p in paths})]
+        for paths in (images, masks)
+    )
+    rule = infer_rule(first, second, None)
+    shared = _cores(first, rule.image) & _cores(second, rule.mask)
+    return len(shared) * 2 > min(len(first), len(second))
+
+
+def shared_part(image: str, mask: str) -> str:
+    """Returns the whole words with which two stems both begin, or else both end."""
+    starts = (
+        image[:cut] for cut in _cuts(image) if cut in _cuts(mask) and mask.startswith(image[:cut])
+    )
+    ends = set(suffixes_of(image)) & {mask, *suffixes_of(mask)}
+    return max([*starts, *ends], key=len).strip("_-. ")
 
 
 def _plainness(rule: tuple[Affixes, Affixes]) -> tuple[int, int]:

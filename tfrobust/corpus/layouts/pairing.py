@@ -6,13 +6,13 @@ import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 from tfrobust.corpus.layouts.groups import Group
-from tfrobust.corpus.layouts.naming import Affixes, Key, Rule, infer_rule, suffixes_of
+from tfrobust.corpus.layouts.naming import Affixes, Key, Rule, infer_rule
 from tfrobust.corpus.layouts.tree import stem_of
 from tfrobust.corpus.layouts.vocabulary import meaning_of, normal
-from tfrobust.faults import Fault, UsageError
+from tfrobust.faults import Fault
 
 _Files = dict[Key, list[str]]
 
@@ -30,8 +30,6 @@ def pair_groups(groups: list[Group], mask_suffix: str | None) -> Pairing:
     """Pairs all groups by one rule, and then by another those that it does not fit."""
     suffix = normal(mask_suffix) if mask_suffix else None
     keyed = {number: _keyed(number, group) for number, group in enumerate(groups)}
-    if suffix is None:
-        _refuse_many_masks(groups, keyed)
     result = Pairing()
     while keyed:
         rule = infer_rule(
@@ -59,7 +57,7 @@ def _keyed(number: int, group: Group) -> tuple[_Files, _Files]:
         files: _Files = collections.defaultdict(list)
         for path in paths:
             folder, name = os.path.split(path)
-            place = () if flat else _place(folder[len(top) :])
+            place = () if flat else place_of(folder[len(top) :])
             files[(number, place), normal(stem_of(name))].append(path)
         return files
 
@@ -72,7 +70,7 @@ def _keyed(number: int, group: Group) -> tuple[_Files, _Files]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _place(relative: str) -> Hashable:
+def place_of(relative: str) -> tuple[Hashable, ...]:
     """Returns the same for `train_images/a` and `train_masks/a`, and for `val` and `valid`."""
     parts: list[Hashable] = []
     for part in filter(None, relative.split(os.sep)):
@@ -118,48 +116,3 @@ def _pair(
         if key not in images and not (skip_other_masks and breaks_rule):
             for path in paths:
                 report("missing_image", path, "no image has this mask's name")
-
-
-def _refuse_many_masks(groups: list[Group], keyed: dict[int, tuple[_Files, _Files]]) -> None:
-    """Stops where many images have several masks, one of which would else be picked."""
-    crowded: list[list[str]] = []
-    served = 0
-    for number, (images, masks) in keyed.items():
-        owned = list(_masks_of_each_image(groups[number], images, masks))
-        served += len(owned)
-        crowded += [paths for paths in owned if len({stem_of(path) for path in paths}) > 1]
-    if crowded and (len(crowded) * 2 > served or len(crowded) > max(2, served / 5)):
-        raise UsageError(
-            f"There are several masks for one image, such as {crowded[0][0]} and {crowded[0][1]}. "
-            "A mask for each class or object is not supported: merge them into one mask for each "
-            "image, or choose one kind with --mask-suffix or --masks."
-        )
-
-
-def _masks_of_each_image(group: Group, images: _Files, masks: _Files) -> Iterator[list[str]]:
-    if len(images) == 1 and len(masks) > 1 and not images.keys() & masks.keys():
-        yield group.masks
-        return
-    strays = [key for key in masks if key not in images]
-    # Names such as a_leftImg8bit and a_gtFine_color share only their beginning.
-    ending = _common_ending([stem for _, stem in images]) if strays else ""
-    owners = {(place, stem.removesuffix(ending)): (place, stem) for place, stem in images}
-    owners |= {key: key for key in images}
-    by_stem = {stem: (place, stem) for place, stem in images}
-    owned = {key: list(paths) for key, paths in masks.items() if key in images}
-    for place, stem in strays:
-        paths = masks[place, stem]
-        endings = sorted(suffixes_of(stem), key=len)
-        parts = [stem[: -len(end)] for end in endings] + endings[::-1]
-        owner = next((owners[place, part] for part in parts if (place, part) in owners), None)
-        for path in paths:
-            folder = normal(os.path.basename(os.path.dirname(path)))
-            if found := by_stem.get(folder) or owner:
-                owned.setdefault(found, []).append(path)
-    yield from owned.values()
-
-
-def _common_ending(stems: list[str]) -> str:
-    endings = suffixes_of(stems[0]) if len(stems) > 1 else []
-    shared = [end for end in endings if all(stem.endswith(end) for stem in stems)]
-    return max((end for end in shared if any(map(str.isalpha, end))), key=len, default="")

@@ -6,8 +6,10 @@ import dataclasses
 import os
 from collections.abc import Iterator
 
-from tfrobust.corpus.decoders.formats import FORMAT_OF_EXTENSION, HEAD_SIZE, identify
-from tfrobust.faults import Fault
+from tfrobust.corpus.decoders.formats import FORMAT_OF_EXTENSION, HEAD_SIZE, extension_of, identify
+from tfrobust.faults import Fault, UsageError
+
+MOST_LEVELS = 64
 
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db"}
 _SIDECARS = {".json", ".xml", ".yaml", ".yml", ".txt", ".csv", ".md", ".ini", ".tfw", ".prj"}
@@ -40,9 +42,23 @@ class Folder:
         """Returns the path of every image file in and below this folder."""
         return [os.path.join(each.path, name) for each in self.walk() for name in each.images]
 
+    def others_ending(self, *endings: str) -> list[str]:
+        """Returns the path of every other file in and below this folder that has such an ending."""
+        return [
+            os.path.join(each.path, name)
+            for each in self.walk()
+            for name in each.others
+            if name.lower().endswith(endings)
+        ]
+
 
 def read_tree(path: str, above: frozenset[str] = frozenset()) -> Folder:
     """Lists a folder and all below it. Links are followed, but for those that lead back up."""
+    if len(above) > MOST_LEVELS:
+        raise UsageError(
+            f"Folders are nested more than {MOST_LEVELS} deep, which is the limit, in "
+            f"{min(above, key=len)}. Name a folder nearer to the images."
+        )
     folder = Folder(path)
     above |= {os.path.realpath(path)}
     try:
@@ -66,8 +82,8 @@ def read_tree(path: str, above: frozenset[str] = frozenset()) -> Folder:
 
 def stem_of(name: str) -> str:
     """Returns a file name less its image extension. Other dots belong to the stem."""
-    stem, extension = os.path.splitext(name)
-    return stem if extension.lower() in FORMAT_OF_EXTENSION else name
+    extension = extension_of(name)
+    return name[: -len(extension)] if extension in FORMAT_OF_EXTENSION else name
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -84,7 +100,7 @@ def _leads_back(link: str, above: frozenset[str]) -> bool:
 
 def _is_image(entry: os.DirEntry[str]) -> bool:
     """Goes by a known extension, and by the content where the extension says nothing."""
-    extension = os.path.splitext(entry.name)[1].lower()
+    extension = extension_of(entry.name)
     if extension in FORMAT_OF_EXTENSION:
         return True
     if extension in _SIDECARS or extension.endswith("~"):

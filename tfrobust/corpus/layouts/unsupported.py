@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import re
 
+from tfrobust.corpus.files import both_ends
 from tfrobust.corpus.layouts.tree import Folder
 from tfrobust.corpus.layouts.vocabulary import meaning_of
 from tfrobust.faults import UsageError
 
-_TO_SLICES = "Save each volume as a multi-page TIFF, or as a file for each slice."
-_TO_MASKS = "Draw them into one PNG mask for each image."
+_TO_SLICES = "Save each volume as NIfTI, or as a multi-page TIFF."
+_TO_MASKS = "Export them as COCO JSON, or draw one PNG mask for each image."
 _FORMATS = {
-    (".nii", ".nii.gz"): ("NIfTI volumes", _TO_SLICES),
     (".nrrd", ".mha", ".mhd"): ("NRRD and MetaImage volumes", _TO_SLICES),
     (".h5", ".hdf5", ".mat", ".npz"): ("HDF5, MATLAB and .npz files", _TO_SLICES),
     (".jp2", ".heic", ".avif", ".pgm", ".ppm"): ("Files of this format", "Save them as PNG."),
@@ -20,12 +20,15 @@ _FORMATS = {
 }
 _TEXT_LABELS = {
     (".json", ".geojson"): (
-        "Polygons in JSON",
+        "Polygons in JSON, other than COCO's and labelme's,",
         rb'(?i)"(shapes|segmentation|points|regions|annotations|polygons?|multipolygon)"\s*[:,]',
     ),
     (".xml",): ("Polygons and boxes in XML", rb"(?i)<(polygon|bndbox|vertex)"),
     (".csv",): ("Run-length masks in CSV", rb"(?i)\A.*(encodedpixels|\brle)"),
-    (".txt",): ("Polygons and boxes in text files", rb"\A\d+( [01]\.\d+){4}"),
+    (".txt",): (
+        "Polygons and boxes in text files that lie apart from their images",
+        rb"\A\d+( [01]\.\d+){4}",
+    ),
 }
 _FILES_OPENED = 20
 
@@ -41,27 +44,15 @@ def refuse_unsupported(*trees: Folder) -> None:
     ]
     for endings, (what, remedy) in _FORMATS.items():
         for path, among_masks in files:
-            telling = among_masks or not has_images or ".nii" in endings
+            telling = among_masks or not has_images
             if telling and path.lower().endswith(endings):
                 raise UsageError(f"{what} are not supported ({path}). {remedy}")
     for endings, (what, pattern) in _TEXT_LABELS.items():
         for path in [each for each, _ in files if each.lower().endswith(endings)][:_FILES_OPENED]:
-            if re.search(pattern, _both_ends(path)):
+            if re.search(pattern, both_ends(path)):
                 raise UsageError(f"{what} are not supported ({path}). {_TO_MASKS}")
 
 
 def _is_for_masks(folder: Folder, tree: Folder) -> bool:
     parts = folder.path[len(os.path.dirname(tree.path)) :].split(os.sep)
     return any(meaning_of(part).role == "mask" for part in parts)
-
-
-def _both_ends(path: str, size: int = 500_000) -> bytes:
-    if not os.path.isfile(path):
-        return b""
-    try:
-        with open(path, "rb") as file:
-            head = file.read(size)
-            file.seek(max(len(head), os.path.getsize(path) - size))
-            return head + file.read()
-    except OSError:
-        return b""

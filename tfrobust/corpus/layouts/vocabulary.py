@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import re
 import unicodedata
 from typing import Literal
 
 Split = Literal["train", "val", "test"]
+Kind = Literal["semantic", "instance", "colour"]
 Role = Literal["image", "mask", "preview"]
+
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -22,6 +26,11 @@ _MASK = (
     r"|truths?|segmentation(s|class|object)?|segs?|segmaps?|targets?|trimaps?|manual"
 )
 _PREVIEW = r"visuali[sz]ations?|vis|viz|previews?|overlays?|thumbnails?|thumbs|predictions?"
+_KINDS: dict[Kind, str] = {
+    "colour": rf"colou?r(ed|s)?|rgb|{_PREVIEW}",
+    "instance": r"instances?|inst|objects?|panoptic|segmentationobject",
+    "semantic": r"semantics?",
+}
 _GLUED = re.compile(f"({'|'.join(_SPLITS)})({_IMAGE}|{_MASK})")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _FILLERS = ("ground", "dir", "folder")
@@ -55,6 +64,21 @@ def meaning_of(name: str) -> Meaning:
             rest.append(word)
     order: tuple[Role, ...] = ("preview", "mask", "image")
     return Meaning(next((role for role in order if role in roles), None), split, tuple(rest))
+
+
+def split_of(relative: str) -> Split | None:
+    """Returns the split that the deepest folder with one names, a bare name before any other."""
+    meanings = [meaning_of(part) for part in reversed(relative.split(os.sep)[:-1])]
+    named = sorted((each for each in meanings if each.split), key=lambda each: bool(each.rest))
+    return named[0].split if named else None
+
+
+def kind_of(name: str) -> Kind | None:
+    """Returns which of the kinds of mask that a data set may hold side by side a name means."""
+    words = _words(name)
+    return next(
+        (k for k, sign in _KINDS.items() if any(re.fullmatch(sign, w) for w in words)), None
+    )
 
 
 def names_a_mask(stem: str) -> bool:

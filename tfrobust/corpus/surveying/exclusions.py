@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from tfrobust.corpus.options import PathLike
 from tfrobust.corpus.pairs import Pair
 from tfrobust.corpus.stored import check_version
+from tfrobust.corpus.text import TOO_DEEP
 from tfrobust.faults import Fault, UsageError
 
 
@@ -22,15 +24,35 @@ class Exclusions:
 
     def fault_of(self, pair: Pair, root: str) -> Fault | None:
         """Returns the error that excludes a pair. `root` is its data set, which may have moved."""
-        for path in pair.id.files:
+        for path in pair.files:
             for spelling in (path, os.path.join(self.root, os.path.relpath(path, root))):
                 real = os.path.realpath(spelling)
-                if fault := self.errors.get((real, pair.slice)) or self.errors.get((real, None)):
+                if pair.annotation is not None and path == pair.mask:
+                    fault = self._of_annotation(pair, real)
+                else:
+                    fault = self.errors.get((real, pair.slice)) or self.errors.get((real, None))
+                if fault:
+                    related = tuple(each for each in pair.id.files if each != path)
                     message = f"{fault.message} (left out by --exclude)"
-                    return dataclasses.replace(fault, path=path, related=(), message=message).of(
-                        pair.id
+                    item = fault.item if pair.slice is None else pair.slice
+                    return dataclasses.replace(
+                        fault, path=path, item=item, related=related, message=message
                     )
         return None
+
+    def _of_annotation(self, pair: Pair, real: str) -> Fault | None:
+        """A shared file's error is that of one record, and the error of any line costs its file."""
+        if pair.record is None:
+            return self.errors.get((real, pair.slice)) or self._first_errors.get(
+                real if pair.slice is None else ""
+            )
+        fault = self.errors.get((real, pair.record))
+        names = map(os.path.basename, fault.related if fault else ())
+        return fault if os.path.basename(pair.image) in names else None
+
+    @functools.cached_property
+    def _first_errors(self) -> dict[str, Fault]:
+        return {path: fault for (path, _), fault in reversed(self.errors.items())}
 
     def covers(self, pair: Pair, root: str) -> bool:
         """Returns whether a pair is excluded."""
@@ -56,5 +78,7 @@ def read_exclusions(path: PathLike) -> Exclusions:
         raise
     except OSError as error:
         raise UsageError(f"Cannot read the audit {path}: {error.strerror}.") from error
+    except RecursionError:
+        raise UsageError(f"The audit {path} {TOO_DEEP}. Write it again.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
         raise UsageError(f"{path} is not an audit. Write one with tfrobust audit --json.") from None

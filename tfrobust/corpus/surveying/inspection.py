@@ -10,20 +10,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from tfrobust.corpus.decoders import decode_file
-from tfrobust.corpus.decoders.raster import Raster, Refusal
-from tfrobust.corpus.images import ImageFacts, Picture, as_picture
+from tfrobust.corpus.decoders.formats import is_volume
+from tfrobust.corpus.decoders.raster import Raster
+from tfrobust.corpus.decoding import aligned, decode_image, decode_mask, size_of
+from tfrobust.corpus.files import file_stamp
+from tfrobust.corpus.images import ImageFacts, Picture, as_picture, with_moments
 from tfrobust.corpus.labels.masks import Mask, MaskSummary
 from tfrobust.corpus.pairs import Pair
-from tfrobust.corpus.reader import (
-    KeptMask,
-    align,
-    as_warnings,
-    blame,
-    file_stamp,
-    lone_picture,
-    upright,
-)
-from tfrobust.faults import Fault, FaultError
+from tfrobust.corpus.reader import KeptMask, as_warnings, fault_of, lone_picture
+from tfrobust.corpus.refusal import Refusal
+from tfrobust.corpus.resizing import Size, resize_nearest
+from tfrobust.faults import Fault
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -56,16 +53,37 @@ class Inspection:
         mask: The summary of the mask, if it was decoded.
         measured: Where the image has nodata, the mask's labels that lie on other pixels.
         kept: The decoded mask, if it was wanted.
+        overlap: The pixels that the masks of several classes claim.
     """
 
     faults: tuple[Fault, ...] = ()
     slices: int = 0
-    size: tuple[int, ...] = ()
+    size: Size = (0, 0)
     image: ImageFacts | None = None
     digest: bytes = b""
     mask: MaskSummary | None = None
     measured: tuple[int, ...] | None = None
     kept: KeptMask | None = None
+    overlap: int = 0
+
+
+@dataclasses.dataclass(slots=True)
+class Verdict:
+    """All that is known of one pair. `class_pixels` has the classes that its mask holds."""
+
+    pair: Pair
+    found: Inspection
+    class_pixels: dict[int, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def error(self) -> Fault | None:
+        """The first error of the pair."""
+        return next((fault for fault in self.found.faults if fault.severity == "error"), None)
+
+    @property
+    def usable(self) -> bool:
+        """Whether the pair has no error."""
+        return self.error is None
 
 
 def inspect(request: Request) -> Inspection:
@@ -73,61 +91,63 @@ def inspect(request: Request) -> Inspection:
     pair, found = request.pair, Inspection()
 
     @contextlib.contextmanager
-    def noting(path: str | None) -> Iterator[None]:
+    def noting(path: str) -> Iterator[None]:
         try:
-            with blame(pair, path) if path else contextlib.nullcontext():
-                yield
-        except FaultError as error:
-            found.faults += (error.fault,)
+            yield
+        except Refusal as refusal:
+            found.faults += (fault_of(pair, path, refusal),)
 
-    def decoded(path: str) -> Raster | None:
-        with noting(path):
-            return decode_file(path, max_pixels=request.max_pixels, page=pair.slice)
-        return None
-
-    stamp = file_stamp(pair.mask) if request.mask_bytes else ()
-    mask = decoded(pair.mask) if pair.mask else None
-    if mask is not None and pair.slice is None and (slices := _matching_slices(request, mask)):
+    is_one_file = pair.annotation is None and pair.region is None
+    stamp = file_stamp(pair.mask) if request.mask_bytes and is_one_file else ()
+    is_drawn_last = pair.annotation is not None and pair.annotation.needs_image
+    image = mask = picture = None
+    if pair.mask and not is_drawn_last:
+        with noting(pair.mask):
+            mask = decode_mask(pair, request.max_pixels)
+    if pair.slice is None and (slices := _matching_slices(request, mask)):
         return Inspection(slices=slices)
     is_stack = pair.slice is not None or (mask is not None and mask.pages > 1)
-    image = decoded(pair.image) if pair.image and (request.with_image or is_stack) else None
-    aligned = False
-    if image is not None and mask is not None:
-        with noting(None):
-            image, mask = align(pair, image, mask)
-            aligned = True
-    picture = None
-    if image is not None:
+    if pair.image and (request.with_image or is_stack or is_drawn_last):
         with noting(pair.image):
-            picture = as_picture(image) if pair.mask else lone_picture(image)
+            image = decode_image(pair, request.max_pixels)
+    if image is not None:
+        with noting(pair.mask):
+            mask = decode_mask(pair, request.max_pixels, image) if is_drawn_last else mask
+            image = image if mask is None else aligned(pair, image, mask)
+        with noting(pair.image):
+            picture = as_picture(image) if pair.mask else lone_picture(pair, image)
             notes = image.warnings + picture.warnings if pair.mask else picture.warnings
             found.faults += tuple(as_warnings(pair, pair.image, notes))
-            found.image, found.digest = picture.facts, _digest(picture)
+            is_measured = picture.facts.dtype != "uint8" or pair.slice is not None
+            found.image = with_moments(picture) if is_measured else picture.facts
+            found.digest = _digest(picture)
     if mask is not None:
         with noting(pair.mask):
-            mask = upright(mask)
             labels = Mask(mask)
             found.faults += tuple(as_warnings(pair, pair.mask, mask.warnings))
-            found.mask, found.size = labels.summary(), mask.pixels.shape[:2]
+            found.mask, found.size, found.overlap = labels.summary(), size_of(mask), mask.overlap
             if stamp and labels.nbytes <= request.mask_bytes:
                 found.kept = KeptMask(labels, stamp)
-            if aligned and picture is not None and picture.nodata is not None:
-                ranks = labels.relabel(np.arange(len(labels.labels), dtype=np.int32))
-                found.measured = tuple(np.unique(ranks[~picture.nodata]).tolist())
+            if picture is not None and picture.nodata is not None:
+                ranks = labels.relabel(np.arange(len(labels.labels), dtype=np.int32), -1)
+                ranks = resize_nearest(ranks, picture.nodata.shape)[~picture.nodata]
+                found.measured = tuple(np.unique(ranks[ranks >= 0]).tolist())
     return found
 
 
-def _matching_slices(request: Request, mask: Raster) -> int:
-    """Returns the length of two stacks, or 0 if the files are not stacks of one length."""
+def _matching_slices(request: Request, mask: Raster | None) -> int:
+    """Returns the length of two stacks, or of a lone volume; or 0 if the files are not such."""
     pair = request.pair
-    # The first axis of an array may be bands or slices; a mask's bands make little sense.
-    may_be_stack = mask.pixels.shape[-1] > 1 and pair.mask.lower().endswith(".npy")
-    if not pair.image or (mask.pages == 1 and not may_be_stack):
+    if mask is None:
+        may_be_stack = not pair.mask and is_volume(pair.image)
+    else:  # The first axis of an array may be bands or slices; a mask's bands make little sense.
+        has_bands = mask.pixels.shape[-1] > 1 and pair.mask.lower().endswith(".npy")
+        may_be_stack = mask.pages > 1 or has_bands
+    if not pair.image or not may_be_stack:
         return 0
     try:
         lengths = {
-            decode_file(path, max_pixels=request.max_pixels, page=0).pages
-            for path in (pair.image, pair.mask)
+            decode_file(path, max_pixels=request.max_pixels, page=0).pages for path in pair.id.files
         }
     except Refusal:
         return 0

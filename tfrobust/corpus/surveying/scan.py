@@ -2,44 +2,31 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from tfrobust.corpus.decoders.raster import Refusal
+from tfrobust.corpus.decoding import check_sizes
 from tfrobust.corpus.images import ImageFormat, check_format, majority_format
-from tfrobust.corpus.labels.class_list import read_class_list
-from tfrobust.corpus.labels.inference import infer_scheme
+from tfrobust.corpus.intensity import differ_widely
+from tfrobust.corpus.labels.class_list import ClassList, read_class_list
+from tfrobust.corpus.labels.drawn import drawn_scheme
+from tfrobust.corpus.labels.inference import Inference, infer_scheme
+from tfrobust.corpus.labels.objects import tells_objects_apart
 from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.corpus.labels.to_classes import read_summary
+from tfrobust.corpus.layouts.class_files import agreed_classes
 from tfrobust.corpus.options import LabelOptions, ReadLimits
 from tfrobust.corpus.pairs import Corpus, Pair
 from tfrobust.corpus.reader import all_labels_on_nodata, as_warnings, fault_of
-from tfrobust.corpus.surveying.inspection import Inspection, Request, inspect
-from tfrobust.corpus.surveying.workers import Crash, map_isolated
-from tfrobust.faults import Fault, UsageError, counted, remedy_for
+from tfrobust.corpus.refusal import Refusal
+from tfrobust.corpus.resizing import Size
+from tfrobust.corpus.surveying import set_wide
+from tfrobust.corpus.surveying.inspection import Inspection, Request, Verdict, inspect
+from tfrobust.corpus.workers import Crash, map_isolated
+from tfrobust.faults import Fault, UsageError, remedy_for
 
 Progress = Callable[[int, int], object]
 """Is told how many pairs are done, and of how many."""
-
-
-@dataclasses.dataclass(slots=True)
-class Verdict:
-    """All that is known of one pair. `class_pixels` has the classes that its mask holds."""
-
-    pair: Pair
-    found: Inspection
-    class_pixels: dict[int, int] = dataclasses.field(default_factory=dict)
-
-    @property
-    def error(self) -> Fault | None:
-        """The first error of the pair."""
-        return next((fault for fault in self.found.faults if fault.severity == "error"), None)
-
-    @property
-    def usable(self) -> bool:
-        """Whether the pair has no error."""
-        return self.error is None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +37,13 @@ class Scan:
     scheme: LabelScheme
     image_format: ImageFormat
     faults: list[Fault]
+    choices: list[str]
+
+    @property
+    def lines(self) -> list[str]:
+        """How the images and the masks are read, in words."""
+        choices = [f"Chosen: {each}" for each in self.choices]
+        return [f"Images: {self.image_format}", f"Labels: {self.scheme}", *choices]
 
 
 def scan_corpus(
@@ -69,8 +63,7 @@ def scan_corpus(
     A `scheme` or an `image_format` that is given replaces the one that the files would show.
     A decoded mask is kept if it fits in an equal share of `mask_bytes`.
     """
-    list_path = labels.classes or corpus.class_list
-    declared = read_class_list(list_path) if list_path and scheme is None else None
+    declared = _declared(corpus, labels) if scheme is None else None
     pairs = [*corpus.pairs, *(Pair(path, path, "") for path in corpus.unlabelled)]
     share = mask_bytes // max(len(pairs), 1)
     requests = [Request(pair, limits.max_pixels, wants_image(pair), share) for pair in pairs]
@@ -86,22 +79,57 @@ def scan_corpus(
         verdicts.sort(key=lambda each: (each.pair.name, each.pair.image, each.pair.slice or 0))
     _refuse_unsupported(verdicts)
 
-    faults = list(corpus.faults)
     if image_format is None:
-        images = [each for each in verdicts if each.found.image is not None]
-        images = [each for each in images if each.pair.split == "train"] or images
-        image_format = majority_format([each.found.image for each in images if each.found.image])
-    inferring = scheme is None
-    if scheme is None:
-        masks = [each.found.mask for each in verdicts if each.found.mask is not None]
-        scheme, warnings = infer_scheme(masks, labels, declared)
-        faults += warnings
+        image_format = _image_format(verdicts)
+    found = Inference(scheme) if scheme else _infer(corpus, verdicts, labels, declared)
+    if found.scheme.edition > 1:
+        scale, warnings = set_wide.mask_scale(verdicts)
+        found.scheme = dataclasses.replace(found.scheme, mask_scale=scale)
+        found.warnings += warnings
     for verdict in verdicts:
-        _judge(verdict, scheme, image_format)
-    if inferring and declared is None:
-        _warn_of_rare_labels([each for each in verdicts if each.class_pixels], scheme)
+        _judge(verdict, found.scheme, image_format)
+    if scheme is None and declared is None and not found.scheme.keys:
+        set_wide.warn_of_rare_labels([each for each in verdicts if each.class_pixels], found.scheme)
+    faults = [*corpus.faults, *found.warnings]
+    faults += [*set_wide.class_overlap(verdicts), *set_wide.empty_volumes(verdicts, found.scheme)]
     faults += [fault for each in verdicts for fault in each.found.faults]
-    return Scan(verdicts, scheme, image_format, _one_for_each_format(faults))
+    return Scan(verdicts, found.scheme, image_format, _one_for_each_format(faults), found.choices)
+
+
+def _declared(corpus: Corpus, labels: LabelOptions) -> ClassList | None:
+    """Returns the user's class list, or the data set's. Annotations name their own classes."""
+    if labels.classes:
+        return read_class_list(labels.classes)
+    if corpus.classes and corpus.classes.are_drawn:
+        return None
+    return agreed_classes(corpus.class_lists) or corpus.classes
+
+
+def _image_format(verdicts: list[Verdict]) -> ImageFormat:
+    images = [(each.pair, each.found.image) for each in verdicts if each.found.image]
+    images = [each for each in images if each[0].split == "train"] or images
+    usual = majority_format([facts for _, facts in images])
+    if differ_widely(images):
+        return ImageFormat(
+            channels=usual.channels, dtype="float32", full_scale=1.0, per_volume=True
+        )
+    return usual
+
+
+def _infer(
+    corpus: Corpus, verdicts: list[Verdict], labels: LabelOptions, declared: ClassList | None
+) -> Inference:
+    if corpus.classes and corpus.classes.are_drawn:
+        return Inference(drawn_scheme(corpus.classes, labels, declared))
+    masks = [each.found.mask for each in verdicts if each.found.mask is not None]
+    found = infer_scheme(masks, labels, declared)
+    if declared is None and tells_objects_apart(masks, found.scheme):
+        message = (
+            f"the values 1 to {found.scheme.labels[-1]} look as if they only tell touching objects "
+            "apart. If so, pass --binary"
+        )
+        found.warnings.append(set_wide.warning("object_numbers", verdicts[0].pair.mask, message))
+    return found
 
 
 def _inspect_all(
@@ -144,30 +172,30 @@ def _judge(verdict: Verdict, scheme: LabelScheme, image_format: ImageFormat) -> 
             found.faults += (fault_of(pair, pair.image, refusal),)
     if found.mask is not None:
         try:
+            size = (found.image.height, found.image.width) if found.image else None
+            if size and verdict.usable:
+                check_sizes(pair, size, found.size, scheme)
             reading = read_summary(found.mask, scheme)
             measured = None if reading.thresholded else found.measured
-            if measured and {reading.indices[i] for i in measured} == {scheme.ignore_index}:
+            if measured is not None and {reading.indices[i] for i in measured} <= {
+                scheme.ignore_index
+            }:
                 raise all_labels_on_nodata()
             found.faults += tuple(as_warnings(pair, pair.mask, reading.warnings))
             verdict.class_pixels = reading.class_pixels
+            if scheme.mask_scale:
+                _rescale(verdict, size, scheme.mask_scale)
         except Refusal as refusal:
             found.faults += (fault_of(pair, pair.mask, refusal),)
         found.mask = None  # Its memory serves the next verdict.
 
 
-def _warn_of_rare_labels(verdicts: list[Verdict], scheme: LabelScheme) -> None:
-    holders = collections.Counter(index for each in verdicts for index in each.class_pixels)
-    most = min(max(2, len(verdicts) / 100), len(verdicts) / 8, 20)
-    rare = {index for index, count in holders.items() if count <= most}
-    for each in verdicts if rare and scheme.num_classes > 2 else ():
-        notes = [
-            f"{scheme.sources[index]} ({counted(each.class_pixels[index], 'pixel')}) is in "
-            f"{holders[index]} of {len(verdicts):,} masks"
-            for index in sorted(rare & each.class_pixels.keys())
-        ]
-        if notes:
-            warning = ("rare_label", "the label " + "; ".join(notes))
-            each.found.faults += tuple(as_warnings(each.pair, each.pair.mask, [warning]))
+def _rescale(verdict: Verdict, size: Size | None, scale: float) -> None:
+    """Counts the mask at the size of its image, which is taken to be the usual if it is unread."""
+    height, width = verdict.found.size
+    verdict.found.size = size = size or (round(height * scale), round(width * scale))
+    factor = size[0] * size[1] / (height * width)
+    verdict.class_pixels = {k: max(round(n * factor), 1) for k, n in verdict.class_pixels.items()}
 
 
 def _refuse_unsupported(verdicts: list[Verdict]) -> None:
@@ -177,6 +205,12 @@ def _refuse_unsupported(verdicts: list[Verdict]) -> None:
     if len(banded) * 2 > len(verdicts):
         raise UsageError(
             f"{banded[0].path}: {banded[0].message}. Save each mask as one band of class values."
+        )
+    mixed = [f for _, f in faults if f.code == "label_out_of_range" and f.severity == "error"]
+    if len(mixed) * 2 > len(verdicts):  # Before any scheme, only a mask of one class is refused so.
+        raise UsageError(
+            f"{mixed[0].path}: {mixed[0].message}. Check --regions, or choose one kind of mask "
+            "with --mask-suffix or --masks."
         )
     lacking = [fault for _, fault in faults if fault.code == "missing_decoder"]
     decoded = sum(each.found.image is not None for each in verdicts)

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-import collections
 import concurrent.futures
 import dataclasses
-import functools
+import itertools
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from tfrobust.corpus.decoders import decode_file
-from tfrobust.corpus.decoders.raster import Refusal
-from tfrobust.corpus.images import ImageFormat, as_picture, check_format, convert
+from tfrobust.corpus.files import relative
+from tfrobust.corpus.images import ImageFormat
+from tfrobust.corpus.intensity import moments_of, pooled
 from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.corpus.layouts.vocabulary import Split
 from tfrobust.corpus.options import DEFAULT_LABELS, DEFAULT_LIMITS, LabelOptions, ReadLimits
 from tfrobust.corpus.pairs import Corpus, Pair
 from tfrobust.corpus.reader import KeptMask
-from tfrobust.corpus.splits.holdout import by_lot_alone, hold_out, lot
+from tfrobust.corpus.splits.holdout import (
+    DEFAULT_SPLITS,
+    Division,
+    SplitOptions,
+    describe_splits,
+    divide,
+    lot,
+)
 from tfrobust.corpus.stored import VERSION, check_version
 from tfrobust.corpus.surveying.exclusions import Exclusions
 from tfrobust.corpus.surveying.scan import Progress, scan_corpus
-from tfrobust.corpus.surveying.workers import cores
-from tfrobust.faults import Fault, UsageError, commonest_cause
+from tfrobust.corpus.workers import cores
+from tfrobust.faults import Fault, UsageError, commonest_cause, with_paths
 
 _SAMPLED_IMAGES = 128
 _CHECKED_FOR_VALIDATION = 16
-_SAMPLED_PIXELS = 65_536
 _KEPT_MASK_BYTES = 2**25
 
 
@@ -76,20 +80,28 @@ class Survey:
         """Returns the pairs of one split."""
         return [each for each in self.pairs if each.pair.split == name]
 
-    def to_dict(self) -> dict[str, Any]:
-        """Returns the survey as JSON values."""
+    def to_dict(self, corpus: Corpus | None = None) -> dict[str, Any]:
+        """Returns the survey as JSON values. Paths are as seen from the root of `corpus`."""
+
+        def shown(path: str) -> str:
+            return path if corpus is None else relative(path, corpus.root)
+
+        def row(pair: Pair) -> dict[str, Any]:
+            files = {"image": shown(pair.image), "mask": shown(pair.mask)}
+            return {"name": pair.name, **files, "split": pair.split, "slice": pair.slice}
+
         return {
             "version": VERSION,
             "pairs": [
                 {
-                    **dataclasses.asdict(each.pair),
+                    **row(each.pair),
                     "size": [each.height, each.width],
                     "class_pixels": [list(item) for item in each.class_pixels.items()],
                 }
                 for each in self.pairs
             ],
             "rejected": [
-                {**dataclasses.asdict(pair), "fault": fault.to_dict()}
+                {**row(pair), "fault": with_paths(fault, shown).to_dict()}
                 for pair, fault in self.rejected.items()
             ],
             "excluded": self.excluded,
@@ -98,22 +110,30 @@ class Survey:
             "mean": list(self.mean),
             "std": list(self.std),
             "held_out": self.held_out,
-            "faults": [fault.to_dict() for fault in self.faults],
+            "faults": [with_paths(fault, shown).to_dict() for fault in self.faults],
             "lines": list(self.lines),
         }
 
     @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> Survey:
-        """Reads what `to_dict` returned."""
+    def from_dict(cls, stored: Mapping[str, Any], corpus: Corpus | None = None) -> Survey:
+        """Reads what `to_dict` returned. `corpus` has the annotations, which are not stored."""
         check_version(stored, "survey")
+        known = {(each.name, each.image): each for each in corpus.pairs} if corpus else {}
+
+        def full(path: str) -> str:
+            return path if corpus is None else os.path.normpath(os.path.join(corpus.root, path))
 
         def pair(row: Mapping[str, Any]) -> Pair:
-            return Pair(row["name"], row["image"], row["mask"], row["split"], row["slice"])
+            name, image = row["name"], full(row["image"])
+            found = known.get((name, image)) or Pair(name, image, full(row["mask"]))
+            return dataclasses.replace(found, split=row["split"], slice=row["slice"])
 
         def error(row: Mapping[str, Any]) -> Fault:  # The first release stored none in the row.
             errors = (each for each in stored["faults"] if each["severity"] == "error")
             own = (each for each in errors if row["image"] in (each["path"], *each["related"]))
-            return Fault.from_dict(row.get("fault") or next(own, stored["faults"][-1]))
+            return with_paths(
+                Fault.from_dict(row.get("fault") or next(own, stored["faults"][-1])), full
+            )
 
         return cls(
             pairs=tuple(
@@ -127,7 +147,7 @@ class Survey:
             mean=tuple(stored["mean"]),
             std=tuple(stored["std"]),
             held_out=stored["held_out"],
-            faults=tuple(map(Fault.from_dict, stored["faults"])),
+            faults=tuple(with_paths(Fault.from_dict(each), full) for each in stored["faults"]),
             lines=tuple(stored["lines"]),
         )
 
@@ -139,6 +159,7 @@ def survey_corpus(
     limits: ReadLimits = DEFAULT_LIMITS,
     exclude: Exclusions | None = None,
     validation: bool = True,
+    split_options: SplitOptions = DEFAULT_SPLITS,
     scheme: LabelScheme | None = None,
     image_format: ImageFormat | None = None,
     jobs: int | None = None,
@@ -152,6 +173,7 @@ def survey_corpus(
         limits: The most that one file may cost.
         exclude: The pairs to reject unread, with the errors that an audit found.
         validation: Whether to hold out a fifth of the pairs if there is no validation split.
+        split_options: Another share, groups, or a fold.
         scheme: A trained model's scheme, to use instead of inferring one.
         image_format: A trained model's bands and depth, likewise.
         jobs: The number of processes. By default, one for each core.
@@ -194,9 +216,10 @@ def survey_corpus(
         raise UsageError(f"There is no usable pair in {corpus.root}.\n{cause}")
 
     found = [each.pair for each in usable]
-    pairs = hold_out(found) if validation else found
-    if pairs != found:
-        rejected = {by_lot_alone(pair): fault for pair, fault in rejected.items()}
+    division = Division(found, list(rejected))
+    if validation:
+        division = divide(found, list(rejected), split_options)
+    pairs, held_out = division.usable, bool(division.how)
     decoded = [pair for pair, each in zip(pairs, usable, strict=True) if each.found.image]
     decoded = [pair for pair in decoded if pair.split == "train"] or decoded
     sample = decoded[:: 1 + len(decoded) // (2 * _SAMPLED_IMAGES)]
@@ -206,60 +229,35 @@ def survey_corpus(
             SurveyedPair(pair, each.found.size[0], each.found.size[1], each.class_pixels)
             for pair, each in zip(pairs, usable, strict=True)
         ),
-        rejected=rejected,
+        rejected=dict(zip(division.unusable, rejected.values(), strict=True)),
         excluded=len(excluded),
         scheme=result.scheme,
         image_format=result.image_format,
         mean=mean,
         std=std,
-        held_out=pairs != found,
-        faults=faults,
+        held_out=held_out,
+        faults=(*faults, *division.faults),
         lines=(
             *corpus.lines,
-            f"Images: {result.image_format}",
-            f"Labels: {result.scheme}",
-            describe_splits(pairs, held_out=pairs != found),
+            *result.lines,
+            *division.lines,
+            describe_splits(pairs, held_out=held_out, how=division.how),
         ),
         masks={each.pair.mask: each.found.kept for each in usable if each.found.kept},
     )
 
 
-def describe_splits(pairs: list[Pair], *, held_out: bool) -> str:
-    """Returns the line that gives the size of each split."""
-    sizes = collections.Counter(pair.split for pair in pairs)
-    parts = [f"{sizes[name]:,} {name}" for name in ("train", "val", "test") if name in sizes]
-    how = " (val is held out by a hash of the names)" if held_out else ""
-    return f"Splits: {', '.join(parts) or 'no usable pair'}{how}"
-
-
 def _statistics(
     pairs: list[Pair], image_format: ImageFormat, limits: ReadLimits, jobs: int | None
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Pools the moments of the images. One with wild values, such as 1e20, is left out."""
-    measure = functools.partial(_moments, image_format=image_format, max_pixels=limits.max_pixels)
+    """Returns the mean and the deviation of each channel."""
+    if image_format.per_volume:
+        return (0.0,) * image_format.channels, (1.0,) * image_format.channels
     # These files have been decoded in a worker, so they are safe, and threads start sooner.
     with concurrent.futures.ThreadPoolExecutor(jobs or cores()) as threads:
-        rows = [row for row in threads.map(measure, pairs) if row is not None]
+        each = threads.map(lambda pair: moments_of([pair], image_format, limits.max_pixels), pairs)
+        rows = list(itertools.chain.from_iterable(each))
     if not rows:
         raise UsageError(f"Cannot read {pairs[0].image} a second time. Check the disk.")
-    counts, means, variances = np.stack(rows, axis=1)
-    reach = (np.abs(means) + np.sqrt(variances)).max(axis=1)
-    sane = reach <= 1000 * (np.median(reach) or reach.max())
-    mean = np.average(means[sane], axis=0, weights=counts[sane])
-    spread = variances[sane] + (means[sane] - mean) ** 2
-    std = np.sqrt(np.average(spread, axis=0, weights=counts[sane]))
-    return tuple(mean.tolist()), tuple(np.where(std > 0, std, 1.0).tolist())
-
-
-def _moments(pair: Pair, *, image_format: ImageFormat, max_pixels: int) -> np.ndarray | None:
-    """Returns the count, mean and variance of each channel, without the nodata pixels."""
-    try:
-        picture = as_picture(decode_file(pair.image, max_pixels=max_pixels, page=pair.slice))
-        check_format(picture.facts, image_format)
-    except Refusal:  # It has changed since the scan, and training will say so.
-        return None
-    values = convert(picture, image_format).reshape(-1, image_format.channels)
-    if picture.nodata is not None:
-        values = values[~picture.nodata.ravel()]
-    some = np.ascontiguousarray(values[:: len(values) // _SAMPLED_PIXELS | 1].T, np.float64)
-    return np.stack([np.full(len(some), len(values)), some.mean(axis=1), some.var(axis=1)])
+    mean, std = pooled(rows)
+    return tuple(mean.tolist()), tuple(std.tolist())

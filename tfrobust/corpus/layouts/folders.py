@@ -1,0 +1,170 @@
+"""Folders of images and of masks, which are paired by name."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+
+from tfrobust.corpus.files import relative
+from tfrobust.corpus.layouts import many_masks, nnunet
+from tfrobust.corpus.layouts.cityscapes import cityscapes_classes
+from tfrobust.corpus.layouts.groups import Group, find_groups, one_folder_group
+from tfrobust.corpus.layouts.mask_choice import MaskChoice
+from tfrobust.corpus.layouts.pairing import pair_groups
+from tfrobust.corpus.layouts.site import Site, some_of
+from tfrobust.corpus.layouts.tree import Folder, stem_of
+from tfrobust.corpus.layouts.unsupported import refuse_unsupported
+from tfrobust.corpus.layouts.vocabulary import meaning_of, split_of
+from tfrobust.corpus.pairs import Corpus
+from tfrobust.faults import Fault, UsageError, counted
+
+
+def find(site: Site) -> Corpus:
+    """Returns the pairs, or the images alone where there are no masks."""
+    top, choice = site.root, MaskChoice(site)
+    groups = (
+        _given(site) if site.named_images else find_groups(site.images, site.mask_suffix, choice)
+    )
+    if not any(group.masks for group in groups) or not any(group.images for group in groups):
+        return _without_masks(site, groups)
+    groups = [part for group in groups for part in _apart_from_unlabelled_test(group)]
+    passed_over = [group for group in groups if not _is_labelled_data(group, top)]
+    groups = [_as_masks(group, top) for group in groups if _is_labelled_data(group, top)]
+    lines = list(choice.lines)
+    if passed_over:
+        lines.append(f"Passed over, for want of masks: {_describe(passed_over, top)}")
+    where = _describe([group for group in groups if group.masks and group.images], top)
+    owned = many_masks.owners(site, groups)
+    if owned and (chosen := many_masks.choose_kind(owned)):
+        groups = [
+            dataclasses.replace(g, masks=[p for p in g.masks if p in chosen[0]]) for g in groups
+        ]
+        owned, lines = [], [chosen[1], *lines]
+    corpus = (
+        many_masks.merged(site, groups, owned, where) if owned else _paired(site, groups, where)
+    )
+    return dataclasses.replace(corpus, lines=(*corpus.lines, *lines))
+
+
+def _paired(site: Site, groups: list[Group], where: str) -> Corpus:
+    channels: dict[str, tuple[str, ...]] = {}
+    faults: list[Fault] = []
+    for number, group in enumerate(groups):
+        if site.edition > 1 and nnunet.is_nnunet(group.image_folder):
+            stems = {stem_of(os.path.basename(path)) for path in group.masks}
+            if any(os.path.basename(nnunet.case_of(path)) in stems for path in group.images):
+                cases, lacking = nnunet.by_case(group.images)
+                gone = {os.path.basename(nnunet.case_of(str(each.path))) for each in lacking}
+                masks = [p for p in group.masks if stem_of(os.path.basename(p)) not in gone]
+                groups[number] = dataclasses.replace(group, images=list(cases), masks=masks)
+                channels |= cases
+                faults += lacking
+    pairing = pair_groups(groups, site.mask_suffix)
+    pairs = []
+    for group, image, mask in pairing.pairs:
+        split = split_of(relative(image, site.images.path)) or split_of(
+            relative(mask, group.mask_folder)
+        )
+        pair = site.pair(image, mask, split=split or "train")
+        pairs.append(
+            dataclasses.replace(pair, channels=channels[image]) if image in channels else pair
+        )
+    rules = "; ".join(map(str, pairing.rules)) or "no rule pairs these names"
+    if most := max(map(len, channels.values()), default=0):
+        rules += f"; the files of {most + 1} channels are stacked"
+    return Corpus(
+        root=site.root,
+        pairs=tuple(pairs),
+        faults=(*faults, *pairing.faults),
+        lines=(f"Layout: {where}", f"Pairing: {rules}"),
+        classes=cityscapes_classes(pairs),
+    )
+
+
+def _given(site: Site) -> list[Group]:
+    top = site.images.path
+    if site.labels is site.images:
+        folders = [folder for folder in site.images.walk() if folder.images]
+        groups = [one_folder_group(folder, site.mask_suffix) for folder in folders]
+        return [Group(top, top, group.images, group.masks) for group in groups]
+
+    def files(tree: Folder, other: Folder) -> list[str]:
+        inner = os.path.join(other.path, "")
+        nested = inner.startswith(os.path.join(tree.path, ""))
+        return [path for path in tree.files() if not (nested and path.startswith(inner))]
+
+    found = files(site.images, site.labels), files(site.labels, site.images)
+    return [Group(top, site.labels.path, *found)]
+
+
+def _without_masks(site: Site, groups: list[Group]) -> Corpus:
+    top = site.root
+    refuse_unsupported(*site.trees)
+    files = [path for group in groups for path in group.images]
+    if not files:
+        reason = f" ({site.images.fault.message})" if site.images.fault else ""
+        raise UsageError(f"There are no images in {site.images.path}{reason}. Check the path.")
+    if site.named_labels:
+        raise UsageError("There are no masks in the --masks folder. Check it, or --mask-suffix.")
+    alone = [group for group in groups if _as_masks(group, top).masks]
+    if 0 < len(alone) < len(groups):
+        raise UsageError(
+            f"Cannot tell which images go with {alone[0].image_folder}. "
+            "Say so with --images DIR --masks DIR."
+        )
+    if len(groups) == 2 and not any(split_of(relative(g.images[0], top)) for g in groups):
+        first, second = ({stem_of(os.path.basename(p)) for p in g.images} for g in groups)
+        is_named = any(meaning_of(os.path.basename(g.image_folder)).role for g in groups)
+        if len(first & second) * 2 > len(first | second) and not is_named:
+            raise UsageError(
+                f"{groups[0].image_folder} and {groups[1].image_folder} hold files of the same "
+                "names. Say which is which with --images DIR --masks DIR."
+            )
+    line = f"Layout: {counted(len(files), 'image')}; no masks were found"
+    return Corpus(root=top, unlabelled=tuple(files), lines=(line,))
+
+
+def _apart_from_unlabelled_test(group: Group) -> list[Group]:
+    """Makes `images/test` a group of its own where there is no `masks/test`."""
+
+    def in_test(paths: list[str], top: str) -> set[str]:
+        return {path for path in paths if split_of(relative(path, top)) == "test"}
+
+    test = in_test(group.images, group.image_folder)
+    if not test or not group.masks or in_test(group.masks, group.mask_folder):
+        return [group]
+    stems = {stem_of(os.path.basename(path)) for path in group.masks}
+    is_flat = not any(split_of(relative(path, group.mask_folder)) for path in group.masks)
+    if is_flat and any(stem_of(os.path.basename(path)) in stems for path in test):
+        return [group]
+    folder = os.path.commonpath([os.path.dirname(path) for path in test])
+    rest = [path for path in group.images if path not in test]
+    return [dataclasses.replace(group, images=rest), Group(folder, folder, sorted(test), [])]
+
+
+def _is_labelled_data(group: Group, top: str) -> bool:
+    """Returns whether a group belongs to the labelled data, unlike a test set or a figure."""
+    if group.masks:
+        return True
+    place = relative(group.images[0], top)
+    split = split_of(place)
+    has_role = any(meaning_of(part).role for part in place.split(os.sep)[:-1])
+    return split != "test" and (split is not None or has_role)
+
+
+def _as_masks(group: Group, top: str) -> Group:
+    """Turns round a folder of masks that stands alone, which was listed as images."""
+    roles = [meaning_of(part).role for part in relative(group.image_folder, top).split(os.sep)]
+    if not group.masks and [role for role in roles if role][-1:] == ["mask"]:
+        return dataclasses.replace(group, images=[], masks=group.images)
+    return group
+
+
+def _describe(groups: list[Group], top: str) -> str:
+    def one(group: Group) -> str:
+        images, masks = relative(group.image_folder, top), relative(group.mask_folder, top)
+        if not group.masks:
+            return f"{images}/ ({counted(len(group.images), 'image')})"
+        return f"images and masks in {images}/" if images == masks else f"{images}/ with {masks}/"
+
+    return some_of(list(dict.fromkeys(map(one, groups))))

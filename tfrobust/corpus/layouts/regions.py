@@ -1,0 +1,50 @@
+"""Field-of-view masks, outside which pixels are ignored."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+
+from tfrobust.corpus.layouts.groups import Group
+from tfrobust.corpus.layouts.pairing import pair_groups
+from tfrobust.corpus.layouts.tree import Folder
+from tfrobust.corpus.pairs import Corpus
+from tfrobust.faults import Fault, UsageError
+
+
+def with_regions(corpus: Corpus, folders: list[Folder]) -> Corpus:
+    """Gives each pair the region of its name, from the folder that lies nearest to its image."""
+    beside = {os.path.dirname(folder.path): folder for folder in folders}
+    served: dict[Folder, list[str]] = {folder: [] for folder in folders}
+    for pair in corpus.pairs:
+        place = pair.image
+        while place not in beside and place != os.path.dirname(place):
+            place = os.path.dirname(place)
+        if place in beside or len(folders) == 1:
+            served[beside.get(place, folders[0])].append(pair.image)
+    groups = [
+        Group(os.path.commonpath(list(map(os.path.dirname, images))), f.path, images, f.files())
+        for f, images in served.items()
+        if images
+    ]
+    regions = {image: region for _, image, region in pair_groups(groups, None).pairs}
+    if corpus.pairs and not regions:
+        raise UsageError(f"No file in {folders[0].path} has the name of an image. Check --regions.")
+    message = "no one file of --regions has this image's name"
+    lacking = [pair.image for pair in corpus.pairs if pair.image not in regions]
+    return dataclasses.replace(
+        corpus,
+        pairs=tuple(
+            dataclasses.replace(p, region=regions[p.image])
+            for p in corpus.pairs
+            if p.image in regions
+        ),
+        faults=(
+            *corpus.faults,
+            *(Fault(code="missing_mask", stage="pair", path=p, message=message) for p in lacking),
+        ),
+        lines=(
+            *corpus.lines,
+            f"Regions: pixels outside the masks in {folders[0].name}/ are ignored",
+        ),
+    )
