@@ -1,3 +1,4 @@
+import nibabel
 import numpy as np
 import pytest
 import tifffile
@@ -90,3 +91,34 @@ def test_paths_that_cannot_be_used(tmp_path):
         predict(tmp_path / "missing", tmp_path / "out")
     with pytest.raises(UsageError, match="a file is in the way"):
         predict(images, folder_of(tmp_path, "out.png") / "out.png")
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])
+def test_a_volume_gets_a_volume_with_its_geometry(tmp_path, name):
+    voxels = np.dstack([IMAGE, 255 - IMAGE, IMAGE * np.nan]).astype("float32")
+    affine = np.array([[0, -0.5, 0, 9], [0.7, 0, 0, -4], [0, 0, 3, 1], [0, 0, 0, 1]])
+    nibabel.save(nibabel.Nifti1Image(voxels, affine), tmp_path / name)
+    result = predict(tmp_path / name, tmp_path / "out", ImageFormat(channels=1), probabilities=True)
+    written = nibabel.load(tmp_path / "out" / name)
+    np.testing.assert_allclose(written.affine, affine, atol=1e-6)
+    np.testing.assert_array_equal(written.dataobj[..., :2], np.dstack([MASK, 200 - MASK]))
+    assert [(fault.code, fault.item) for fault in result.faults] == [("no_valid_pixels", 2)]
+    scores = np.load(tmp_path / "out/a.npy")
+    np.testing.assert_array_equal(200 * scores[:2].argmax(axis=-1), [MASK, 200 - MASK])
+
+
+def test_a_stack_gets_a_stack_with_its_spacing(tmp_path):
+    spacing = {"resolution": (4, 4), "metadata": {"axes": "ZYX", "spacing": 2.5, "unit": "um"}}
+    tifffile.imwrite(tmp_path / "a.tif", np.stack([IMAGE, 255 - IMAGE]), imagej=True, **spacing)
+    with tifffile.TiffFile(*predict(tmp_path / "a.tif", tmp_path / "out").written) as tiff:
+        np.testing.assert_array_equal(tiff.asarray(), [MASK, 200 - MASK])
+        assert (tiff.imagej_metadata["spacing"], tiff.pages.first.resolution) == (2.5, (4, 4))
+
+
+def test_the_channels_of_a_case_are_one_image(tmp_path):
+    images = folder_of(tmp_path / "in", "a_0000.png", "a_0001.png", "b_0000.png")
+    predictor = predictor_of(lambda batch: threshold(batch[..., 1:]), channels=2)
+    options = {"labels": LABELS, "image_format": ImageFormat(channels=2)}
+    result = predict_folder(predictor, images, tmp_path / "out", **options)
+    np.testing.assert_array_equal(Image.open(tmp_path / "out/a.png"), MASK)
+    assert [fault.code for fault in result.faults] == ["channel_mismatch"]

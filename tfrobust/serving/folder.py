@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from tfrobust.corpus import (
     ImageFormat,
     LabelScheme,
+    Pair,
     PathLike,
     ReadLimits,
     list_images,
-    read_image,
-    write_mask,
 )
+from tfrobust.corpus.unlabelled import as_cases
 from tfrobust.faults import Fault, FaultError, FaultLog, UsageError
-from tfrobust.serving.predictor import Predictor, most_likely, softmax
-from tfrobust.storage import atomic_path, cannot_write, local_copy, original_path, working_folder
+from tfrobust.serving.mask_writer import MaskWriter
+from tfrobust.serving.predictor import Predictor
+from tfrobust.storage import cannot_write, local_copy, working_folder
 
 _FAULTS = "faults.jsonl"
 _MARKER = ".tfrobust-predictions"
-_SUFFIXES = (".png", ".tif", ".npy")
+_SUFFIXES = (".png", ".tif", ".npy", ".nii", ".nii.gz")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +58,7 @@ def predict_folder(
     """Writes a mask for each image, under the same relative stem and at the same size.
 
     An image that cannot be used is named on standard error and in `faults.jsonl` in `out`, and
-    the rest are predicted. No input is ever overwritten.
+    the rest are predicted. No input is ever overwritten. A volume gets a volume with its geometry.
 
     Args:
         predictor: What predicts.
@@ -77,24 +75,18 @@ def predict_folder(
         raise UsageError(f"There is no file or folder {images}. Check the path.")
     with working_folder(out) as working:
         folder = working.path
-        plan = _plan(source, folder)
-        for done, (stem, path) in enumerate(plan.items(), 1):
+        plan, incomplete = _plan(source, folder, image_format)
+        writer = MaskWriter(predictor, labels, image_format, limits or ReadLimits(), log)
+        writer.record(*incomplete)
+        for done, (stem, image) in enumerate(plan.items(), 1):
+            scores = Path(f"{folder / stem}.npy") if probabilities else None
             try:
-                lone = read_image(path, image_format, limits or ReadLimits())
-                faults, nodata = list(lone.warnings), lone.nodata
-                scores = Path(f"{folder / stem}.npy") if probabilities else None
-                classes = _classes(predictor, lone.image, labels, scores)
-                del lone  # A large image and its encoded mask need not be in memory together.
-                if nodata is not None:
-                    classes[nodata] = labels.ignore_index
-                mask = write_mask(folder / stem, classes, labels, like=path)
+                mask = writer.write(image, folder / stem, scores)
                 written.append(os.path.join(out, mask.relative_to(folder)))
             except FaultError as error:
-                faults = [error.fault]
+                writer.record(error.fault)
             except OSError as error:
                 raise UsageError(cannot_write(folder / stem, error)) from error
-            for fault in faults:
-                log.record(dataclasses.replace(fault, path=original_path(path)))
             if progress is not None:
                 progress(done, len(plan))
         if len(log):
@@ -104,7 +96,9 @@ def predict_folder(
     return FolderPrediction(tuple(written), tuple(log))
 
 
-def _plan(source: Path, out: Path) -> dict[str, str]:
+def _plan(
+    source: Path, out: Path, image_format: ImageFormat
+) -> tuple[dict[str, Pair], list[Fault]]:
     """Creates `out`, and returns each image by a stem of its own that overwrites no input."""
     found = list_images(source)
     is_inside = source.is_dir() and out.resolve().is_relative_to(source.resolve())
@@ -112,11 +106,13 @@ def _plan(source: Path, out: Path) -> dict[str, str]:
         found = [each for each in found if not _is_within(each[1], out)]
     inputs = {os.path.realpath(path).casefold(): path for _, path in found}
     inputs |= {_entry(Path(path)): path for _, path in found}
-    plan: dict[str, str] = {}
-    for stem, path in found:
+    plan: dict[str, Pair] = {}
+    cases, incomplete = as_cases(found, image_format)
+    for image in cases:
+        stem, path = image.name, image.image
         while stem in plan:
             stem += Path(path).suffix or "_"
-        plan[stem] = path
+        plan[stem] = image
         targets = [Path(f"{out / stem}{suffix}") for suffix in _SUFFIXES]
         clashes = any(target.exists() and _entry(target) in inputs for target in targets)
         if clashes or (is_inside and _is_within(path, out)):
@@ -130,7 +126,7 @@ def _plan(source: Path, out: Path) -> dict[str, str]:
             (out / _MARKER).touch()  # So that the next call does not take these masks for images.
     except OSError as error:
         raise UsageError(cannot_write(out, error)) from error
-    return plan
+    return plan, incomplete
 
 
 def _entry(path: Path) -> str:
@@ -140,30 +136,3 @@ def _entry(path: Path) -> str:
 
 def _is_within(path: str, folder: Path) -> bool:
     return Path(path).parent.resolve().is_relative_to(folder.resolve())
-
-
-def _classes(
-    predictor: Predictor, image: np.ndarray, labels: LabelScheme, scores: Path | None
-) -> np.ndarray:
-    """Returns the class of each pixel, and streams the probabilities to `scores`."""
-    classes = np.empty(image.shape[:2], labels.dtype)
-    shape = (image.shape[0], image.shape[1], max(labels.num_classes, 2))
-    with contextlib.ExitStack() as stack:
-        scratch = None if scores is None else stack.enter_context(atomic_path(scores))
-        if scratch is not None:
-            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
-            file = stack.enter_context(scratch.open("wb"))
-            np.lib.format.write_array_header_1_0(file, header)
-            start = file.tell()
-        for rows, columns, logits in predictor.logits(image):
-            if logits.shape[-1] != shape[-1]:
-                raise UsageError(
-                    f"The model gives {logits.shape[-1]} logits for each pixel, and there are "
-                    f"{labels.num_classes} classes. Use the labels that it was trained with."
-                )
-            classes[rows, columns] = most_likely(logits)
-            if scratch is not None:
-                for row, values in enumerate(softmax(logits).astype("<f4"), rows.start):
-                    file.seek(start + (row * shape[1] + columns.start) * values[0].nbytes)
-                    file.write(values.tobytes())
-    return classes
