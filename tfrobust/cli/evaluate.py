@@ -30,13 +30,15 @@ def evaluate(
     ignore_label: shared.IgnoreLabel = None,
     binary: shared.Binary = False,
     mask_suffix: shared.MaskSuffix = None,
+    splits: shared.Splits = None,
+    regions: shared.Regions = None,
     max_pixels: shared.MaxPixels = None,
 ) -> None:
     """Score a trained model on a data set."""
     from tfrobust.learner import LearnerConfig
     from tfrobust.storage import output_file, write_json
 
-    if data is None and images is None:
+    if data is None and images is None and masks is None:
         raise UsageError("No data was given. Name a folder, or pass --images DIR --masks DIR.")
     given = {
         "data": data,
@@ -46,6 +48,8 @@ def evaluate(
         "ignore_label": ignore_label,
         "binary": binary,
         "mask_suffix": mask_suffix,
+        "splits": splits,
+        "regions": regions,
         "max_pixels": max_pixels,
     }
     settings = {key: value for key, value in given.items() if value is not None}

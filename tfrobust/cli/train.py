@@ -30,6 +30,13 @@ def train(
     masks: shared.Masks = None,
     val_images: Annotated[str | None, _option("DIR", "The validation images.")] = None,
     val_masks: Annotated[str | None, _option("DIR", "The validation masks.")] = None,
+    test_images: Annotated[str | None, _option("DIR", "Images to score once, at the end.")] = None,
+    test_masks: Annotated[str | None, _option("DIR", "Their masks.")] = None,
+    splits: shared.Splits = None,
+    val_fraction: shared.ValFraction = None,
+    group_by: shared.GroupBy = None,
+    fold: shared.Fold = None,
+    regions: shared.Regions = None,
     config: Annotated[str | None, _option("FILE.toml", "Settings, which flags override.")] = None,
     model: Annotated[str | None, _option("NAME", "The architecture. Default: unet.")] = None,
     encoder: Annotated[str | None, _option("NAME", "Pretrained: resnet18 or resnet50.")] = None,
@@ -88,7 +95,8 @@ def _supervise(config: LearnerConfig, flags: dict[str, Any]) -> int:
     from tfrobust.storage import is_remote
 
     assert config.out is not None
-    if not any(is_remote(getattr(config, key) or "") for key in DATA_KEYS):
+    is_new = not Path(config.out, run_folder.DATA).exists()  # Else its own rules read the data.
+    if is_new and not any(is_remote(getattr(config, key) or "") for key in DATA_KEYS):
         folders.find_corpus(config)
     if not is_remote(config.out):
         run_folder.check(Path(config.out), config)

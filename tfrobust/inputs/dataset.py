@@ -8,7 +8,14 @@ from typing import Literal
 
 import tensorflow as tf
 
-from tfrobust.corpus import LabelOptions, PathLike, ReadLimits, discover, survey_corpus
+from tfrobust.corpus import (
+    LabelOptions,
+    PathLike,
+    ReadLimits,
+    SplitOptions,
+    discover,
+    survey_corpus,
+)
 from tfrobust.faults import FaultLog, FaultPolicy, UsageError, as_fault_log, say
 from tfrobust.guards import guarded_batches
 from tfrobust.inputs.augmentation import Augmentation, Size
@@ -34,9 +41,14 @@ def segmentation_dataset(
     shuffle: bool = True,
     seed: int = 0,
     classes: PathLike | None = None,
-    ignore_label: int | None = None,
+    ignore_label: int | str | None = None,
     binary: bool = False,
     mask_suffix: str | None = None,
+    splits: PathLike | None = None,
+    regions: PathLike | None = None,
+    val_fraction: float | None = None,
+    group_by: str | None = None,
+    fold: str | None = None,
     cache_megabytes: int = 1024,
     fault_log: FaultLog | str | os.PathLike[str] | None = None,
     policy: FaultPolicy | None = None,
@@ -48,7 +60,8 @@ def segmentation_dataset(
     history = fit_robust(model, train, epochs=20)
     ```
 
-    Images are float32 (N, H, W, channels), with their raw values. Masks are int32 (N, H, W) class
+    Images are float32 (N, H, W, channels), with their raw values, unless volumes differ so
+    widely that each is standardised. Masks are int32 (N, H, W) class
     numbers, where ignored pixels hold 255 (65535 past 255 classes). Each pass reads every pair
     once, in a new order and with new crops, which `seed` replays. tf.data's autotuner is off, so
     give a `map` that you add its own `num_parallel_calls`.
@@ -56,7 +69,7 @@ def segmentation_dataset(
     Args:
         root: A folder or URL, whose layout is detected.
         images: The folder of images, in place of `root`.
-        masks: The folder of masks.
+        masks: The folder of masks or an annotation file, or a folder's name in each split.
         batch_size: The most samples in a batch.
         split: Which pairs. Where the folder has no validation split, `train` and `val` hold out a
             fifth. By default, all that the folder does not mark as validation or test.
@@ -67,9 +80,14 @@ def segmentation_dataset(
         shuffle: Whether to shuffle, rather than go by name.
         seed: Where the order, the crops and the augmentation come from.
         classes: A class list.
-        ignore_label: The mask value that means unlabelled.
+        ignore_label: The mask value or colour that means unlabelled.
         binary: Whether every non-zero mask value is foreground.
         mask_suffix: What a mask's name adds to its image's.
+        splits: A folder of split lists, a table of name and split, or `none` to use no list.
+        regions: The folder of field-of-view masks, or its name in each split.
+        val_fraction: The share to hold out, in place of a fifth.
+        group_by: A regular expression. Paths with the same first group stay on one side.
+        fold: `K/N`, to validate on the K-th of N parts.
         cache_megabytes: The memory for decoded pixels, which later passes reuse.
         fault_log: A `FaultLog` or a path. `fit_robust` sees the faults without it.
         policy: The limits outside `fit_robust`. By default, only 100 failures in a row.
@@ -82,11 +100,18 @@ def segmentation_dataset(
     if batch_size < 1:
         raise UsageError(f"batch_size is {batch_size}. Give 1 or more.")
     size, window = _as_size(resize, "resize"), _as_size(crop_size, "crop_size")
-    root, images, masks, classes = (p and local_copy(p) for p in (root, images, masks, classes))
+    options = SplitOptions(val_fraction=val_fraction, group_by=group_by, fold=fold)
+    root, images, masks, classes, splits, regions = (
+        path and local_copy(path) for path in (root, images, masks, classes, splits, regions)
+    )
+    corpus = discover(
+        root, images=images, masks=masks, mask_suffix=mask_suffix, splits=splits, regions=regions
+    )
     survey = survey_corpus(
-        discover(root, images=images, masks=masks, mask_suffix=mask_suffix),
+        corpus,
         labels=LabelOptions(classes=classes, ignore_label=ignore_label, binary=binary),
-        validation=split in ("train", "val"),
+        validation=split in ("train", "val") or options != SplitOptions(),
+        split_options=options,
     )
     for line in survey.lines:
         say(line)

@@ -10,12 +10,19 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from tfrobust.corpus import SplitOptions
+from tfrobust.corpus.discovery import NO_LISTS
+from tfrobust.corpus.options import as_label
 from tfrobust.faults import UsageError
 from tfrobust.learner import toml_file
 from tfrobust.storage import is_remote, local_copy
 
 DEFAULT_EPOCHS = 30
-DATA_KEYS = ("data", "images", "masks", "val_images", "val_masks")
+DATA_KEYS = (
+    *("data", "images", "masks", "val_images", "val_masks", "test_images", "test_masks"),
+    *("splits", "regions"),
+)
+SPLIT_KEYS = ("val_fraction", "group_by", "fold")
 LABEL_KEYS = ("classes", "ignore_label", "binary", "mask_suffix")
 PATH_KEYS = (*DATA_KEYS, "out", "classes", "exclude", "initial_weights", "encoder_weights")
 
@@ -54,6 +61,7 @@ Count = Annotated[Whole, Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
 Size = Annotated[tuple[Count, Count], BeforeValidator(_as_size)]
+Label = Annotated[int | str, BeforeValidator(as_label), BeforeValidator(_not_a_switch)]
 Weights = Annotated[Literal["auto", "none"] | tuple[Number, ...], BeforeValidator(_as_weights)]
 
 
@@ -76,11 +84,18 @@ class LearnerConfig(pydantic.BaseModel):
     masks: Location | None = None
     val_images: Location | None = None
     val_masks: Location | None = None
+    test_images: Location | None = None
+    test_masks: Location | None = None
+    splits: Location | None = None
+    regions: Location | None = None
+    val_fraction: Number | None = None
+    group_by: str | None = None
+    fold: str | None = None
     exclude: Location | None = None
     out: Location | None = None
 
     classes: Location | None = None
-    ignore_label: Whole | None = None
+    ignore_label: Label | None = None
     binary: bool = False
     mask_suffix: str | None = None
     max_pixels: Count | None = None
@@ -137,6 +152,7 @@ class LearnerConfig(pydantic.BaseModel):
             raise UsageError(_explain(error, settings)) from None
         if problem := self._conflict():
             raise UsageError(problem)
+        self.split_options()
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> LearnerConfig:
@@ -167,30 +183,50 @@ class LearnerConfig(pydantic.BaseModel):
         settings = self.model_dump(exclude_unset=True)
         for first, second in (("epochs",), ("minutes",)), (("data",), ("images", "masks")):
             for given, replaced in (first, second), (second, first):
-                if any(changes.get(key) is not None for key in given):
+                new = {key: changes[key] for key in given if changes.get(key) is not None}
+                if not all(_is_within_data(k, v, settings.get("data")) for k, v in new.items()):
                     settings = {key: settings[key] for key in settings.keys() - set(replaced)}
         return LearnerConfig(**{**settings, **changes})
+
+    def split_options(self) -> SplitOptions:
+        """Returns how the validation split is made."""
+        return SplitOptions(**{key: getattr(self, key) for key in SPLIT_KEYS})
 
     def with_absolute_paths(self) -> LearnerConfig:
         """Returns a copy that means the same from any working folder."""
         paths = {key: path for key in PATH_KEYS if (path := getattr(self, key)) is not None}
         if self.encoder_weights in _WEIGHTS_BY_NAME:
             del paths["encoder_weights"]
-        local = {key: path for key, path in paths.items() if not is_remote(path)}
-        return self.replace(
-            **{key: os.path.abspath(os.path.expanduser(path)) for key, path in local.items()}
-        )
+        local = {
+            key: path
+            for key, path in paths.items()
+            if not is_remote(path) and not _is_within_data(key, path, self.data or self.images)
+        }
+        absolute = {key: os.path.abspath(os.path.expanduser(path)) for key, path in local.items()}
+        return LearnerConfig(**self.model_dump(exclude_unset=True) | absolute)
 
     def _conflict(self) -> str | None:
         if self.epochs is not None and self.minutes is not None:
             return "Both epochs and minutes are set. Give one of them."
         if (self.val_images is None) != (self.val_masks is None):
             return "Give --val-images and --val-masks together."
+        if (self.test_images is None) != (self.test_masks is None):
+            return "Give --test-images and --test-masks together."
         if self.scale[0] > self.scale[1]:
             return f"scale is {list(self.scale)}. Give the lesser number first."
         if self.workers > 1 and self.strategy not in ("auto", "multi-worker"):
             return f"--workers starts a cluster, which --strategy {self.strategy} cannot use."
         return None
+
+
+def _is_within_data(key: str, path: Any, data: str | None) -> bool:
+    """Returns whether a setting is looked up in the data set, and not in the working folder."""
+    if key not in ("masks", "regions", "splits"):
+        return False
+    if key == "splits" and path == NO_LISTS:
+        return True
+    path = os.path.expanduser(path)
+    return bool(data) and not (is_remote(path) or os.path.isabs(path) or os.path.exists(path))
 
 
 def _explain(error: pydantic.ValidationError, settings: dict[str, Any]) -> str:
@@ -209,6 +245,8 @@ def _explain(error: pydantic.ValidationError, settings: dict[str, Any]) -> str:
         return f"{key} is {value!r}. Give two numbers."
     if key == "class_weights" and not isinstance(value, str):
         return f"{key} is {value!r}. Give a list of one number for each class."
+    if isinstance(cause := problem.get("ctx", {}).get("error"), UsageError):
+        return str(cause)
     advice = re.sub(r"^(Input|String) should", "It should", problem["msg"])
     advice = advice.removeprefix("Value error, ").partition(", unable to")[0]
     return f"{key} is {value!r}. {advice[0].upper()}{advice[1:]}."

@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.corpus import ImageFormat, LabelScheme, Survey, SurveyedPair
+from tfrobust.corpus import Corpus, ImageFormat, LabelScheme, Survey, SurveyedPair
+from tfrobust.corpus.options import EDITION
+from tfrobust.corpus.splits.holdout import for_training
 from tfrobust.faults import Accountant, Fault, UsageError
 from tfrobust.inputs import PART_BYTES, Loader, PixelCache, as_given, class_pixels, rejections
 from tfrobust.learner import folders
 from tfrobust.learner.config import LearnerConfig
+from tfrobust.learner.inheritance import is_same_data
 from tfrobust.serving import Bundle
 
 SPLITS = ("train", "val", "test", "all")
@@ -70,6 +73,7 @@ class Data:
         self.datasets = datasets
         self.loader: Loader | None = None
         self._stamp = ""
+        self._corpus: Corpus | None = None
         earlier = _read(stored)
         profile = DataProfile.from_dict(earlier["basis"]) if earlier else None
         if config.data or config.images or config.masks or not datasets:
@@ -86,7 +90,7 @@ class Data:
 
     def to_bytes(self) -> bytes:
         """Returns what a later start of the same run is given as `stored`."""
-        survey = self.loader and self.loader.survey.to_dict()
+        survey = self.loader and self.loader.survey.to_dict(self._corpus)
         parts = {"basis": self.profile.to_dict(), "stamp": self._stamp, "survey": survey}
         return json.dumps({"version": 1, **parts}).encode()
 
@@ -124,10 +128,15 @@ class Data:
         profile: DataProfile | None,
         bundle: Bundle | None,
     ) -> Survey:
-        corpus = folders.find_corpus(config)
-        self._stamp = folders.stamp_of(corpus, config)
+        trained = profile.scheme if profile else bundle and bundle.labels
+        edition = trained.edition if trained else EDITION
+        corpus = folders.find_corpus(config, edition)
+        is_trained_on = config.out or (bundle and is_same_data(bundle, config))
+        if is_trained_on and edition > 1 and "train" not in self.datasets:
+            corpus = for_training(corpus)
+        self._corpus, self._stamp = corpus, folders.stamp_of(corpus, config)
         if earlier.get("stamp") == self._stamp:
-            return Survey.from_dict(earlier["survey"])
+            return Survey.from_dict(earlier["survey"], corpus)
         scheme, form = (profile.scheme, profile.image_format) if profile else (None, None)
         if profile is None and bundle is not None:
             scheme, form = _scheme_for(bundle.labels, config), bundle.image_format
@@ -144,7 +153,7 @@ def _read(stored: bytes) -> dict[str, Any]:
     """Returns the stored document, or nothing if it is absent or damaged."""
     try:
         document = dict(json.loads(stored))
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         return {}
     if document.get("version") != 1:
         raise UsageError("This run was written by a newer tfrobust. Upgrade to go on with it.")
@@ -155,10 +164,7 @@ def _scheme_for(trained: LabelScheme, config: LearnerConfig) -> LabelScheme | No
     """Returns how to read masks for a trained model, or `None` where the user has said how."""
     if config.classes or (config.binary and not trained.binary):
         return None
-    if config.ignore_label in (None, *trained.ignored):
-        return trained
-    assert config.ignore_label is not None
-    return dataclasses.replace(trained, ignored=(*trained.ignored, config.ignore_label))
+    return trained if config.ignore_label is None else trained.ignoring(config.ignore_label)
 
 
 def _profile_of_survey(survey: Survey) -> DataProfile:
@@ -180,6 +186,8 @@ def _profile_of_dataset(
 ) -> DataProfile:
     """Measures the first batches of the first data set. Training will name those that fail."""
     if class_names is not None:
+        if isinstance(config.ignore_label, str):
+            raise UsageError("Data sets hold class numbers. Give ignore_label one, not a colour.")
         ignored = () if config.ignore_label is None else (config.ignore_label,)
         labels = tuple(range(len(class_names)))
         scheme = LabelScheme(names=tuple(class_names), labels=labels, ignored=ignored)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import csv
+import functools
 import hashlib
+import io
 import os
 from pathlib import Path
 
@@ -19,22 +22,18 @@ from tfrobust.corpus import (
     read_exclusions,
     survey_corpus,
 )
+from tfrobust.corpus.files import relative
+from tfrobust.corpus.options import EDITION
+from tfrobust.faults import with_paths
 from tfrobust.learner.config import DATA_KEYS, LearnerConfig
 from tfrobust.liveness import watch
 from tfrobust.storage import local_copy
 
 
-def find_corpus(config: LearnerConfig) -> Corpus:
+def find_corpus(config: LearnerConfig, edition: int = EDITION) -> Corpus:
     """Returns the pairs, having fetched what is remote."""
-    root, images, masks, val_images, val_masks = (_local(getattr(config, k)) for k in DATA_KEYS)
-    return discover(
-        root,
-        images=images,
-        masks=masks,
-        val_images=val_images,
-        val_masks=val_masks,
-        mask_suffix=config.mask_suffix,
-    )
+    places = {key: _local(getattr(config, key)) for key in DATA_KEYS}
+    return discover(places.pop("data"), **places, mask_suffix=config.mask_suffix, edition=edition)
 
 
 def limits_of(config: LearnerConfig) -> ReadLimits:
@@ -43,15 +42,32 @@ def limits_of(config: LearnerConfig) -> ReadLimits:
 
 
 def stamp_of(corpus: Corpus, config: LearnerConfig) -> str:
-    """Returns a digest that changes whenever a survey of `corpus` might."""
-    digest = hashlib.sha256(repr((corpus.faults, config.max_pixels)).encode())
-    paths = [path for pair in corpus.pairs for path in (pair.image, pair.mask)]
-    for path in filter(None, [*paths, _local(config.exclude)]):
-        digest.update(os.fsencode(path))
+    """Returns a digest that changes whenever a survey of `corpus` might, but not with a move."""
+    shown = functools.partial(relative, top=corpus.root)
+    faults = [with_paths(fault, shown) for fault in corpus.faults]
+    splits = [pair.split for pair in corpus.pairs]
+    digest = hashlib.sha256(repr((faults, splits, config.max_pixels)).encode())
+    for path in dict.fromkeys(path for pair in corpus.pairs for path in pair.files):
+        digest.update(os.fsencode(shown(path)))
         with contextlib.suppress(OSError):
             status = os.stat(path)
             digest.update(b"\0%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_mode))
+    if (audit := _local(config.exclude)) is not None:
+        with contextlib.suppress(OSError):
+            digest.update(audit.read_bytes())
     return digest.hexdigest()
+
+
+def splits_table(survey: Survey) -> bytes:
+    """Returns which sample went where, as a table that `--splits` reads."""
+    rows = [(each.pair, "yes") for each in survey.pairs] + [(p, "no") for p in survey.rejected]
+    table = io.StringIO()
+    writer = csv.writer(table)
+    writer.writerow(("name", "split", "item", "usable"))
+    for pair, usable in sorted(rows, key=lambda row: (row[0].name, row[0].slice or 0)):
+        is_formula = pair.name.startswith(("=", "+", "-", "@", "#", "\t", "\r"))
+        writer.writerow(("'" * is_formula + pair.name, pair.split, pair.slice, usable))
+    return table.getvalue().encode(errors="replace")
 
 
 def run_survey(
@@ -70,6 +86,7 @@ def run_survey(
         ),
         limits=limits_of(config),
         exclude=None if audit is None else read_exclusions(audit),
+        split_options=config.split_options(),
         scheme=scheme,
         image_format=image_format,
         progress=lambda _done, _total: watch.beat(),

@@ -5,26 +5,34 @@ from __future__ import annotations
 import os
 
 from tfrobust.learner import toml_file
-from tfrobust.learner.config import DATA_KEYS, LABEL_KEYS, LearnerConfig
+from tfrobust.learner.config import DATA_KEYS, LABEL_KEYS, SPLIT_KEYS, LearnerConfig
 from tfrobust.serving import Bundle
 
 # These belong to the run that made the bundle, and to its machine.
 _LEFT_BEHIND = (
     *DATA_KEYS,
     *LABEL_KEYS,
+    *SPLIT_KEYS,
     *("out", "exclude", "initial_weights", "encoder_weights", "strategy", "workers"),
 )
-_OF_THE_FOLDER = ("mask_suffix", "val_images", "val_masks")
+_OF_THE_FOLDER = (
+    "mask_suffix",
+    *(key for key in DATA_KEYS if key not in ("data", "images")),
+    *SPLIT_KEYS,
+)
 
 
 def inherited_config(bundle: Bundle, given: LearnerConfig, *, origin: str) -> LearnerConfig:
     """Returns the bundle's settings, changed by those that are set in `given`."""
     stored = toml_file.parse(bundle.config.encode(), origin=origin)
     kept = {key: value for key, value in stored.items() if key not in _LEFT_BEHIND}
+    changes = given.model_dump(exclude_unset=True)
     if is_same_data(bundle, given):
-        kept |= {key: stored[key] for key in _OF_THE_FOLDER if key in stored}
+        is_split_anew = any(changes.get(key) for key in ("val_fraction", "fold"))
+        keys = set(_OF_THE_FOLDER) - ({"val_fraction", "fold"} if is_split_anew else set())
+        changes = {key: stored[key] for key in keys if key in stored} | changes
     config = LearnerConfig.from_settings({**kept, "resize": bundle.resize}, origin=origin)
-    return config.replace(**given.model_dump(exclude_unset=True))
+    return config.replace(**changes)
 
 
 def is_same_data(bundle: Bundle, config: LearnerConfig) -> bool:

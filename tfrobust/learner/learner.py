@@ -307,6 +307,9 @@ class Learner:
         if folder is not None:
             with folder.writing(run_folder.DATA) as path:
                 write_bytes(path, data.to_bytes())
+            if data.loader is not None:
+                with folder.writing(run_folder.SPLITS) as path:
+                    write_bytes(path, folders.splits_table(data.loader.survey))
 
     def _predictor(self, runtime: str) -> Predictor:
         if runtime not in ("keras", "onnx"):

@@ -16,6 +16,7 @@ from tfrobust.storage import LOCK_NAME, PARTIAL_PREFIX, FolderLock, working_fold
 
 CONFIG = "config.toml"
 DATA = "data.json"
+SPLITS = "splits.csv"
 FAULTS = "faults.jsonl"
 HISTORY = "history.csv"
 METRICS = "metrics.json"
@@ -26,7 +27,7 @@ REPORT = "report.html"
 BUNDLE = "bundle.zip"
 
 _HEADER = b"# The configuration of a tfrobust run.\n"
-_FIRST_FILES = (DATA, FAULTS, HISTORY, TENSORBOARD)
+_FIRST_FILES = (DATA, SPLITS, FAULTS, HISTORY, TENSORBOARD)
 # The supervisor's files, and what a file system or a desktop puts in an empty folder.
 _HARMLESS = (LOCK_NAME, "restarts.jsonl", "crashes.json", "lost+found", ".DS_Store", "Thumbs.db")
 _FREE_KEYS = frozenset(
