@@ -114,7 +114,14 @@ def test_steps_are_judged_on_the_last_hundred():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("max_fault_fraction", 25), ("max_fault_fraction", float("nan")), ("max_consecutive", -1)],
+    [
+        ("max_fault_fraction", 25),
+        ("max_fault_fraction", float("nan")),
+        ("max_consecutive", -1),
+        ("spike_factor", 0.5),
+        ("max_rewinds", -1),
+        ("outage_seconds", -1),
+    ],
 )
 def test_senseless_limit_is_refused(name, value):
     with pytest.raises(UsageError, match=name):

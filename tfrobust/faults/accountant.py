@@ -89,6 +89,13 @@ class Accountant:
         if limit := limit_passed(self.policy, "steps", **counts):
             self.stop(limit, commonest_cause(bad))
 
+    def start_over(self, *, samples: bool) -> None:
+        """Counts the steps afresh after a rewind, and the `samples` too if the data has changed."""
+        self._steps.clear()
+        self._steps_in_a_row = 0
+        for account in self._accounts.values() if samples else ():
+            account.clear(account.bad_samples)
+
     def stop(self, reason: str, advice: str = "") -> NoReturn:
         """Raises `TooManyFaults`, with every fault of the run."""
         lines = [f"Stopped: {reason}.", advice]
@@ -150,7 +157,7 @@ class Account:
     Attributes:
         total: How many distinct samples the set has, where that is known.
         noun: What the members are called, where they are not samples.
-        dropped: How many samples have been left out, over all passes.
+        dropped: How many samples its input has left out, over all passes.
         is_shared: Whether the other workers read parts of the same set.
     """
 
@@ -171,7 +178,13 @@ class Account:
         return self.accountant.account(f"{self.name} {noun}", total, noun)
 
     def drop(self, sample: SampleId, fault: Fault, position: int | None = None) -> None:
-        """Records that `sample` is bad and has been left out, and counts it.
+        """Blames a sample that an input has left out."""
+        with self._lock:
+            self.dropped += 1
+            self.blame(sample, fault, position)
+
+    def blame(self, sample: SampleId, fault: Fault, position: int | None = None) -> None:
+        """Records that `sample` is bad, and counts it against the limits.
 
         Args:
             sample: Which one.
@@ -182,7 +195,6 @@ class Account:
         if fault.path is None and fault.stage != "validation" and self.name == "validation":
             fault = dataclasses.replace(fault, message=f"in validation, {fault.message}")
         with self._lock:
-            self.dropped += 1
             if sample not in self._named:
                 self.accountant.record(fault)
                 if self.is_shared:
@@ -220,6 +232,10 @@ class Account:
             with self._lock:
                 for sample in self._bad.keys() & samples():
                     del self._bad[sample]
+
+    def bad_samples(self) -> list[SampleId]:
+        """Returns the samples that count as bad."""
+        return list(self._bad)
 
     def get_state(self) -> dict[str, Any]:
         """Returns the bad samples as JSON values."""

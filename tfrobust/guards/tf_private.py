@@ -91,9 +91,14 @@ def ops_are_deterministic() -> bool:
     return bool(config.is_op_determinism_enabled())
 
 
-def local_variable(like: tf.Variable) -> tf.Variable:
+def call_flat(function: Any, tensors: list[tf.Tensor]) -> Any:
+    """Calls a concrete function of plain tensors, without checking each against its signature."""
+    return function._call_flat(tensors, function.captured_inputs)
+
+
+def local_variable(like: tf.Variable | tf.Tensor) -> tf.Variable:
     """Returns a copy of a variable on its device, which no strategy's scope distributes."""
     with tf.init_scope(), tf.device(like.device):
         return resource_variable_ops.ResourceVariable(
-            like.read_value(), shape=like.shape, trainable=False
+            tf.identity(like), shape=like.shape, trainable=False
         )
