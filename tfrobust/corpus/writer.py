@@ -98,7 +98,9 @@ def _write_stack(path: Path, pixels: np.ndarray, source: BinaryIO, head: bytes) 
             first, known = tiff.pages.first, dict(tiff.imagej_metadata or ())
             geometry.update(resolution=first.resolution, resolutionunit=first.resolutionunit)
         if known and pixels.dtype.kind == "u":
-            metadata = {key: known[key] for key in ("spacing", "unit") if key in known}
+            metadata: dict[str, Any] = {
+                key: known[key] for key in ("spacing", "unit") if key in known
+            }
             metadata["axes"] = "ZYXS"[: pixels.ndim]
             geometry.update(imagej=True, metadata=metadata)
     photometric = "rgb" if pixels.ndim == 4 else "minisblack"
