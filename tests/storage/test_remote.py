@@ -91,7 +91,7 @@ def test_new_machine_resumes_from_the_remote_run(s3, tmp_path):
     with working_folder(url) as work, FolderLock(work.path):
         assert work.path == working_path(url)
         (work.path / f"{PARTIAL_PREFIX}x").write_bytes(b"half")
-        with working_folder(work.path / "checkpoints") as inner:
+        with working_folder(work / "checkpoints") as inner:
             write_bytes(inner.path / "1", b"one")
             inner.sync()
             eventually(lambda: s3.contents() == {"run/checkpoints/1": b"one"})

@@ -39,7 +39,7 @@ def train(
     regions: shared.Regions = None,
     config: Annotated[str | None, _option("FILE.toml", "Settings, which flags override.")] = None,
     model: Annotated[str | None, _option("NAME", "The architecture. Default: unet.")] = None,
-    encoder: Annotated[str | None, _option("NAME", "Pretrained: resnet18 or resnet50.")] = None,
+    encoder: Annotated[str | None, _option("NAME", "Pretrained, such as resnet18.")] = None,
     epochs: Annotated[int | None, _option("N", "How many epochs. Default: 30.")] = None,
     minutes: Annotated[float | None, _option("M", "How long, in place of --epochs.")] = None,
     batch_size: Annotated[int | None, _option("N", "The samples in a step. Default: 8.")] = None,
@@ -60,6 +60,9 @@ def train(
     strategy: Annotated[
         str | None, _option("NAME", "auto (the default), one, mirrored, multi-worker or tpu.")
     ] = None,
+    precision: Annotated[
+        str | None, _option("TYPE", "auto (the default), float32, or mixed float16 or bfloat16.")
+    ] = None,
     workers: Annotated[int | None, _option("N", "Start a local cluster of N processes.")] = None,
     max_restarts: Annotated[
         int | None, _option("N", "Give up after N restarts in a row without progress.")
@@ -74,6 +77,9 @@ def train(
     flags = {
         key: value for key, value in locals().items() if value is not None and value is not False
     }
+
+    if sys.platform != "win32":  # A scheduler's request to save may come before there is a loop.
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
     from tfrobust.learner import LearnerConfig
 
@@ -135,4 +141,5 @@ def _train_here(config: LearnerConfig) -> None:
 
 def _leave(number: int, _frame: object) -> NoReturn:
     """Unwinds, so that a remote run folder is uploaded before the process ends."""
+    signal.signal(number, signal.SIG_IGN)  # It may come twice: directly, and from the supervisor.
     sys.exit(128 + number)

@@ -20,8 +20,8 @@ from tfrobust.faults import FaultLog, FaultPolicy, UsageError, as_fault_log, say
 from tfrobust.guards import guarded_batches
 from tfrobust.inputs.augmentation import Augmentation, Size
 from tfrobust.inputs.cache import PixelCache
-from tfrobust.inputs.feed import Feed, Recipe
 from tfrobust.inputs.loader import Loader, as_given, rejections, typical_size
+from tfrobust.inputs.source import Recipe, WindowSource
 from tfrobust.storage import local_copy
 
 _SPLITS = ("train", "val", "test", "all")
@@ -136,8 +136,8 @@ def segmentation_dataset(
     )
     rejected = {p: fault for p, fault in rejections(survey).items() if chosen in ("all", p.split)}
     loader = Loader(survey, limits=ReadLimits(), cache=PixelCache(cache_megabytes * 2**20))
-    feed = Feed(loader, pairs, recipe, rejected)
-    return guarded_batches(feed, batch_size, fault_log=log, policy=policy)
+    source = WindowSource(loader, pairs, recipe, rejected)
+    return guarded_batches(source, batch_size, fault_log=log, policy=policy)
 
 
 def _as_size(given: int | Sequence[int] | None, name: str) -> Size | None:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from tfrobust.faults import UsageError, counted, say
-from tfrobust.inputs import Augmentation, Feed, Recipe, typical_size
+from tfrobust.inputs import Augmentation, Recipe, WindowSource, typical_size
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.learner.data import Data, DataProfile
 from tfrobust.models import create_loss, create_model, input_scaling, with_input_scaling
@@ -77,7 +77,7 @@ def build_loss(config: LearnerConfig, data: Data) -> keras.losses.Loss:
         )
 
 
-def build_feed(config: LearnerConfig, data: Data, model: keras.Model) -> Feed:
+def build_source(config: LearnerConfig, data: Data, model: keras.Model) -> WindowSource:
     """Returns the training samples of the folder, at a size that `model` takes."""
     data.require("train")
     assert data.loader is not None
@@ -98,9 +98,10 @@ def build_feed(config: LearnerConfig, data: Data, model: keras.Model) -> Feed:
             colour=config.colour,
         ),
         seed=config.seed,
+        widened=False,
     )
     rejected = {pair: fault for pair, fault in data.rejected.items() if pair.split == "train"}
-    return Feed(data.loader, pairs, recipe, rejected)
+    return WindowSource(data.loader, pairs, recipe, rejected)
 
 
 def _default_window(size: tuple[int, int]) -> tuple[int, int]:

@@ -142,6 +142,7 @@ class LearnerConfig(pydantic.BaseModel):
     max_fault_fraction: Annotated[Number, Field(ge=0, le=1)] = 0.25
     checkpoint_every: Count | None = None
     strategy: Literal["auto", "one", "mirrored", "multi-worker", "tpu"] = "auto"
+    precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     workers: Count = 1
     max_restarts: Annotated[Whole, Field(ge=0)] | None = None
 

@@ -13,7 +13,8 @@ _LEFT_BEHIND = (
     *DATA_KEYS,
     *LABEL_KEYS,
     *SPLIT_KEYS,
-    *("out", "exclude", "initial_weights", "encoder_weights", "strategy", "workers"),
+    *("out", "exclude", "initial_weights", "encoder_weights"),
+    *("strategy", "precision", "workers"),
 )
 _OF_THE_FOLDER = (
     "mask_suffix",

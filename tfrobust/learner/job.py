@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import keras
+from keras.optimizers import LossScaleOptimizer
 from keras.optimizers.schedules import LearningRateSchedule
 
 from tfrobust.faults import Accountant, FaultLog, counted, say
 from tfrobust.guards import guarded_batches
-from tfrobust.inputs import Feed
+from tfrobust.inputs import WindowSource
 from tfrobust.learner import assembly, optimizers, run_folder
 from tfrobust.learner.callbacks.best_model import BestModel
 from tfrobust.learner.callbacks.history_writer import HistoryWriter
@@ -27,9 +28,10 @@ from tfrobust.learner.run_folder import RunFolder
 from tfrobust.learner.samples import training_examples
 from tfrobust.learner.scoring import Loss, TiledScoring, accountant_without_limits
 from tfrobust.models import MeanIoU
+from tfrobust.models.precision import call_in_mixed_precision
 from tfrobust.reports.run_page import RunFacts, run_page
 from tfrobust.serving import Predictor, save_model, write_bundle
-from tfrobust.storage import working_path, write_bytes, write_json
+from tfrobust.storage import write_bytes, write_json
 from tfrobust.supervisor import read_restarts
 from tfrobust.training import RobustHistory
 from tfrobust.training.distribute.cluster import Cluster
@@ -61,6 +63,7 @@ class Job:
     cluster: Cluster
     folder: RunFolder | None
     accountant: Accountant
+    dtype: str
 
     def run(self) -> tuple[RobustHistory, dict[str, Any]]:
         """Returns the history and the final metrics, and leaves `model` with its best weights."""
@@ -69,22 +72,23 @@ class Job:
         if self.own.model is not None:  # Better to learn now that it cannot be saved.
             with tempfile.TemporaryDirectory(prefix="tfrobust-") as scratch:
                 save_model(self.model, Path(scratch, run_folder.MODEL))
-        feed = None if "train" in data.datasets else assembly.build_feed(config, data, self.model)
-        history = self._fit(loss, feed)
+        source = (
+            None if "train" in data.datasets else assembly.build_source(config, data, self.model)
+        )
+        history = self._fit(loss, source)
         if self._best_model.best_weights:
             self.model.set_weights(self._best_model.best_weights)
-        return history, self._finish(feed)
+        return history, self._finish(source)
 
-    def _fit(self, loss: Loss, feed: Feed | None) -> RobustHistory:
+    def _fit(self, loss: Loss, source: WindowSource | None) -> RobustHistory:
         config, data = self.config, self.data
-        assert config.out is not None
-        if feed is None:
+        if source is None:
             batches = data.datasets["train"]
             steps = max(int(batches.cardinality()), 0) or None
         else:
-            batches = guarded_batches(feed, config.batch_size, fault_log=FaultLog(echo=False))
-            steps = math.ceil(len(feed) / config.batch_size)
-            self._announce(feed, steps)
+            batches = guarded_batches(source, config.batch_size, fault_log=FaultLog(echo=False))
+            steps = math.ceil(len(source) / config.batch_size)
+            self._announce(source, steps)
         clock = RunClock(config, self.cluster, steps)
         trainer, schedules = self._compiled(loss, clock)
         by_clock = clock.budget and not self.own.callbacks  # Theirs may watch every epoch's scores.
@@ -95,7 +99,7 @@ class Job:
             data=data,
             clock=clock,
             every=config.validate_every or (None if by_clock else 1),
-            pixels=None if feed is None else math.prod(feed.recipe.window),
+            pixels=None if source is None else math.prod(source.recipe.window),
             folder=self.folder,
         )
         self._history = HistoryWriter(
@@ -105,6 +109,7 @@ class Job:
             folder=self.folder,
             log=self.accountant.log,
         )
+        checkpoints = self.folder / run_folder.CHECKPOINTS if self.folder else config.out
         bars = [ProgressBar(clock)] if self.cluster.is_chief else []
         with contextlib.ExitStack() as stack:
             stack.callback(self._history.close)
@@ -118,7 +123,7 @@ class Job:
                 epochs=clock.epochs,
                 validation_freq=self._best_model,
                 callbacks=[clock, *schedules, self._best_model, *own, self._history, *bars],
-                checkpoint_dir=working_path(config.out) / run_folder.CHECKPOINTS,
+                checkpoint_dir=checkpoints,  # Only the chief opens it.
                 checkpoint_every=config.checkpoint_every,
             )
 
@@ -141,6 +146,10 @@ class Job:
             trainer = keras.Model(
                 self.model.input, self.model.output, name=self.model.name, trainable=None
             )
+            if self.dtype != "float32":
+                call_in_mixed_precision(trainer, self.dtype)
+            if self.dtype == "float16" and not isinstance(optimizer, LossScaleOptimizer):
+                optimizer = LossScaleOptimizer(optimizer)
             metric = MeanIoU(data.profile.scheme.num_classes, ignore_index=data.ignore_index)
             trainer.compile(optimizer=optimizer, loss=loss, metrics=[metric])
             if not trainer.optimizer.built:  # Else the step would be traced once more, to build it.
@@ -150,17 +159,17 @@ class Job:
     def _scoring(self, split: str, loss: Loss | None = None) -> TiledScoring:
         return TiledScoring(self.model, self.predictor, self.data, split, loss)
 
-    def _announce(self, feed: Feed, steps: int) -> None:
+    def _announce(self, source: WindowSource, steps: int) -> None:
         if self.cluster.is_chief:
-            height, width = feed.recipe.window
+            height, width = source.recipe.window
             name = self.model.name.removeprefix("scaled_")
             say(
                 f"Training {name} ({counted(self.model.count_params(), 'weight')}) on "
-                f"{counted(len(feed), 'sample')} of {height}x{width} an epoch, "
+                f"{counted(len(source), 'sample')} of {height}x{width} an epoch, "
                 f"in {counted(steps, 'step')}"
             )
 
-    def _finish(self, feed: Feed | None) -> dict[str, Any]:
+    def _finish(self, source: WindowSource | None) -> dict[str, Any]:
         config, data, profile = self.config, self.data, self.data.profile
         split = "val" if data.has("val") else "train"
         if split == "train" and self.cluster.is_chief:
@@ -190,7 +199,7 @@ class Job:
                 (each.step or each.saved_step or 0, each.cause) for each in read_restarts(path)
             ],
             resumes=self._history.resumes,
-            samples=training_examples(data, feed, count=8),
+            samples=training_examples(data, source, count=8),
             ranked=scores.ranked,
         )
         write_bytes(path / run_folder.REPORT, run_page(facts).encode())

@@ -18,7 +18,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from tfrobust.corpus import read_image
 from tfrobust.faults import FaultError, FaultLog, FaultPolicy, UsageError, say
-from tfrobust.learner import assembly, folders, run_folder
+from tfrobust.learner import assembly, devices, folders, run_folder
 from tfrobust.learner.callbacks.schedule import Decay
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.learner.data import Data, check_dataset
@@ -26,6 +26,7 @@ from tfrobust.learner.inheritance import inherited_config, is_same_data
 from tfrobust.learner.job import Job, OwnParts
 from tfrobust.learner.samples import training_examples
 from tfrobust.learner.scoring import Loss, Prediction, TiledScoring, accountant_without_limits
+from tfrobust.models import list_models
 from tfrobust.reports import plots
 from tfrobust.reports.examples import Example
 from tfrobust.serving import Bundle, Predictor, export_onnx, read_bundle
@@ -165,11 +166,18 @@ class Learner:
             raise UsageError("For several workers, run this under tfrobust supervise --workers N.")
         if config.deterministic:
             tf.config.experimental.enable_op_determinism()
-        with run_folder.opened(config) if self.is_chief else contextlib.nullcontext() as folder:
+        fastest = self._fastest_precision()
+        opened = run_folder.opened(config, fastest) if self.is_chief else contextlib.nullcontext()
+        with opened as folder:
             self._enter(folder)
             policy = FaultPolicy(max_fault_fraction=config.max_fault_fraction)
             accountant = cluster.accountant(policy, self.faults)
             self._data.enforce_limit(accountant)
+            dtype = cluster.from_chief(folder.precision.encode() if folder else b"").decode()
+            if dtype == "auto":  # A run that did not begin in float16 cannot go on in it.
+                dtype = "bfloat16" if fastest == "bfloat16" else "float32"
+            if self.is_chief:
+                devices.announce(self._strategy, dtype, cluster.size)
             history, self.metrics = Job(
                 config=config,
                 own=self._own,
@@ -180,6 +188,7 @@ class Learner:
                 cluster=cluster,
                 folder=folder,
                 accountant=accountant,
+                dtype=dtype,
             ).run()
         self._predictors.pop("onnx", None)
         cluster.gather(0)  # A worker that left before the chief had written would look lost.
@@ -248,8 +257,8 @@ class Learner:
         """Returns a figure of augmented training samples and their masks."""
         data = self._data
         is_own = "train" in data.datasets
-        feed = None if is_own else assembly.build_feed(self.config, data, self.model)
-        examples = training_examples(data, feed, count=count)
+        source = None if is_own else assembly.build_source(self.config, data, self.model)
+        examples = training_examples(data, source, count=count)
         return plots.examples_figure(examples, self.class_names, data.profile.scheme.colours)
 
     def plot_predictions(self, split: Split = "val", count: int = 4) -> Figure:
@@ -272,6 +281,12 @@ class Learner:
     @property
     def _data(self) -> Data:
         return self._found or self._find_data(b"")
+
+    def _fastest_precision(self) -> str:
+        """Returns what `auto` stands for. Only the zoo, on scaled pixels, is known to be safe."""
+        name = self.model.name.removeprefix("scaled_") if self._bundle else self.config.model
+        is_safe = self._own.model is None and name in list_models() and self.config.standardize
+        return devices.fastest_precision(self._strategy) if is_safe else "float32"
 
     def _find_data(self, stored: bytes) -> Data:
         is_chief, earlier = self.is_chief, self._found

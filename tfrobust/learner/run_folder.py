@@ -6,13 +6,21 @@ import contextlib
 import dataclasses
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from tfrobust.faults import UsageError, say
 from tfrobust.learner import toml_file
 from tfrobust.learner.config import DEFAULT_EPOCHS, LearnerConfig
-from tfrobust.storage import LOCK_NAME, PARTIAL_PREFIX, FolderLock, working_folder, write_bytes
+from tfrobust.storage import (
+    LOCK_NAME,
+    PARTIAL_PREFIX,
+    FolderLock,
+    WorkingFolder,
+    explaining_full_disk,
+    working_folder,
+    write_bytes,
+)
 
 CONFIG = "config.toml"
 DATA = "data.json"
@@ -32,21 +40,19 @@ _FIRST_FILES = (DATA, SPLITS, FAULTS, HISTORY, TENSORBOARD)
 _HARMLESS = (LOCK_NAME, "restarts.jsonl", "crashes.json", "lost+found", ".DS_Store", "Thumbs.db")
 _FREE_KEYS = frozenset(
     {"out", "exclude", "max_pixels", "cache_megabytes", "tile_size", "validate_every"}
-    | {"max_fault_fraction", "checkpoint_every", "strategy", "max_restarts"}
+    | {"max_fault_fraction", "checkpoint_every", "strategy", "precision", "max_restarts"}
 )
 
 
 @dataclasses.dataclass(frozen=True)
-class RunFolder:
+class RunFolder(WorkingFolder):
     """A folder that this process holds.
 
     Attributes:
-        path: Where it is on this machine.
-        sync: Starts an upload, if it stands for a remote folder.
+        precision: What the run is held to, or `auto` if each start may choose.
     """
 
-    path: Path
-    sync: Callable[[], None]
+    precision: str = "auto"
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -58,15 +64,19 @@ class RunFolder:
 
 
 @contextlib.contextmanager
-def opened(config: LearnerConfig) -> Iterator[RunFolder]:
-    """Holds `config.out` for a new run or for the same run again, and writes `config.toml`."""
+def opened(config: LearnerConfig, fastest: str = "float32") -> Iterator[RunFolder]:
+    """Holds `config.out` for a new run or for the same run again, and writes `config.toml`.
+
+    `fastest` is the precision that `auto` would choose for a new run on this machine.
+    """
     assert config.out is not None
-    with working_folder(config.out) as folder:
+    with explaining_full_disk(config.out), working_folder(config.out) as folder:
         check(folder.path, config)
         with FolderLock(folder.path):
             if (folder.path / CONFIG).exists() and not _has_progress(folder.path):
                 _clear(folder.path)
-            run = RunFolder(folder.path, folder.sync)
+            config = config.replace(precision=_precision(folder.path, config, fastest))
+            run = RunFolder(folder.path, folder.sync, config.precision)
             with run.writing(CONFIG) as path:
                 write_bytes(path, config_text(config).encode())
             yield run
@@ -96,6 +106,22 @@ def check(path: Path, config: LearnerConfig) -> None:
         )
 
 
+def _precision(path: Path, config: LearnerConfig, fastest: str) -> str:
+    """Returns the precision to store. A run keeps float16, whose checkpoints hold a loss scale."""
+    if config.precision != "auto":
+        return config.precision
+    if _has_progress(path):
+        return _stored_config((path / CONFIG).read_bytes(), config).precision
+    return "float16" if fastest == "float16" else "auto"
+
+
+def _stored_config(text: bytes, config: LearnerConfig) -> LearnerConfig:
+    origin = f"{config.out}/{CONFIG}"
+    # A run from before there was a choice was trained in float32.
+    settings = {"precision": "float32", **toml_file.parse(text, origin=origin)}
+    return LearnerConfig.from_settings(settings, origin=origin)
+
+
 def _has_progress(path: Path) -> bool:
     saved = (each.name for each in (path / CHECKPOINTS).glob("*"))
     return (path / MODEL).exists() or any(not name.startswith(".") for name in saved)
@@ -109,17 +135,14 @@ def _clear(path: Path) -> None:
 
 
 def _refuse_changes(stored: bytes, config: LearnerConfig) -> None:
-    origin = f"{config.out}/{CONFIG}"
-    before, after = (
-        _comparable(
-            LearnerConfig.from_settings(toml_file.parse(text, origin=origin), origin=origin)
-        )
-        for text in (stored, config_text(config).encode())
-    )
+    old, new = (_stored_config(text, config) for text in (stored, config_text(config).encode()))
+    before, after = _comparable(old), _comparable(new)
+    if "float16" in (old.precision, new.precision) and new.precision != "auto":
+        before["precision"], after["precision"] = old.precision, new.precision
     changed = [key for key in before if before[key] != after[key]]
     for key in {"epochs", "minutes"}.intersection(changed):
-        old, new = before[key], after[key]
-        if isinstance(old, int | float) and isinstance(new, int | float) and new > old:
+        was, now = before[key], after[key]
+        if isinstance(was, int | float) and isinstance(now, int | float) and now > was:
             changed.remove(key)
     if changed:
         changes = (

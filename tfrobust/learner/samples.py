@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.faults import FaultError
-from tfrobust.inputs import Feed
+from tfrobust.inputs import WindowSource
 from tfrobust.learner.data import Data
 from tfrobust.liveness import watch
 from tfrobust.reports.examples import Example
@@ -17,14 +17,14 @@ from tfrobust.reports.examples import Example
 _MOST_TRIED = 100
 
 
-def training_examples(data: Data, feed: Feed | None, *, count: int) -> list[Example]:
-    """Returns the first samples that can be read: of `feed`, or else of the user's data set."""
+def training_examples(data: Data, source: WindowSource | None, *, count: int) -> list[Example]:
+    """Returns the first samples that can be read: of `source`, or else of the user's data set."""
     examples: list[Example] = []
-    if feed is not None:
-        for draw in itertools.takewhile(lambda _: len(examples) < count, feed.draws(0)):
-            with contextlib.suppress(FaultError), watch.reading(feed.pair_of(draw).id.files):
-                image, mask = feed.sample(draw).value
-                examples.append(Example.of(feed.pair_of(draw).name, image, mask))
+    if source is not None:
+        for draw in itertools.takewhile(lambda _: len(examples) < count, source.draws(0)):
+            with contextlib.suppress(FaultError), watch.reading(source.pair_of(draw).id.files):
+                image, mask = source.sample(draw).value
+                examples.append(Example.of(source.pair_of(draw).name, image, mask))
         return examples
     batches = iter(data.datasets["train"])
     for _ in itertools.takewhile(lambda _: len(examples) < count, range(_MOST_TRIED)):

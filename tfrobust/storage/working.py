@@ -24,7 +24,7 @@ _PROBE_NAME = f"{PARTIAL_PREFIX}probe"
 
 @dataclasses.dataclass(frozen=True)
 class WorkingFolder:
-    """A local folder to write in.
+    """A local folder to write in. It is a path itself, and `folder / name` is one inside it.
 
     Attributes:
         path: The folder.
@@ -34,8 +34,13 @@ class WorkingFolder:
     path: Path
     sync: Callable[[], None]
 
+    def __truediv__(self, name: str) -> WorkingFolder:
+        return WorkingFolder(self.path / name, self.sync)
 
-_open_remotes: list[WorkingFolder] = []
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
 
 
 def working_path(path_or_url: str | os.PathLike[str]) -> Path:
@@ -49,7 +54,8 @@ def working_folder(
 ) -> Iterator[WorkingFolder]:
     """Yields a local folder as it is, or a copy of a remote one that is uploaded in the background.
 
-    A local folder inside such a copy syncs that copy. One process of a machine can hold a URL.
+    A `WorkingFolder` is passed through, and so syncs the copy that it lies in. One process
+    of a machine can hold a URL.
 
     Args:
         path_or_url: The folder. A local one is not created.
@@ -58,8 +64,8 @@ def working_folder(
     """
     path = working_path(path_or_url)
     if not is_remote(path_or_url):
-        outer = [each for each in _open_remotes if path.absolute().is_relative_to(each.path)]
-        yield WorkingFolder(path, outer[0].sync if outer else lambda: None)
+        sync = path_or_url.sync if isinstance(path_or_url, WorkingFolder) else lambda: None
+        yield WorkingFolder(path, sync)
         return
     url = as_url(path_or_url)
     with contextlib.ExitStack() as stack:
@@ -72,10 +78,7 @@ def working_folder(
         uploader = _Uploader(mirror)
         uploader.start()
         stack.callback(uploader.finish, flush_seconds)
-        folder = WorkingFolder(path, uploader.request)
-        _open_remotes.append(folder)
-        stack.callback(_open_remotes.remove, folder)
-        yield folder
+        yield WorkingFolder(path, uploader.request)
 
 
 def _fetch(mirror: Mirror) -> None:

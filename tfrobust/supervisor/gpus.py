@@ -27,4 +27,4 @@ def installed_gpus() -> list[str]:
         listing = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired):
         return []
-    return [line for line in listing.splitlines() if line.startswith("GPU-")]
+    return re.findall(r"GPU-[\w-]+", listing)

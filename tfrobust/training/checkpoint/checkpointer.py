@@ -55,7 +55,7 @@ class Checkpointer:
         if every is not None and every < 1:
             raise UsageError(f"checkpoint_every is {every}. Give a number of steps, 1 or more.")
         self.seed = 0
-        self._location = os.fspath(location)
+        self._location = location
         self._every = every
         self._cluster = cluster
         self._accountant = accountant

@@ -1,4 +1,4 @@
-"""The samples that each epoch draws from surveyed pairs."""
+"""The windows that each epoch draws from surveyed pairs."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ class Recipe:
         augmentation: The random changes.
         shuffle: Whether each epoch has an order of its own.
         seed: Where all randomness comes from.
+        widened: Whether images are float32 and masks int32. If not, bytes stay bytes, which leaves
+            a quarter as much to copy to a device. Keras widens them there.
     """
 
     window: Size
@@ -39,10 +41,11 @@ class Recipe:
     augmentation: Augmentation = dataclasses.field(default_factory=Augmentation)
     shuffle: bool = True
     seed: int = 0
+    widened: bool = True
 
 
-class Feed:
-    """The source that `guarded_batches` reads: float32 images and int32 masks.
+class WindowSource:
+    """The source that `guarded_batches` reads: windows of images and their masks.
 
     The samples of an epoch depend on its number and the recipe alone.
 
@@ -68,9 +71,10 @@ class Feed:
         self._is_plain = recipe.augmentation == Augmentation()
         survey = loader.survey
         channels, depth = survey.image_format.channels, survey.image_format.dtype
+        is_bytes = depth == "uint8" and not recipe.widened
         self.spec: tuple[tf.TensorSpec, ...] = (
-            tf.TensorSpec((*recipe.window, channels), tf.float32),
-            tf.TensorSpec(recipe.window, tf.int32),
+            tf.TensorSpec((*recipe.window, channels), tf.uint8 if is_bytes else tf.float32),
+            tf.TensorSpec(recipe.window, tf.int32 if recipe.widened else survey.scheme.dtype),
         )
         self.total = len(self._pairs)
         self.files: Sequence[str] = list(
