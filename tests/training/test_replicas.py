@@ -1,5 +1,7 @@
 """Several replicas in one process. `conftest.py` splits the CPU into logical devices."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -95,3 +97,19 @@ def test_choosing_a_strategy(monkeypatch):
     monkeypatch.setenv("TF_CONFIG", "{")
     with pytest.raises(UsageError, match="TF_CONFIG cannot be read"):
         create_strategy("auto")
+
+
+@pytest.mark.parametrize("name", ["auto", "multi-worker"])
+@pytest.mark.parametrize(
+    ("other", "own", "message"),
+    [
+        ("evaluator", "evaluator", "the task 'evaluator'"),
+        ("ps", "ps", "parameter servers"),
+        ("ps", "worker", "parameter servers"),
+    ],
+)
+def test_an_evaluator_or_a_parameter_server_is_refused(monkeypatch, name, other, own, message):
+    cluster = {"worker": ["127.0.0.1:1"], other: ["127.0.0.1:2"]}
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": own}}))
+    with pytest.raises(UsageError, match=message):
+        create_strategy(name)
