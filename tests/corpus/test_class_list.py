@@ -76,6 +76,8 @@ def test_a_title_above_the_header(tmp_path, table, title):
         ("0 0 1\tsky\n0 1 0\troad", [Entry("sky", None, 1), Entry("road", None, 256)]),
         ('name,rgb\nsky,"(0, 0, 1)"', [Entry("sky", None, 1)]),
         ("name;rgb\nsky;0,0,1\nroad;0,1,0", [Entry("sky", None, 1), Entry("road", None, 256)]),
+        ("sky: 0,0,1\nroad: 0,1,0", [Entry("sky", None, 1), Entry("road", None, 256)]),
+        ("3\tsky\t(0, 0, 1)", [Entry("sky", 3, 1)]),
         ("label,name\n3.0,sky", [Entry("sky", 3)]),
         ("name,value\n1,0\n2,5", [Entry("1", 0), Entry("2", 5)]),
         ("name,b,g,r\nsky,1,0,0", [Entry("sky", None, 1)]),
@@ -89,6 +91,7 @@ def test_other_spellings(tmp_path, text, expected):
     ("content", "cause"),
     [
         (b"\n\n", "no classes"),
+        (b"name,value\ns\0y,0\nroad,1\n", "not a class list"),
         (b'{"classes": []}', "not a class list"),
         (b"name,value\nsky,0\nroad,x\n", "line 3"),
         (b"name,value\nsky,0\nroad,\n", "line 3"),

@@ -44,6 +44,7 @@ def test_without_the_extra_one_message_says_how_to_install_it(tmp_path):
     ("pixels", "options", "expected"),
     [
         (SCAN, {}, SCAN),
+        (SCAN, {"photometric": b"MONOCHROME1"}, 65535 - SCAN),
         (SCAN, {"implicit": True}, SCAN),
         (SCAN.astype(np.int16) - 2000, {}, SCAN - 2000.0),
         (SCAN, {"rescale": (-1024, 2.5)}, SCAN * 2.5 - 1024),

@@ -107,6 +107,11 @@ def test_a_table_that_cannot_be_used(tmp_path, table, cause):
         discover(write(tmp_path, "12", {"t.csv": table}), splits="t.csv")
 
 
+def test_a_column_of_row_numbers_is_not_the_names(tmp_path):
+    write(tmp_path, "123", {"t.csv": "row,id,split\n1,3,train\n2,1,val\n3,2,test"})
+    assert sides(discover(tmp_path, splits="t.csv")) == ["val", "test", "train"]
+
+
 def test_given_test_folders(tmp_path):
     write(
         write(tmp_path, "ab", {}, "set/images/{}.png", "set/masks/{}.png"),

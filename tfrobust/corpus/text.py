@@ -45,7 +45,7 @@ def read_lines(path: str, what: str, largest: int) -> dict[int, str]:
         raise UsageError(f"Cannot read the {what} {path}: {refusal.message}.") from None
     except UnicodeError:
         text = "{"
-    if text.lstrip().startswith(("{", '["', "[{", "[\n")):
+    if "\0" in text or text.lstrip().startswith(("{", '["', "[{", "[\n")):
         raise UsageError(f"{path} is not a {what}. Save it as CSV, or with one name to a line.")
     text = unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\xa0", " "))
     return {

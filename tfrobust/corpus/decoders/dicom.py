@@ -51,6 +51,11 @@ def _frame(data: pydicom.Dataset, index: int) -> Raster | Refusal:
         pixels = _pixels(data, index)
     except (RuntimeError, ValueError) as error:  # A damaged frame does not cost the others.
         return Refusal("corrupt", f"bad DICOM data: {error}")
+    if pixels.dtype.kind == "u" and data.BitsStored <= 16:
+        pixels = pixels.astype(np.uint8 if data.BitsStored <= 8 else np.uint16)
+    if data.PhotometricInterpretation == "MONOCHROME1":  # Its lowest value is white.
+        is_signed = pixels.dtype.kind != "u"
+        pixels = -pixels.astype(np.float32) if is_signed else 2**data.BitsStored - 1 - pixels
     slope, intercept = data.get("RescaleSlope") or 1, data.get("RescaleIntercept") or 0
     if (slope, intercept) != (1, 0):
         pixels = pixels * np.float32(slope) + np.float32(intercept)

@@ -22,6 +22,7 @@ MOST_CLASSES = 4096
 BACKGROUND = "background"
 
 _LARGEST_FILE = 4_000_000
+_INNER_COMMAS = re.compile(r"[(\[]?\b\d{1,3}, ?\d{1,3}, ?\d{1,3}\b[)\]]?|(?<=[a-z]), (?=[a-z]{2})")
 _CVAT_ROW = re.compile(r"([^:]+):(\s*\d+,\s*\d+,\s*\d+\s*):[^:]*:[^:]*")
 _HEADINGS = {
     "name": r"((class|label|category)_?)?(names?|title)|class(es)?|labels?|categor(y|ies)",
@@ -148,7 +149,8 @@ def _split(lines: dict[int, str], path: str) -> list[_Row]:
         return [
             (n, [row[1].strip(), row[2].strip()]) for n, row in zip(lines, cvat, strict=True) if row
         ]
-    separator = separator_of(list(lines.values()))
+    # The commas within a colour or a name say nothing of what separates the cells.
+    separator = separator_of([_INNER_COMMAS.sub("0", line) for line in lines.values()])
     rows = [cells_of(line, separator) for line in lines.values()]
     # "wall, brick" is a name, and so are "class 1" and "class 2": in a table the names differ.
     named = {each.name for row in rows if (each := _entry(row, {})) and any(_gives(each))}

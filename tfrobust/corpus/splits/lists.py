@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -55,7 +56,7 @@ def with_split_lists(corpus: Corpus, site: Site, given: str | None) -> Corpus:
     names = _Names(corpus)
     fitting = []
     for files in folders:
-        rows = _rows_of_lists(files) if files else _rows_of_table(str(given))
+        rows = _rows_of_lists(files) if files else _rows_of_table(str(given), names)
         if any(names.find(row) for row in rows):
             fitting.append(rows)
     if len(fitting) > 1:
@@ -93,6 +94,13 @@ class _Names:
             if plain:  # A folder for each sample.
                 self._loose.add(_loosely("/".join(plain)), pair)
 
+    def fit(self, rows: list[_Row]) -> tuple[bool, int]:
+        """Ranks a column of a table. One that counts the rows may fit numbered files by chance."""
+        texts = [row.spellings[0] for row in rows]
+        counts_rows = any(texts == list(map(str, range(n, n + len(rows)))) for n in (0, 1))
+        found = len({pair for row in rows for pair in self.find(row)})
+        return bool(found) and not counts_rows, found
+
     def find(self, row: _Row) -> list[Pair]:
         """Returns the pairs that a row names: of several, those in its split's folder."""
         for index, spell in (self._exact, str), (self._loose, _loosely):
@@ -103,7 +111,8 @@ class _Names:
 
 
 def _loosely(name: str) -> str:
-    return re.sub(r"(?<![^/])0+(?=\d+$)|(?<=\d)[.,]0$", "", name.lower())
+    name = unicodedata.normalize("NFKC", name).lower()
+    return re.sub(r"(?<![^/])0+(?=\d+$)|(?<=\d)[.,]0$", "", name)
 
 
 def _folders_of_lists(site: Site, only: str | None = None) -> list[dict[str, str]]:
@@ -153,7 +162,7 @@ def _spellings(line: str) -> Iterator[str]:
     )
 
 
-def _rows_of_table(path: str) -> list[_Row]:
+def _rows_of_table(path: str, names: _Names) -> list[_Row]:
     lines = read_lines(path, "split table", _LARGEST_FILE)
     separator = separator_of(list(lines.values()))
     table = {number: cells_of(line, separator) for number, line in lines.items()}
@@ -168,22 +177,19 @@ def _rows_of_table(path: str) -> list[_Row]:
     column = votes.most_common(1)[0][0]
     splits = {n: _split_named("".join(row[column : column + 1])) for n, row in table.items()}
     first = next(number for number, split in splits.items() if split)
-    rows = []
     for number, row in table.items():
-        if split := splits[number]:
-            others = [cell.lstrip("'") for n, cell in enumerate(row) if cell and n != column]
-            # A number beside a name is a row's index, and must not be taken for another name.
-            names = [cell for cell in others if not cell.isdigit()] if len(others) > 1 else []
-            rows.append(_Row(split, [" ".join(others), *(names or others)], path, number))
-        elif (
-            number > first
-            and "".join(row[column : column + 1])
-            and row != next(iter(table.values()))
-        ):
-            raise UsageError(
-                f"{path}, line {number}: {row[column]!r} is none of train, val and test."
-            )
-    return rows
+        cell = "".join(row[column : column + 1])
+        if cell and number > first and not splits[number] and row != next(iter(table.values())):
+            raise UsageError(f"{path}, line {number}: {cell!r} is none of train, val and test.")
+
+    def rows_by(cells: slice) -> list[_Row]:
+        texts = {n: " ".join(row[cells]).lstrip("'") for n, row in table.items()}
+        return [_Row(split, [texts[n]], path, n) for n, split in splits.items() if split]
+
+    # The names are in the column that fits best. Between spaces, a name may take several cells.
+    choices = [slice(n, n + 1) for n in range(min(len(table[first]), 20)) if n != column]
+    choices += [slice(0, -1), slice(1, None)] if separator == " " else []
+    return max(map(rows_by, choices), key=names.fit, default=[])
 
 
 def _split_named(cell: str) -> Split | None:
