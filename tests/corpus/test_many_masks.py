@@ -47,6 +47,24 @@ def test_classes_that_no_image_shows_together(tmp_path, mask):
     assert [read(report, position).mask.max() for position in range(6)] == [1, 1, 1, 2, 2, 0]
 
 
+def test_a_class_may_be_named_like_a_kind_of_mask(tmp_path):
+    write(tmp_path, "images/{}.png", {"masks/object/{}.png": SMALL, "masks/target/{}.png": LARGE})
+    assert names(audit(tmp_path)) == ["background", "object", "target"]
+
+
+def test_sibling_folders_are_classes_if_the_user_says_so(tmp_path):
+    write(tmp_path, "images/{}.png", {"cat/{}.png": SMALL, "dog/{}.png": LARGE})
+    with pytest.raises(UsageError, match="If each is a class"):
+        discover(tmp_path)
+    assert names(audit(images=tmp_path / "images", masks=tmp_path)) == ["background", "cat", "dog"]
+
+
+def test_instances_alone_are_asked_about(tmp_path):
+    write(tmp_path, "images/{}.png", {"instances/{}.png": stripes(0, 1, 2)})
+    with pytest.raises(UsageError, match="--binary"):
+        audit(tmp_path)
+
+
 def test_batches_of_masks_are_not_classes(tmp_path):
     write(tmp_path, "images/{}.png", {"masks/batch1/{}.png": LARGE}, "abc")
     write(tmp_path, "images/{}.png", {"masks/batch2/{}.png": LARGE}, "def")
@@ -108,6 +126,7 @@ def test_cityscapes(tmp_path):
         report = audit(tmp_path)
         assert (names(report), sources(report), report.findings) == (["road", "car"], expected, [])
         assert f"Chosen: the {name} masks" in str(report)
+    assert sources(audit(tmp_path, mask_suffix="_labelIds")) == [7, 26]
 
 
 @pytest.mark.parametrize(

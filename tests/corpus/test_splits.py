@@ -53,6 +53,7 @@ def test_lists_are_used_and_the_unlisted_are_counted(tmp_path, lists):
     corpus = discover(tmp_path)
     assert (sides(corpus), corpus.faults) == (["train", "train", "val", "test"], ())
     assert "--splits none" in corpus.lines[-2] and corpus.lines[-1].endswith("2 images")
+    assert sides(discover(images=tmp_path / "images", masks=tmp_path / "masks")) == sides(corpus)
     for unused in (discover(tmp_path, splits="none"), discover(tmp_path, edition=1)):
         assert sides(unused) == ["train"] * 5
 

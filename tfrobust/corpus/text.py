@@ -17,6 +17,7 @@ TOO_DEEP = "is nested too deeply: the limit is about 1,000 levels"
 
 # Without this list, a short Western text is now and then taken for Cyrillic or Chinese.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_SEPARATORS = "\t;,|:="
 _REMARK = re.compile(r"\s*(```|sep=.\s*$|#(?![0-9a-fA-F]{6}))")
 
 
@@ -63,10 +64,12 @@ def cells_of(line: str, separator: str) -> list[str]:
 
 def separator_of(lines: list[str]) -> str:
     """Returns what separates the cells of a table, or a space if no other sign does."""
-    import clevercsv
-
     sample = "\n".join(line[:500] for line in lines[:100])
-    dialect = clevercsv.Detector().detect(sample, delimiters=list("\t;,|:="))
+    if not (signs := [sign for sign in _SEPARATORS if sign in sample]):
+        return " "
+    import clevercsv  # It takes longer to load than a small data set to audit.
+
+    dialect = clevercsv.Detector().detect(sample, delimiters=signs)
     return (dialect and dialect.delimiter) or " "
 
 

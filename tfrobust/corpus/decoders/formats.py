@@ -33,6 +33,10 @@ FORMATS = {
     "NIfTI": Format("nifti", rb"(?:.{344}n\+1|.{4}n\+2)\0", (".nii", ".nii.gz")),
 }
 FORMAT_OF_EXTENSION = {end: name for name, each in FORMATS.items() for end in each.extensions}
+_ANY_SIGNATURE = re.compile(
+    b"|".join(b"(?P<%s>%s)" % (name.encode(), each.signature) for name, each in FORMATS.items()),
+    re.S,
+)
 _BEGINNINGS = (b"\x89PNG\r\n\x1a", b"\xff\xd8", b"II*", b"MM\0", b"GIF87", b"GIF89", b"\x93NUMP")
 
 
@@ -42,13 +46,14 @@ def identify(head: bytes) -> str | None:
         with contextlib.suppress(zlib.error):
             inner = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, 348)
             return "NIfTI" if re.match(FORMATS["NIfTI"].signature, inner, re.S) else None
-    return next((n for n, each in FORMATS.items() if re.match(each.signature, head, re.S)), None)
+    found = _ANY_SIGNATURE.match(head)
+    return found.lastgroup if found else None
 
 
 def extension_of(name: str) -> str:
     """Returns a file's extension in lower case. That of `a.nii.gz` has both its parts."""
-    name = name.lower()
-    return ".nii.gz" if name.endswith(".nii.gz") else os.path.splitext(name)[1]
+    extension = os.path.splitext(name)[1].lower()
+    return ".nii.gz" if extension == ".gz" and name[-7:].lower() == ".nii.gz" else extension
 
 
 def is_volume(path: str) -> bool:

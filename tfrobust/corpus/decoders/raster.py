@@ -7,7 +7,6 @@ import dataclasses
 import warnings
 
 import numpy as np
-from PIL import ExifTags, Image
 
 from tfrobust.corpus.refusal import Refusal
 
@@ -69,6 +68,10 @@ def with_bands(pixels: np.ndarray) -> np.ndarray:
 
 def exif_orientation(block: bytes) -> int:
     """Returns the orientation from 1 to 8. Damaged metadata counts as upright."""
+    if not block:
+        return 1
+    from PIL import ExifTags, Image
+
     exif = Image.Exif()
     with contextlib.suppress(Exception):  # Pillow raises every kind on a damaged block.
         exif.load(block)

@@ -175,7 +175,11 @@ class Mask:
 
     def _contacts(self) -> tuple[tuple[int, int], ...]:
         count = len(self.labels)
-        if not 2 <= count <= _MOST_TOLD_APART or self.labels[0] != 0:
+        if (
+            not 2 <= count <= _MOST_TOLD_APART
+            or self.labels[0] != 0
+            or self._pixels[0] * 4 < self._pixels.sum()
+        ):
             return ()
         left, right = self._runs[:-1], self._runs[1:]
         touch = (left > 0) & (right > 0)

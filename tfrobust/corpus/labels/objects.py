@@ -21,7 +21,12 @@ def refuse_object_numbers(census: Census) -> None:
         sign = f"a value is {base} times a class, plus a count"
     else:
         return
-    raise UsageError(
+    raise numbers_objects(sign)
+
+
+def numbers_objects(sign: str) -> UsageError:
+    """Returns the question about masks of which `sign` suggests that they number objects."""
+    return UsageError(
         f"The masks seem to number each object: {sign}. Pass --binary to make every object "
         "foreground, --masks to choose other masks, or --classes if the values are classes."
     )

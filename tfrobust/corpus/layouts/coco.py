@@ -52,6 +52,8 @@ def find(site: Site) -> Corpus | None:
             )
         if boxed := [each.path for each in files if each.objects]:
             raise only_boxes(boxed[0])
+        if site.named_labels and (bare := [each.path for each in files if each.images]):
+            raise UsageError(f"{bare[0]} outlines nothing. Give --masks the file of instances.")
         return None
     index = PathIndex[str]()
     for image in site.images.files():

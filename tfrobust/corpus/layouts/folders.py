@@ -60,6 +60,11 @@ def _paired(site: Site, groups: list[Group], where: str) -> Corpus:
                 channels |= cases
                 faults += lacking
     pairing = pair_groups(groups, site.mask_suffix)
+    if site.mask_suffix and not pairing.pairs:  # It may be the end of a longer suffix.
+        kept = [[p for p in g.masks if stem_of(p).endswith(site.mask_suffix)] for g in groups]
+        if any(kept):
+            narrowed = [dataclasses.replace(g, masks=m) for g, m in zip(groups, kept, strict=True)]
+            pairing = pair_groups(narrowed, None)
     pairs = []
     for group, image, mask in pairing.pairs:
         split = split_of(relative(image, site.images.path)) or split_of(

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import os
 import re
+import shlex
 
 from tfrobust.corpus.decoders.formats import FORMAT_OF_EXTENSION
 from tfrobust.corpus.layouts.mask_choice import MaskChoice
@@ -40,7 +41,12 @@ def find_groups(root: Folder, mask_suffix: str | None, choice: MaskChoice) -> li
     ]
     if any(child.name.lower() == "segmentationclass" for child in children):
         children = [each for each in children if not each.name.lower().startswith(_VOC_EXTRAS)]
-    siblings = [child for child in children if not _is_whole_set(child)]
+    has_images = any(meaning_of(child.name).role == "image" for child in children)
+    siblings = [
+        child
+        for child in children
+        if not _is_whole_set(child) or (has_images and choice.may_hold_classes(child))
+    ]
     narrowed = choice.narrow(siblings)
     passed_over = set(siblings).difference(narrowed)
     children = [child for child in children if child not in passed_over]
@@ -155,8 +161,13 @@ def _choose_masks(candidates: list[Folder]) -> Folder:
 
 def _undecided(folders: list[Folder], what: str) -> UsageError:
     names = " and ".join(folder.path for folder in folders[:4])
-    flags = f"--masks {folders[0].name}" if what == "masks" else "--images DIR --masks DIR"
-    return Undecided(f"{names} could each be the {what}. Choose with {flags}.")
+    remedy = "Choose with --images DIR --masks DIR"
+    if what == "masks":
+        remedy = (
+            f"Choose one, as with --masks {shlex.quote(folders[0].name)}. If each is a class, "
+            "give --images, and as --masks the folder that holds them all"
+        )
+    return Undecided(f"{names} could each be the {what}. {remedy}.")
 
 
 def _is_whole_set(folder: Folder) -> bool:

@@ -22,7 +22,7 @@ _OPINIONS = re.compile(r"(?i)(?<![a-z])(1st|2nd|annotator|rater|expert|observer|
 
 def owners(site: Site, groups: list[Group]) -> list[Owned]:
     """Returns every mask with its image, or nothing where each image has just one kind of mask."""
-    if site.mask_suffix is not None:
+    if site.mask_suffix is not None or all(map(_has_same_names, groups)):
         return []
     owned = [each for group in groups if group.masks for each in with_owners(group)]
     kinds = collections.defaultdict(set)
@@ -40,6 +40,15 @@ def owners(site: Site, groups: list[Group]) -> list[Owned]:
     places = {(os.path.dirname(each.image), _class_name(each)) for each in owned if each.image}
     is_mixed = len(places) > len({folder for folder, _ in places})
     return owned if is_mixed and sample_masks([each.mask for each in owned]).are_on_or_off else []
+
+
+def _has_same_names(group: Group) -> bool:
+    """Spares the usual layout the search: each mask has the relative path of an image."""
+    images = {path[len(group.image_folder) :].rpartition(".")[0] for path in group.images}
+    return (
+        all(path[len(group.mask_folder) :].rpartition(".")[0] in images for path in group.masks)
+        and "" not in images
+    )
 
 
 def choose_kind(owned: list[Owned]) -> tuple[set[str], str] | None:
@@ -137,9 +146,9 @@ def _class_name(owned: Owned) -> str:
 
 
 def _is_filler(word: str) -> bool:
-    return word.isalpha() and (
-        kind_of(word) == "semantic" or (names_a_mask(word) and not meaning_of(word).rest)
-    )
+    if not word.isalpha() or word.lower().startswith("target"):
+        return False
+    return kind_of(word) == "semantic" or (names_a_mask(word) and not meaning_of(word).rest)
 
 
 def _naturally(text: str) -> str:

@@ -26,11 +26,17 @@ class MaskChoice:
         """Returns whether a folder that `narrow` has kept is one of masks."""
         return folder in self._chosen or meaning_of(folder.name).role == "mask"
 
+    def may_hold_classes(self, folder: Folder) -> bool:
+        """Tells `masks` with `target` and `road` in it from a data set of its own."""
+        inside = [meaning_of(child.name) for child in folder.children]
+        is_plain = not any(each.role == "image" or each.split for each in inside)
+        return self._site.edition > 1 and self.holds_masks(folder) and is_plain
+
     def narrow(self, folders: list[Folder]) -> list[Folder]:
         """Returns the siblings that may be the images or the labels."""
         if named := [each for each in folders if normal(each.name) == self._site.mask_name]:
             self._chosen.update(named)
-            return [each for each in folders if each in named or not self.holds_masks(each)]
+            return [each for each in folders if each in named or not _names_labels(each)]
         if self._site.edition == 1 or len(folders) < 2:
             return folders
         return self._without_field_of_view(self._semantic(folders))

@@ -119,9 +119,10 @@ def _rows(path: str) -> set[tuple[int, bool]]:
 
 
 def _beside(site: Site, *endings: str) -> list[str]:
-    """Returns such files in the data set, and those just above folders that were named."""
+    """Returns such files in the data set, and those just above a part that was named."""
     found = [path for tree in site.trees for path in tree.others_ending(*endings)]
-    for folder in (site.root, os.path.dirname(site.root)) if site.named_labels else ():
+    is_part = site.named_labels or meaning_of(site.images.name).split
+    for folder in (site.root, os.path.dirname(site.root)) if is_part else ():
         names = sorted(os.listdir(folder)) if os.access(folder, os.R_OK) else []
         found += [os.path.join(folder, name) for name in names if name.lower().endswith(endings)]
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import os
 import re
@@ -21,6 +22,7 @@ from tfrobust.corpus.text import cells_of, read_lines, separator_of
 from tfrobust.faults import Fault, UsageError, counted
 
 _LARGEST_FILE = 200_000_000
+_USUAL_PLACES = ((), ("splits",), ("ImageSets",), ("ImageSets", "Segmentation"))
 _OTHER_TASKS = ("main", "layout", "action")
 _HEADER = re.compile(r"(?i)\W*(images?|img|files?|names?|paths?|ids?|samples?|cases?)")
 _PRIORITY: tuple[Split, ...] = ("val", "test", "train")
@@ -117,7 +119,7 @@ def _loosely(name: str) -> str:
 
 def _folders_of_lists(site: Site, only: str | None = None) -> list[dict[str, str]]:
     """Returns the lists of each folder that has some: VOC's for segmentation before any other."""
-    trees = [site.labels] if only else site.trees
+    trees = [site.labels] if only else [*site.trees, *_around(site)]
     found: dict[Folder, dict[str, str]] = collections.defaultdict(dict)
     for folder in (each for tree in trees for each in tree.walk()):
         is_other_task = folder.name.lower() in _OTHER_TASKS and folder.path != only
@@ -129,6 +131,17 @@ def _folders_of_lists(site: Site, only: str | None = None) -> list[dict[str, str
     first = [each for each in found if each.path == only]
     first = first or [each for each in found if each.name.lower() == "segmentation"]
     return [found[folder] for folder in first or found]
+
+
+def _around(site: Site) -> Iterator[Folder]:
+    """Yields the usual places of lists, which lie outside the folders of --images and --masks."""
+    places = (os.path.join(site.root, *parts) for parts in _USUAL_PLACES)
+    listed = {folder.path for tree in site.trees for folder in tree.walk()}
+    above = [os.path.dirname(site.labels.path)] * (site.labels.path != site.root)
+    for path in dict.fromkeys([*places, *above]) if site.named_images else ():
+        if path not in listed:
+            with contextlib.suppress(OSError):
+                yield Folder(path, others=sorted(os.listdir(path)))
 
 
 def _part_named(stem: str) -> str | None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 
 from tfrobust.corpus.decoding import check_sizes
+from tfrobust.corpus.files import relative
 from tfrobust.corpus.images import ImageFormat, check_format, majority_format
 from tfrobust.corpus.intensity import differ_widely
 from tfrobust.corpus.labels.class_list import ClassList, read_class_list
 from tfrobust.corpus.labels.drawn import drawn_scheme
 from tfrobust.corpus.labels.inference import Inference, infer_scheme
-from tfrobust.corpus.labels.objects import tells_objects_apart
+from tfrobust.corpus.labels.objects import numbers_objects, tells_objects_apart
 from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.corpus.labels.to_classes import read_summary
 from tfrobust.corpus.layouts.class_files import agreed_classes
@@ -24,6 +26,8 @@ from tfrobust.corpus.surveying import set_wide
 from tfrobust.corpus.surveying.inspection import Inspection, Request, Verdict, inspect
 from tfrobust.corpus.workers import Crash, map_isolated
 from tfrobust.faults import Fault, UsageError, remedy_for
+
+_INSTANCES = re.compile(r"instance|segmentationobject", re.IGNORECASE)
 
 Progress = Callable[[int, int], object]
 """Is told how many pairs are done, and of how many."""
@@ -123,6 +127,11 @@ def _infer(
         return Inference(drawn_scheme(corpus.classes, labels, declared))
     masks = [each.found.mask for each in verdicts if each.found.mask is not None]
     found = infer_scheme(masks, labels, declared)
+    if declared is None and found.scheme.num_classes > 2 and verdicts:
+        pair = verdicts[0].pair
+        image, mask = (relative(path, corpus.root) for path in (pair.image, pair.mask))
+        if _INSTANCES.search(mask) and not _INSTANCES.search(image):
+            raise numbers_objects(f"the name {mask} says so")
     if declared is None and tells_objects_apart(masks, found.scheme):
         message = (
             f"the values 1 to {found.scheme.labels[-1]} look as if they only tell touching objects "
