@@ -52,7 +52,7 @@ def with_owners(group: Group) -> Iterator[Owned]:
             for each in folders
             if normal(each) != name
             and not meaning_of(each).split
-            and not set(place_of(each)) <= set(place)
+            and not any(part in place for part in place_of(each))
         ]
         yield Owned(mask, image, "/".join(own), affix)
 
