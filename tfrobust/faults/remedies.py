@@ -49,6 +49,7 @@ REMEDIES = {
     "step_error": "Check that the labels and shapes fit the model and its loss.",
     "non_finite": "Check the data for NaN, infinity and labels out of range, "
     "or lower the learning rate.",
+    "outage": "Check the disk or the network that holds the data, or raise outage_seconds.",
     "out_of_memory": "Use a smaller batch or smaller images.",
     "checkpoint_damaged": "Check the disk that holds the checkpoints.",
     "checkpoint_failed": "Free some space, or check that the folder may be written.",

@@ -1,0 +1,99 @@
+"""Storage that goes away is waited for, and files that are gone are not."""
+
+import errno
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from tfrobust.faults import Accountant, FaultPolicy, TooManyFaults
+from tfrobust.storage import outage
+from tfrobust.storage.outage import Outages
+
+
+@pytest.fixture
+def files(tmp_path):
+    paths = [tmp_path / "data" / kind / f"{n}.png" for n in range(32) for kind in ("a", "masks")]
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"pixels")
+    return list(map(str, paths))
+
+
+def watching(files, seconds=600):
+    accountant = Accountant(FaultPolicy(outage_seconds=seconds))
+    outages = Outages(accountant)
+    outages.watch(files)
+    return outages, accountant
+
+
+@pytest.mark.parametrize("folder", ["data", "data/masks"])
+def test_a_folder_that_vanishes_is_waited_for_once(files, tmp_path, monkeypatch, capsys, folder):
+    outages, accountant = watching(files)
+    away, beats = (tmp_path / folder).rename(tmp_path / "away"), []
+
+    def beat():
+        beats.append(1)
+        if len(beats) == 3:
+            away.rename(tmp_path / folder)
+
+    monkeypatch.setattr(outage.watch, "beat", beat)
+    results = []
+    readers = [
+        threading.Thread(target=lambda p=p: results.append(outages.read(Path(p).read_bytes)))
+        for p in files[1:8:2]
+    ]
+    for reader in readers:
+        reader.start()
+    for reader in readers:
+        reader.join()
+    assert (results, len(beats)) == ([b"pixels"] * 4, 3)
+    assert [(f.code, f.severity, f.path) for f in accountant.faults] == [
+        ("outage", "warning", None)
+    ]
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize("count", [1, 3, 40])
+def test_files_that_are_deleted_cost_no_wait(files, count):
+    outages, accountant = watching(files)
+    for path in files[:count]:
+        Path(path).unlink()
+    with pytest.raises(FileNotFoundError):
+        outages.read(Path(files[0]).read_bytes)
+    assert accountant.faults == []
+
+
+def test_past_the_limit_the_storage_is_blamed_and_no_file(files, tmp_path):
+    outages, _ = watching(files, seconds=0.1)
+    shutil.rmtree(tmp_path / "data")
+    with pytest.raises(TooManyFaults, match=r"storage .* away for 0.1 s \(outage_seconds") as stop:
+        outages.read(Path(files[0]).read_bytes)
+    assert [(fault.code, fault.path) for fault in stop.value.faults] == [("outage", None)]
+
+
+def test_reads_that_were_good_are_witnesses_where_no_file_is_known():
+    outages, accountant = watching([])
+    failures = []
+
+    def read(number):
+        if number == 9 or (failures and failures.pop()):
+            raise OSError(errno.EIO, "planted")
+        return number
+
+    assert outages.read(lambda: read(0), is_witness=True) == 0
+    with pytest.raises(OSError, match="planted"):
+        outages.read(lambda: read(9))
+    assert accountant.faults == []
+    failures += [True] * 4
+    assert (outages.read(lambda: read(1)), failures) == (1, [])
+    assert [fault.code for fault in accountant.faults] == ["outage"]
+
+
+def test_a_wait_can_be_ended(files, tmp_path, monkeypatch):
+    outages, _ = watching(files)
+    shutil.rmtree(tmp_path / "data")
+    monkeypatch.setattr(outage.watch, "beat", outages.close)
+    with pytest.raises(InterruptedError):
+        outages.read(Path(files[0]).read_bytes)
