@@ -180,6 +180,15 @@ def test_a_bare_name_chooses_in_each_split(tmp_path):
     assert all("2nd_manual" in pair.mask for pair in report.samples)
 
 
+def test_a_split_that_lies_apart_has_its_own_regions_or_none(tmp_path):
+    for root, kinds in (("a", ("masks", "fov")), ("b", ("masks", "fov")), ("c", ("masks",))):
+        write(tmp_path / root, "images/{}.png", {kind + "/{}.png": LARGE for kind in kinds}, "x")
+    for root, region in (("b", str(tmp_path / "b/fov/x.png")), ("c", None)):
+        test = {"test_images": tmp_path / root / "images", "test_masks": tmp_path / root / "masks"}
+        corpus = discover(tmp_path / "a", regions="fov", **test)
+        assert [pair.region for pair in corpus.pairs] == [str(tmp_path / "a/fov/x.png"), region]
+
+
 def test_a_released_model_keeps_the_folder_that_it_was_trained_on(tmp_path):
     fundus(tmp_path, "vessels")
     assert all("/mask/" in pair.mask for pair in discover(tmp_path, edition=1).pairs)

@@ -11,7 +11,7 @@ from tfrobust.corpus.layouts import coco, folders, labelme, yolo
 from tfrobust.corpus.layouts.class_files import find_class_lists
 from tfrobust.corpus.layouts.groups import Undecided
 from tfrobust.corpus.layouts.locations import existing, existing_folder, site_of, take_regions
-from tfrobust.corpus.layouts.regions import with_regions
+from tfrobust.corpus.layouts.regions import with_own_regions, with_regions
 from tfrobust.corpus.layouts.site import Layout, Site
 from tfrobust.corpus.layouts.tree import read_tree, stem_of
 from tfrobust.corpus.layouts.unsupported import refuse_unsupported
@@ -61,13 +61,15 @@ def discover(
     if corpus.pairs and (splits is None or os.fspath(splits) != NO_LISTS):
         lists = None if splits is None else existing(splits, site.root)
         corpus = with_split_lists(corpus, site, lists)
+    corpus = with_regions(corpus, region_folders)
     for split, (its_images, its_masks) in given.items():
         if its_images is not None:
             other = site_of(None, its_images, its_masks)
             other = dataclasses.replace(other, mask_suffix=mask_suffix, edition=edition)
-            corpus = _joined(corpus, _pairs_of(other), split)
-    if region_folders:
-        corpus = with_regions(corpus, region_folders)
+            found = _pairs_of(other)
+            if regions is not None:
+                found = with_own_regions(found, other, regions, region_folders, corpus)
+            corpus = _joined(corpus, found, split)
     pairs = tuple(sorted(corpus.pairs, key=lambda pair: (pair.name, pair.image)))
     return dataclasses.replace(corpus, pairs=pairs)
 
@@ -127,7 +129,7 @@ def _joined(corpus: Corpus, other: Corpus, split: Split) -> Corpus:
         corpus,
         pairs=(*(p for p in corpus.pairs if p.split != split and p.image not in taken), *added),
         faults=(*corpus.faults, *other.faults),
-        lines=(*corpus.lines, other.lines[0].replace("Layout", f"Layout of {split}", 1)),
+        lines=(*corpus.lines, *(line.replace(":", f" ({split}):", 1) for line in other.lines)),
         classes=classes,
     )
 
