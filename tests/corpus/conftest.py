@@ -16,5 +16,5 @@ def in_process(monkeypatch):
     def map_here(function, items, *, timeout, jobs=None):
         return enumerate(map(function, items))
 
-    monkeypatch.setattr("tfrobust.corpus.surveying.scan.map_isolated", map_here)
+    monkeypatch.setattr("tfrobust.corpus.surveying.inspector.map_isolated", map_here)
     monkeypatch.setattr("tfrobust.corpus.layouts.mask_samples.map_isolated", map_here)

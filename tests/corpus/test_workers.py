@@ -28,7 +28,7 @@ def test_a_bug_is_not_a_fault():
 def test_the_audit_names_the_file_that_crashes_and_goes_on(tmp_path, monkeypatch):
     make_set(tmp_path)
     bad = [save(tmp_path / name, b"crash") for name in ("images/01.png", "masks/02.png")]
-    monkeypatch.setattr("tfrobust.corpus.surveying.scan.inspect", inspect_or_crash)
+    monkeypatch.setattr("tfrobust.corpus.surveying.inspector.inspect", inspect_or_crash)
     report = audit_dataset(tmp_path)
     assert [(f.code, f.path) for f in report.findings] == [("decoder_crash", str(p)) for p in bad]
     assert report.usable == 2

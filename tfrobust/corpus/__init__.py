@@ -25,7 +25,8 @@ from tfrobust.corpus.reader import LoneImage, Sample, read_image, read_pair
 from tfrobust.corpus.splits.holdout import SplitOptions, describe_splits, hold_out
 from tfrobust.corpus.surveying.exclusions import Exclusions, read_exclusions
 from tfrobust.corpus.surveying.inspection import Verdict
-from tfrobust.corpus.surveying.scan import Progress, scan_corpus
+from tfrobust.corpus.surveying.inspector import Progress
+from tfrobust.corpus.surveying.scan import scan_corpus
 from tfrobust.corpus.surveying.survey import Survey, SurveyedPair, survey_corpus
 from tfrobust.corpus.workers import Crash, map_isolated
 from tfrobust.corpus.writer import write_mask

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from tfrobust.corpus.labels.colours import parse_colour
-from tfrobust.faults import UsageError
+from tfrobust.faults import FaultPolicy, UsageError
 
 PathLike = str | os.PathLike[str]
 
@@ -60,10 +60,12 @@ class ReadLimits:
     Attributes:
         max_pixels: The height times the width that a header may claim.
         decode_timeout: The seconds that a worker process may spend on one pair.
+        outage_seconds: How long a survey waits for storage that has gone away.
     """
 
     max_pixels: int = DEFAULT_MAX_PIXELS
     decode_timeout: float = DEFAULT_DECODE_TIMEOUT
+    outage_seconds: float = FaultPolicy.outage_seconds
 
     def __post_init__(self) -> None:
         if self.max_pixels < 1:

@@ -112,6 +112,7 @@ def segmentation_dataset(
         labels=LabelOptions(classes=classes, ignore_label=ignore_label, binary=binary),
         validation=split in ("train", "val") or options != SplitOptions(),
         split_options=options,
+        limits=ReadLimits(outage_seconds=(policy or FaultPolicy()).outage_seconds),
     )
     for line in survey.lines:
         say(line)

@@ -66,10 +66,10 @@ def _labels_at(path: str) -> Folder:
 
 def _images_for(labels: Folder, top: str | None) -> str:
     """Masks have their images beside them. Annotations name theirs, anywhere in the data set."""
-    if labels.has_images and not labels.others_ending(".json"):
+    if not labels.others_ending(".json"):
         return images_beside(labels.path)
-    with contextlib.suppress(UsageError):
-        if labels.has_images or not labels.others_ending(".json"):
+    if labels.has_images:
+        with contextlib.suppress(UsageError):
             return images_beside(labels.path)
     is_apart = meaning_of(labels.name).role == "mask"
     return top or (os.path.dirname(labels.path) if is_apart else labels.path)

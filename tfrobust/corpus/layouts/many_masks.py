@@ -17,6 +17,7 @@ from tfrobust.corpus.pairs import Corpus
 from tfrobust.faults import Fault
 
 _PREFERRED = ("labelTrainIds", "labelIds")
+_HASH = re.compile(r"[0-9a-f]{12}")
 _OPINIONS = re.compile(r"(?i)(?<![a-z])(1st|2nd|annotator|rater|expert|observer|reader|grader|v\d)")
 
 
@@ -61,13 +62,12 @@ def choose_kind(owned: list[Owned]) -> tuple[set[str], str] | None:
         return None
     if chosen is rest and _class_name(next(each for each in owned if each.kind == chosen[0])):
         return None  # As "cell" beside "foreign object": these are classes.
-    others = some_of([kind.rpartition("_")[2] for kind in kinds if kind != chosen[0]])
-    name = chosen[0].rpartition("_")[2] or "plain"
-    line = f"Chosen: the {name} masks, not {others}. --mask-suffix or --masks chooses another kind"
     ending = chosen[0].rpartition("_")[2]
-    return {
-        e.mask for e in owned if e.kind == chosen[0] or (not e.image and e.kind.endswith(ending))
-    }, line
+    others = some_of([kind.rpartition("_")[2] for kind in kinds if kind != chosen[0]])
+    line = f"Chosen: the {ending or 'plain'} masks, not {others}. --mask-suffix or --masks chooses"
+    masks = {each.mask for each in owned if each.kind == chosen[0]}
+    orphans = {each.mask for each in owned if not each.image and each.kind.endswith(ending)}
+    return masks | orphans, f"{line} another kind"
 
 
 def merged(site: Site, groups: list[Group], owned: list[Owned], where: str) -> Corpus:
@@ -111,27 +111,28 @@ def _class_names(owned: list[Owned]) -> dict[str, str]:
     """Returns the class of each kind of mask, or nothing if the masks are objects."""
     examples = {each.kind: each for each in owned}
     names = {kind: _class_name(examples[kind]) for kind in sorted(examples, key=_naturally)}
+    if any(map(_OPINIONS.search, names)):
+        raise _two_kinds(owned)
     holders = collections.Counter(name for name, _ in {(names[e.kind], e.image) for e in owned})
-    are_opinions = any(map(_OPINIONS.search, names))
-    are_random = sum(n == 1 for n in holders.values()) * 2 > len(holders) and (
-        (len({each.image for each in owned}) > 1 and not all(each.folder for each in owned))
-        or any(re.search(r"[0-9a-f]{12}", kind) for kind in names)
-    )
-    if not are_opinions and are_random:
+    are_folders = all(each.folder for each in owned) and len({e.folder for e in owned}) > 1
+    if len(holders) == 1 and are_folders:  # Numbers alone, as in masks/1 and masks/2.
+        return {kind: examples[kind].folder for kind in names}
+    are_numbered = len(holders) == 1 and any(re.search(r"\d", kind) for kind in names)
+    can_recur = len({each.image for each in owned}) > 1 or any(map(_HASH.search, names))
+    are_unique = sum(count == 1 for count in holders.values()) >= 0.9 * len(holders)
+    if are_numbered or (are_unique and can_recur and not are_folders):
         return {}
-    if not are_opinions and len(holders) == 1 and all(each.folder for each in owned):
-        folders = {each.folder for each in owned}  # Numbers alone, as in masks/1 and masks/2.
-        if len(folders) > 1:
-            return {kind: examples[kind].folder for kind in names}
-    if not are_opinions and len(holders) == 1 and any(re.search(r"\d", kind) for kind in names):
-        return {}
-    if are_opinions or "" in holders:
-        first = next(each for each in owned if each.kind != owned[0].kind)
-        raise Undecided(
-            f"{owned[0].mask} and {first.mask} look like two kinds of mask, not two classes. "
-            "Choose one kind with --mask-suffix or --masks."
-        )
+    if "" in holders:
+        raise _two_kinds(owned)
     return names
+
+
+def _two_kinds(owned: list[Owned]) -> Undecided:
+    other = next(each for each in owned if each.kind != owned[0].kind)
+    return Undecided(
+        f"{owned[0].mask} and {other.mask} look like two kinds of mask, not two classes. "
+        "Choose one kind with --mask-suffix or --masks."
+    )
 
 
 def _class_name(owned: Owned) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tfrobust.corpus.decoding import check_sizes
 from tfrobust.corpus.files import relative
@@ -23,14 +23,11 @@ from tfrobust.corpus.reader import all_labels_on_nodata, as_warnings, fault_of
 from tfrobust.corpus.refusal import Refusal
 from tfrobust.corpus.resizing import Size
 from tfrobust.corpus.surveying import set_wide
-from tfrobust.corpus.surveying.inspection import Inspection, Request, Verdict, inspect
-from tfrobust.corpus.workers import Crash, map_isolated
+from tfrobust.corpus.surveying.inspection import Request, Verdict
+from tfrobust.corpus.surveying.inspector import Inspector, Progress
 from tfrobust.faults import Fault, UsageError, remedy_for
 
 _INSTANCES = re.compile(r"instance|segmentationobject", re.IGNORECASE)
-
-Progress = Callable[[int, int], object]
-"""Is told how many pairs are done, and of how many."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +39,7 @@ class Scan:
     image_format: ImageFormat
     faults: list[Fault]
     choices: list[str]
+    inspector: Inspector
 
     @property
     def lines(self) -> list[str]:
@@ -71,7 +69,8 @@ def scan_corpus(
     pairs = [*corpus.pairs, *(Pair(path, path, "") for path in corpus.unlabelled)]
     share = mask_bytes // max(len(pairs), 1)
     requests = [Request(pair, limits.max_pixels, wants_image(pair), share) for pair in pairs]
-    verdicts = _inspect_all(requests, limits, jobs, progress)
+    inspector = Inspector(limits, jobs, progress)
+    verdicts = inspector.verdicts(requests)
     slices = [
         Request(dataclasses.replace(each.pair, slice=index), limits.max_pixels)
         for each in verdicts
@@ -79,7 +78,7 @@ def scan_corpus(
     ]
     if slices:
         verdicts = [each for each in verdicts if not each.found.slices]
-        verdicts += _inspect_all(slices, limits, jobs, progress)
+        verdicts += inspector.verdicts(slices)
         verdicts.sort(key=lambda each: (each.pair.name, each.pair.image, each.pair.slice or 0))
     _refuse_unsupported(verdicts)
 
@@ -94,10 +93,12 @@ def scan_corpus(
         _judge(verdict, found.scheme, image_format)
     if scheme is None and declared is None and not found.scheme.keys:
         set_wide.warn_of_rare_labels([each for each in verdicts if each.class_pixels], found.scheme)
-    faults = [*corpus.faults, *found.warnings]
+    faults = [*corpus.faults, *inspector.warnings, *found.warnings]
     faults += [*set_wide.class_overlap(verdicts), *set_wide.empty_volumes(verdicts, found.scheme)]
     faults += [fault for each in verdicts for fault in each.found.faults]
-    return Scan(verdicts, found.scheme, image_format, _one_for_each_format(faults), found.choices)
+    return Scan(
+        verdicts, found.scheme, image_format, _one_for_each_format(faults), found.choices, inspector
+    )
 
 
 def _declared(corpus: Corpus, labels: LabelOptions) -> ClassList | None:
@@ -139,36 +140,6 @@ def _infer(
         )
         found.warnings.append(set_wide.warning("object_numbers", verdicts[0].pair.mask, message))
     return found
-
-
-def _inspect_all(
-    requests: Sequence[Request], limits: ReadLimits, jobs: int | None, progress: Progress | None
-) -> list[Verdict]:
-    results: dict[int, Inspection] = {}
-    palettes: dict[bytes, bytes] = {}
-    timeout = limits.decode_timeout
-    for position, found in map_isolated(inspect, requests, timeout=timeout, jobs=jobs):
-        if isinstance(found, Crash):
-            found = _blame_crash(requests[position], found, timeout)
-        elif found.mask is not None and found.mask.palette:
-            shared = palettes.setdefault(found.mask.palette, found.mask.palette)
-            found.mask = dataclasses.replace(found.mask, palette=shared)
-        results[position] = found
-        if progress is not None:
-            progress(len(results), len(requests))
-    return [Verdict(request.pair, results[i]) for i, request in enumerate(requests)]
-
-
-def _blame_crash(request: Request, crash: Crash, timeout: float) -> Inspection:
-    """Finds which file of the pair is at fault, by trying the mask without the image."""
-    pair, path = request.pair, request.pair.image
-    if pair.mask and not request.with_image:
-        path = pair.mask
-    elif pair.mask:
-        alone = dataclasses.replace(request, pair=dataclasses.replace(pair, image=""))
-        ((_, outcome),) = map_isolated(inspect, [alone], timeout=timeout)
-        path = pair.mask if isinstance(outcome, Crash) else pair.image
-    return Inspection(faults=(fault_of(pair, path, Refusal("decoder_crash", crash.reason)),))
 
 
 def _judge(verdict: Verdict, scheme: LabelScheme, image_format: ImageFormat) -> None:

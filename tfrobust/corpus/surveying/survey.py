@@ -6,8 +6,11 @@ import concurrent.futures
 import dataclasses
 import itertools
 import os
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from tfrobust.corpus.files import relative
 from tfrobust.corpus.images import ImageFormat
@@ -27,9 +30,11 @@ from tfrobust.corpus.splits.holdout import (
 )
 from tfrobust.corpus.stored import VERSION, check_version
 from tfrobust.corpus.surveying.exclusions import Exclusions
-from tfrobust.corpus.surveying.scan import Progress, scan_corpus
+from tfrobust.corpus.surveying.inspector import Progress
+from tfrobust.corpus.surveying.scan import scan_corpus
 from tfrobust.corpus.workers import cores
 from tfrobust.faults import Fault, UsageError, commonest_cause, with_paths
+from tfrobust.storage.outage import Outages
 
 _SAMPLED_IMAGES = 128
 _CHECKED_FOR_VALIDATION = 16
@@ -223,7 +228,7 @@ def survey_corpus(
     decoded = [pair for pair, each in zip(pairs, usable, strict=True) if each.found.image]
     decoded = [pair for pair in decoded if pair.split == "train"] or decoded
     sample = decoded[:: 1 + len(decoded) // (2 * _SAMPLED_IMAGES)]
-    mean, std = _statistics(sample, result.image_format, limits, jobs)
+    mean, std = _statistics(sample, result.image_format, limits, jobs, result.inspector.outages)
     return Survey(
         pairs=tuple(
             SurveyedPair(pair, each.found.size[0], each.found.size[1], each.class_pixels)
@@ -236,7 +241,7 @@ def survey_corpus(
         mean=mean,
         std=std,
         held_out=held_out,
-        faults=(*faults, *division.faults),
+        faults=tuple(dict.fromkeys((*faults, *division.faults, *result.inspector.warnings))),
         lines=(
             *corpus.lines,
             *result.lines,
@@ -248,15 +253,30 @@ def survey_corpus(
 
 
 def _statistics(
-    pairs: list[Pair], image_format: ImageFormat, limits: ReadLimits, jobs: int | None
+    pairs: list[Pair],
+    image_format: ImageFormat,
+    limits: ReadLimits,
+    jobs: int | None,
+    outages: Outages,
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Returns the mean and the deviation of each channel."""
     if image_format.per_volume:
         return (0.0,) * image_format.channels, (1.0,) * image_format.channels
+
+    def measure(pair: Pair) -> list[np.ndarray]:
+        while True:
+            began = time.monotonic()
+            if (row := moments_of([pair], image_format, limits.max_pixels)) or not outages.wait(
+                began
+            ):
+                return row
+
     # These files have been decoded in a worker, so they are safe, and threads start sooner.
     with concurrent.futures.ThreadPoolExecutor(jobs or cores()) as threads:
-        each = threads.map(lambda pair: moments_of([pair], image_format, limits.max_pixels), pairs)
-        rows = list(itertools.chain.from_iterable(each))
+        try:
+            rows = list(itertools.chain.from_iterable(threads.map(measure, pairs)))
+        finally:
+            outages.close()
     if not rows:
         raise UsageError(f"Cannot read {pairs[0].image} a second time. Check the disk.")
     mean, std = pooled(rows)

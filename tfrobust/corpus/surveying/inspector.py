@@ -1,0 +1,91 @@
+"""Has pairs inspected in worker processes, through crashes and outages."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+
+from tfrobust.corpus.files import both_ends
+from tfrobust.corpus.options import ReadLimits
+from tfrobust.corpus.reader import fault_of
+from tfrobust.corpus.refusal import Refusal
+from tfrobust.corpus.surveying.inspection import Inspection, Request, Verdict, inspect
+from tfrobust.corpus.workers import Crash, map_isolated
+from tfrobust.faults import Accountant, Fault, FaultLog, FaultPolicy
+from tfrobust.storage.outage import Outages
+
+Progress = Callable[[int, int], object]
+"""Is told how many pairs are done, and of how many."""
+
+
+class Inspector:
+    """Inspects the pairs of one data set. No file is blamed for storage that has gone away.
+
+    Attributes:
+        outages: What waits for that storage.
+    """
+
+    def __init__(self, limits: ReadLimits, jobs: int | None, progress: Progress | None) -> None:
+        self._limits, self._jobs, self._progress = limits, jobs, progress
+        policy = FaultPolicy(outage_seconds=limits.outage_seconds)
+        self._accountant = Accountant(policy, FaultLog(echo=False))
+        self.outages = Outages(self._accountant)
+
+    @property
+    def warnings(self) -> list[Fault]:
+        """One for each outage so far."""
+        return self._accountant.faults
+
+    def verdicts(self, requests: Sequence[Request]) -> list[Verdict]:
+        """Returns what is found of each pair.
+
+        Raises:
+            TooManyFaults: The storage stays away for too long.
+        """
+        self.outages.watch([path for each in requests for path in each.pair.files])
+        results: dict[int, Inspection] = {}
+        pending, is_first = list(range(len(requests))), True
+        while pending:
+            met_outage = self._inspect(requests, pending, results)
+            failed = [n for n in pending if any(f.severity == "error" for f in results[n].faults)]
+            # Results come in batches, so a short outage may be over before it is looked for.
+            is_back = (n for n in failed if is_first and _can_be_read_now(results[n]))
+            pending, is_first = failed if met_outage else list(is_back), False
+        return [Verdict(request.pair, results[n]) for n, request in enumerate(requests)]
+
+    def _inspect(
+        self, requests: Sequence[Request], positions: list[int], results: dict[int, Inspection]
+    ) -> bool:
+        """Fills in `results`, and returns whether the storage went away meanwhile."""
+        began, met_outage, timeout = time.monotonic(), False, self._limits.decode_timeout
+        palettes: dict[bytes, bytes] = {}
+        chosen = [requests[n] for n in positions]
+        for index, found in map_isolated(inspect, chosen, timeout=timeout, jobs=self._jobs):
+            if isinstance(found, Crash):
+                found = _blame_crash(chosen[index], found, timeout)
+            elif found.mask is not None and found.mask.palette:
+                shared = palettes.setdefault(found.mask.palette, found.mask.palette)
+                found.mask = dataclasses.replace(found.mask, palette=shared)
+            if any(fault.code in ("unreadable", "decoder_crash") for fault in found.faults):
+                met_outage |= self.outages.wait(time.monotonic() if met_outage else began)
+            results[positions[index]] = found
+            if self._progress is not None:
+                self._progress(len(results), len(requests))
+        return met_outage
+
+
+def _can_be_read_now(found: Inspection) -> bool:
+    return any(f.code == "unreadable" and f.path and both_ends(f.path, 1) for f in found.faults)
+
+
+def _blame_crash(request: Request, crash: Crash, timeout: float) -> Inspection:
+    """Finds which file of the pair is at fault, by trying the mask without the image."""
+    pair, path = request.pair, request.pair.image
+    if pair.mask and not request.with_image:
+        path = pair.mask
+    elif pair.mask:
+        alone = dataclasses.replace(request, pair=dataclasses.replace(pair, image=""))
+        ((_, outcome),) = map_isolated(inspect, [alone], timeout=timeout)
+        path = pair.mask if isinstance(outcome, Crash) else pair.image
+    return Inspection(faults=(fault_of(pair, path, Refusal("decoder_crash", crash.reason)),))
