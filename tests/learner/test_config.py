@@ -61,3 +61,9 @@ def test_what_the_supervising_parent_imports_does_not_load_tensorflow():
     modules = "tfrobust.cli.train, tfrobust.learner.folders, tfrobust.learner.run_folder"
     script = f"import sys, {modules}; tfrobust.LearnerConfig(); exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_spike_test_stays_off_through_a_file():
+    config = LearnerConfig.from_settings({"spike_factor": "none", "isolate": False}, origin="a")
+    policy = LearnerConfig.from_settings(config.to_settings(), origin="b").policy()
+    assert (policy.spike_factor, policy.isolate, policy.max_rewinds) == (None, False, 3)

@@ -136,3 +136,28 @@ def test_a_remote_run_goes_on_from_another_machine(trained, tmp_path, monkeypatc
 def test_a_setting_that_cannot_be_used_is_refused(trained, tmp_path, changes, message):
     with pytest.raises(UsageError, match=message):
         Learner(tiny_config(trained.data, tmp_path).replace(**changes)).train()
+
+
+def test_a_run_goes_on_exactly_after_it_and_its_data_have_moved(trained, tmp_path, capsys):
+    data = shutil.copytree(trained.data, tmp_path / "here" / "data")
+    with pytest.raises(KeyboardInterrupt):
+        Learner(tiny_config(data, data.with_name("run")), callbacks=[CtrlC(after=9)]).train()
+    there = (tmp_path / "here").rename(tmp_path / "there")
+    other = write_folder(tmp_path / "other", 1)
+    (other / "images/000.png").rename(other / "images/other.png")
+    with pytest.raises(UsageError, match="data was"):
+        Learner(tiny_config(other, there / "run")).train()
+    history = Learner(tiny_config(there / "data", there / "run")).train()
+    assert "has changed" not in capsys.readouterr().err
+    assert (there / "run/history.csv").read_text() == (trained.out / "history.csv").read_text()
+    assert len(history.faults) == len(trained.learner.faults)
+
+
+def test_a_run_that_diverges_rewinds_and_then_takes_a_lower_rate(trained, tmp_path):
+    settings = {"optimizer": "sgd", "max_rewinds": 1, "schedule": "constant", "epochs": 6}
+    config = tiny_config(trained.data, tmp_path, **settings)
+    with pytest.raises(TooManyFaults, match="diverged") as stop:
+        Learner(config.replace(learning_rate=1e30)).train()
+    assert [f.severity for f in stop.value.faults if f.code == "diverged"] == ["warning", "error"]
+    history = Learner(config.replace(learning_rate=0.05)).train()
+    assert history.history["loss"][-1] < history.history["loss"][0] < 10

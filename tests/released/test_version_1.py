@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tfrobust import FaultLog, Learner, LearnerConfig, fit_robust, load_model
+from tfrobust import FaultLog, FaultPolicy, Learner, LearnerConfig, fit_robust, load_model
 
 STORED = Path(__file__).parent / "version_1"
 
@@ -37,6 +37,7 @@ def train_script(folder, *callbacks):
     x[5] = np.nan
     stopping = keras.callbacks.EarlyStopping("loss", patience=5)
     options = {"batch_size": 4, "epochs": 2, "shuffle": False, "verbose": 0, "checkpoint_every": 1}
+    options["policy"] = FaultPolicy(isolate=False, spike_factor=None)  # As it was then.
     history = fit_robust(
         model, x, x[:, :1], checkpoint_dir=folder, callbacks=[stopping, *callbacks], **options
     )

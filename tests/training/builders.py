@@ -4,7 +4,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfrobust import FaultPolicy
+
 CLASSES = 3
+WHOLE_STEPS = FaultPolicy(isolate=False, spike_factor=None)
 
 
 def arrays(count=24, seed=0):
@@ -84,3 +87,19 @@ def assert_same_history(history, reference, tolerance=1e-6):
     assert history.history.keys() == reference.history.keys()
     for name, values in reference.history.items():
         np.testing.assert_allclose(history.history[name], values, atol=tolerance, rtol=tolerance)
+
+
+def rows(count, seed=0):
+    x = np.random.default_rng(seed).normal(size=(count, 4)).astype("float32")
+    return x, (x[:, 0] > 0).astype("int32")
+
+
+def dense(kind=keras.Sequential, **options):
+    """A small classifier of `rows`, with BatchNorm."""
+    keras.utils.set_random_seed(1)
+    layers = keras.layers.Dense(6, use_bias=False), keras.layers.BatchNormalization()
+    return compiled(kind([keras.Input((4,)), *layers, keras.layers.Dense(2)]), **options)
+
+
+def errors(history):
+    return [(fault.code, fault.item) for fault in history.faults if fault.severity == "error"]

@@ -66,6 +66,11 @@ def load(path):
 files = sorted(map(str, folder.glob("??.png")))
 train("bad file", tf.data.Dataset.from_tensor_slices(files).map(load).batch(4))
 
+images, labels = builders.arrays(24)
+images[3], labels[[8, 17]] = np.nan, 99
+poisoned = tf.data.Dataset.from_tensor_slices((images, labels)).shuffle(24, seed=1).batch(6)
+train("poisoned", poisoned, epochs=3)
+
 own = builders.batches(16 if worker else 28, seed=worker)
 if worker == 1:
     own[0], own[2] = builders.spoil(own[0], "label"), builders.spoil(own[2], "nan")

@@ -29,7 +29,7 @@ def cluster(tmp_path_factory):
 
 def test_the_workers_end_equal_after_every_fault(cluster):
     _, (chief, other) = cluster
-    assert len(chief) == 6
+    assert len(chief) == 7
     assert chief == other
 
 
@@ -67,4 +67,12 @@ def test_every_fault_reaches_the_chiefs_log_and_no_good_sample_is_lost(cluster):
         for code, step in (("step_error", 0), ("non_finite", 2))
     ]
     counts = chief["own data"]["counts"][0]
-    assert (counts["steps"], counts["samples"], counts["validation_samples"]) == (5, 28, 42)
+    assert (counts["steps"], counts["samples"], counts["validation_samples"]) == (7, 42, 42)
+
+
+def test_bad_rows_are_isolated_once_whichever_worker_is_given_them(cluster):
+    folder, (chief, _) = cluster
+    found = sorted((f.item, f.code, f.epoch) for f in FaultLog(folder / "poisoned.jsonl"))
+    assert found == [(3, "non_finite", 0), (8, "step_error", 0), (17, "step_error", 0)]
+    counts = [(c["samples"], c["dropped_samples"]) for c in chief["poisoned"]["counts"]]
+    assert counts == [(21, 3)] * 3

@@ -184,7 +184,8 @@ def test_a_bad_first_batch_leaves_no_trace_in_these_models(kind):
     good = builders.batches()
     expected, model = MODELS[kind](), MODELS[kind]()
     expected.fit(builders.dataset_of(good), verbose=0)
-    history = fit_robust(model, builders.dataset_of([builders.spoil(good[0], "nan"), *good]))
+    data = builders.dataset_of([builders.spoil(good[0], "nan"), *good])
+    history = fit_robust(model, data, policy=builders.WHOLE_STEPS)
     assert [fault.code for fault in history.faults] == ["non_finite"]
     builders.assert_same_state(model, expected)
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.conftest import REPOSITORY
 from tests.guards.files import empty
-from tfrobust.training.step.train_step import TrainStep
+from tfrobust.training.step.tally import Tally
 
 
 def recipe(name):
@@ -28,13 +28,13 @@ def test_the_keras_unet_names_four_bad_pairs_and_trains_on_the_rest(tmp_path, mo
     os.truncate(train / "2.png", 150)
     empty(train / "5.png")
     (train / "8-mask.png").unlink()
-    used, step = set(), TrainStep.__call__
+    used, step = set(), Tally.passed
 
-    def spy(self, batch, size):
-        used.update(sample.path for sample in batch.samples)
-        return step(self, batch, size)
+    def spy(self, work, *rest):
+        used.update(sample.path for sample in work.batch.samples)
+        return step(self, work, *rest)
 
-    monkeypatch.setattr(TrainStep, "__call__", spy)
+    monkeypatch.setattr(Tally, "passed", spy)
     monkeypatch.chdir(tmp_path)
 
     history = recipe("keras_unet.py")(tmp_path, epochs=3)

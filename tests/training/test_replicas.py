@@ -41,7 +41,7 @@ def test_two_replicas_match_one_device(mirrored, count, size):
         runs.append((model, fit_robust(model, data, epochs=2, validation_data=data, verbose=0)))
     (single, expected), (model, history) = runs
     assert [(f.code, f.step) for f in history.faults] == [(f.code, f.step) for f in expected.faults]
-    assert len(history.faults) == 6 and history.counts == expected.counts
+    assert len(history.faults) == 4 and history.counts == expected.counts
     assert history.counts[0].validation_samples == count - 2
     builders.assert_same_history(history, expected, tolerance=1e-5)
     builders.assert_same_state(model, single, tolerance=1e-5)
@@ -83,10 +83,10 @@ def test_the_tpu_path_has_static_shapes_and_needs_no_assert(mirrored, under_xla,
     with strategy.scope():
         model = builders.compiled(Compiled(builders.layers()))
     history = fit_robust(model, faulty(19, 4), validation_data=faulty(19, 4), verbose=0)
-    assert set(shapes) == ({4, 3} if under_xla else {2, 1})
+    assert set(shapes) == ({4, 3} if under_xla else {2})
     steps = [fault.code for fault in history.faults if fault.stage == "step"]
     assert steps == ["non_finite", "non_finite" if under_xla else "step_error"]
-    assert (history.counts[0].samples, history.counts[0].validation_samples) == (11, 17)
+    assert (history.counts[0].samples, history.counts[0].validation_samples) == (17, 17)
 
 
 def test_choosing_a_strategy(monkeypatch):

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import threading
 
 import keras
 import numpy as np
@@ -92,7 +93,7 @@ def undisturbed(tmp_path_factory):
         copies.append(shutil.copytree(root / "run", root / str(len(copies))))
 
     run = train(root / "run", keras.callbacks.LambdaCallback(on_train_batch_begin=copy))
-    assert sorted(f.code for f in run[1].faults) == ["input_error", "non_finite", "non_finite"]
+    assert sorted(f.code for f in run[1].faults) == ["input_error", "non_finite"]
     assert "element 5 (5): assertion failed" in str(run[1].faults)
     return run, [*copies, root / "run"]
 
@@ -159,13 +160,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(undisturbed, damage, t
 
 
 def test_a_full_disk_is_a_warning(undisturbed, tmp_path, monkeypatch):
-    def refuse(path, data):
+    def refuse(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(checkpoint_folder, "write_bytes", refuse)
+    monkeypatch.setattr(os, "fsync", refuse)
     run = train(tmp_path)
     assert_identical(run, undisturbed[0])
     assert [f.code for f in run[1].faults if f.stage == "checkpoint"] == ["checkpoint_failed"]
+    assert not list(tmp_path.glob("*.zip"))
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_test_batch_begin"])
@@ -325,3 +327,91 @@ def test_format_1_is_read_only_where_its_order_is_certain(then, now, seed, is_sa
     else:
         with pytest.raises(Mismatch, match="frozen"):
             values.from_version_1(second, current, *lists)
+
+
+class Tallying(keras.callbacks.Callback):
+    def __init__(self):
+        super().__init__()
+        self.state = {"steps": 0, "sums": [np.zeros(2)]}
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.state["steps"] += 1
+        self.state["sums"][0] += [1, logs["loss"]]
+
+    def get_state(self):
+        return self.state
+
+    def set_state(self, state):
+        self.state = state
+
+
+def test_a_callback_of_the_users_own_has_its_state_back(tmp_path):
+    whole, stopped = Tallying(), Tallying()
+    fit_rows(three_layers([]), tmp_path / "whole", epochs=3, callbacks=[whole])
+    options = {"epochs": 3, "checkpoint_every": 1}
+    with pytest.raises(Crash):
+        fit_rows(three_layers([]), tmp_path, callbacks=[Tallying(), At(3)], **options)
+    fit_rows(three_layers([]), tmp_path, callbacks=[stopped], **options)
+    np.testing.assert_equal(stopped.state, whole.state)
+    stopped.get_state = lambda: {"file": tmp_path}
+    with pytest.raises(UsageError, match="PosixPath cannot be saved"):
+        fit_rows(three_layers([]), tmp_path / "other", callbacks=[stopped])
+
+
+def two_stages(folder, *callbacks, first_epochs=2):
+    model, options = three_layers([0]), {"checkpoint_every": 1, "callbacks": callbacks}
+    fit_rows(model, folder, epochs=first_epochs, **options)
+    model.trainable = True
+    model.compile(keras.optimizers.Adam(1e-4), "mse")
+    return model, fit_rows(model, folder, epochs=2, **options)
+
+
+def test_a_script_of_two_stages_is_run_again_after_a_kill_in_each(tmp_path):
+    reference = two_stages(tmp_path / "whole")
+    assert reference[1].epoch == [0, 1]
+    for steps in (1, 4):
+        with pytest.raises(Crash):
+            two_stages(tmp_path, At(steps))
+    counter = At(99)
+    assert_identical(two_stages(tmp_path, counter), reference)
+    assert 99 - counter.left == 3
+    with pytest.raises(UsageError, match=r"stages before was \[4\], and is now \[6\]"):
+        two_stages(tmp_path, first_epochs=3)
+
+
+def test_a_second_call_with_the_same_model_extends_its_run(tmp_path):
+    model = three_layers([])
+    fit_rows(model, tmp_path)
+    assert fit_rows(model, tmp_path, epochs=2).epoch == [0, 1]
+    assert int(model.optimizer.iterations) == 4
+
+
+def test_a_pipeline_resumes_exactly_after_its_files_have_moved(tmp_path, capsys):
+    def data(name):
+        paths = [str(tmp_path / name / f"{n:02}.png") for n in range(12)]
+        loaded = Dataset.from_tensor_slices(paths).shuffle(12, seed=1).map(decode)
+        return lambda: {"x": loaded.map(lambda x: (1 / tf.cast(x, tf.float32), 0)).batch(3)}
+
+    (tmp_path / "here").mkdir()
+    empty(write_pairs(tmp_path / "here")[0][4])
+    reference = train(tmp_path / "whole", data=data("here"))
+    crash(tmp_path / "run", 5, data=data("here"))
+    (tmp_path / "here").rename(tmp_path / "there")
+    run = train(tmp_path / "run", data=data("there"))
+    assert_identical(run, reference)
+    assert {f.path for f in run[1].faults} == {str(tmp_path / f"there/0{n}.png") for n in (0, 4)}
+    assert "has changed" not in capsys.readouterr().err
+
+
+def test_a_large_checkpoint_is_written_behind_the_steps_and_before_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_folder, "_LARGEST_WAITED_FOR", 0)
+    stepped, sync, written = threading.Event(), os.fsync, []
+    monkeypatch.setattr(os, "fsync", lambda file: (written.append(stepped.wait(20)), sync(file)))
+    expected, model = three_layers([]), three_layers([])
+    with pytest.raises(Crash):
+        fit_rows(model, tmp_path, epochs=3, callbacks=[At(3, stepped.set), At(3)])
+    assert written == [True] and int(model.optimizer.iterations) == 3
+    model = three_layers([])
+    fit_rows(model, tmp_path, epochs=3)
+    fit_rows(expected, tmp_path / "whole", epochs=3)
+    builders.assert_same_state(model, expected, tolerance=0)

@@ -8,7 +8,13 @@ import pytest
 import tensorflow as tf
 
 from tests.training import builders
-from tests.training.builders import assert_same_history, assert_same_state, dataset_of, make_model
+from tests.training.builders import (
+    WHOLE_STEPS,
+    assert_same_history,
+    assert_same_state,
+    dataset_of,
+    make_model,
+)
 from tfrobust import FaultPolicy, TooManyFaults, fit_robust
 
 MODES = {"graph": {}, "xla": {"jit_compile": True}, "eager": {"run_eagerly": True}}
@@ -27,7 +33,8 @@ def test_bad_first_middle_and_last_batches_leave_no_trace(reference, kind):
     good = builders.batches()
     bad = builders.spoil(good[0], kind)
     model = make_model(**options)
-    history = fit_robust(model, dataset_of([bad, *good[:3], bad, *good[3:], bad]), verbose=0)
+    data = dataset_of([bad, *good[:3], bad, *good[3:], bad])
+    history = fit_robust(model, data, policy=WHOLE_STEPS, verbose=0)
 
     assert [(fault.stage, fault.step) for fault in history.faults] == [
         ("step", n) for n in (0, 4, 8)
@@ -53,7 +60,11 @@ def test_fit_dies_on_data_that_fit_robust_finishes(tmp_path, capsys):
     capsys.readouterr()
 
     history = fit_robust(
-        make_model(), dataset_of(data), fault_log=tmp_path / "log.jsonl", verbose=0
+        make_model(),
+        dataset_of(data),
+        policy=WHOLE_STEPS,
+        fault_log=tmp_path / "log.jsonl",
+        verbose=0,
     )
 
     (stored,) = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())
@@ -132,14 +143,17 @@ def test_a_rollback_keeps_what_a_callback_changed_and_callbacks_see_no_nan():
         ),
         on_train_batch_end=lambda step, logs: losses.append((step, logs["loss"])),
     )
-    history = fit_robust(model, dataset_of(data), callbacks=[callback], verbose=0)
+    history = fit_robust(
+        model, dataset_of(data), policy=WHOLE_STEPS, callbacks=[callback], verbose=0
+    )
     assert len(history.faults) == 2
     assert float(model.optimizer.learning_rate) == 0.5
     assert [step for step, _ in losses] == [1, 2, 3, 4, 5]
     assert np.isfinite([loss for _, loss in losses]).all()
 
 
-def test_a_variable_that_keras_does_not_track_is_rolled_back():
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_variable_that_keras_does_not_track_is_rolled_back(mode):
     seen = tf.Variable(0)
 
     class Counting(keras.Sequential):
@@ -150,9 +164,9 @@ def test_a_variable_that_keras_does_not_track_is_rolled_back():
     data = builders.batches()
     data[1] = builders.spoil(data[1], "nan")
     history = fit_robust(
-        builders.compiled(Counting(builders.layers())), dataset_of(data), verbose=0
+        builders.compiled(Counting(builders.layers()), **MODES[mode]), dataset_of(data), verbose=0
     )
-    assert (len(history.faults), int(seen)) == (1, 5)
+    assert (len(history.faults), int(seen)) == (1, 6)
 
 
 def test_a_float16_overflow_is_no_fault_and_keeps_the_reduced_scale():
@@ -180,9 +194,9 @@ def test_a_run_that_is_mostly_faults_stops_with_the_cause_and_remedy():
     with pytest.raises(
         TooManyFaults, match=r"(?s)10 of 20 steps.*25%.*non_finite.*lower the"
     ) as stop:
-        fit_robust(make_model(), dataset_of(data), verbose=0)
+        fit_robust(make_model(), dataset_of(data), policy=WHOLE_STEPS, verbose=0)
     assert len(stop.value.faults) == 10
     with pytest.raises(TooManyFaults, match="1 of 2 steps"):
-        fit_robust(make_model(), dataset_of(data), policy=FaultPolicy(0), verbose=0)
+        fit_robust(make_model(), dataset_of(data), policy=FaultPolicy(0, isolate=False), verbose=0)
     with pytest.raises(TooManyFaults, match="epoch 1 had no good step"):
-        fit_robust(make_model(), dataset_of(data[1:2]), verbose=0)
+        fit_robust(make_model(), dataset_of(data[1:2]), policy=WHOLE_STEPS, verbose=0)

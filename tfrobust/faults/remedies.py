@@ -50,6 +50,8 @@ REMEDIES = {
     "non_finite": "Check the data for NaN, infinity and labels out of range, "
     "or lower the learning rate.",
     "outage": "Check the disk or the network that holds the data, or raise outage_seconds.",
+    "spike": "Check the range of these samples' values, or raise spike_factor.",
+    "diverged": "Lower the learning rate and run it again, or set max_rewinds to have it halved.",
     "out_of_memory": "Use a smaller batch or smaller images.",
     "checkpoint_damaged": "Check the disk that holds the checkpoints.",
     "checkpoint_failed": "Free some space, or check that the folder may be written.",

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from tfrobust.corpus import SplitOptions
 from tfrobust.corpus.discovery import NO_LISTS
 from tfrobust.corpus.options import as_label
-from tfrobust.faults import UsageError
+from tfrobust.faults import FaultPolicy, UsageError
 from tfrobust.learner import toml_file
 from tfrobust.storage import is_remote, local_copy
 
@@ -24,6 +24,7 @@ DATA_KEYS = (
 )
 SPLIT_KEYS = ("val_fraction", "group_by", "fold")
 LABEL_KEYS = ("classes", "ignore_label", "binary", "mask_suffix")
+POLICY_KEYS = ("max_fault_fraction", "isolate", "spike_factor", "max_rewinds", "outage_seconds")
 PATH_KEYS = (*DATA_KEYS, "out", "classes", "exclude", "initial_weights", "encoder_weights")
 
 _WEIGHTS_BY_NAME = ("imagenet", "none")
@@ -37,6 +38,11 @@ def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("give a number")
     return value
+
+
+def _as_off(value: Any) -> Any:
+    """TOML has no null."""
+    return None if value is False or str(value).lower() == "none" else value
 
 
 def _as_size(value: Any) -> Any:
@@ -140,6 +146,10 @@ class LearnerConfig(pydantic.BaseModel):
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     deterministic: bool = False
     max_fault_fraction: Annotated[Number, Field(ge=0, le=1)] = 0.25
+    isolate: bool = True
+    spike_factor: Annotated[Annotated[Number, Field(gt=1)] | None, BeforeValidator(_as_off)] = 100
+    max_rewinds: Annotated[Whole, Field(ge=0)] = 3
+    outage_seconds: Annotated[Number, Field(ge=0)] = 600
     checkpoint_every: Count | None = None
     strategy: Literal["auto", "one", "mirrored", "multi-worker", "tpu"] = "auto"
     precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
@@ -176,7 +186,8 @@ class LearnerConfig(pydantic.BaseModel):
 
     def to_settings(self) -> dict[str, Any]:
         """Returns the document that `config.toml` holds."""
-        values = self.model_dump(exclude_none=True).items()
+        off = {} if self.spike_factor else {"spike_factor": "none"}
+        values = (self.model_dump(exclude_none=True) | off).items()
         return {"version": 1, **{k: list(v) if isinstance(v, tuple) else v for k, v in values}}
 
     def replace(self, **changes: Any) -> LearnerConfig:
@@ -188,6 +199,10 @@ class LearnerConfig(pydantic.BaseModel):
                 if not all(_is_within_data(k, v, settings.get("data")) for k, v in new.items()):
                     settings = {key: settings[key] for key in settings.keys() - set(replaced)}
         return LearnerConfig(**{**settings, **changes})
+
+    def policy(self) -> FaultPolicy:
+        """Returns what the run does about faults."""
+        return FaultPolicy(**{key: getattr(self, key) for key in POLICY_KEYS})
 
     def split_options(self) -> SplitOptions:
         """Returns how the validation split is made."""

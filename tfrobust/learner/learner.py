@@ -17,7 +17,7 @@ import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
 from tfrobust.corpus import read_image
-from tfrobust.faults import FaultError, FaultLog, FaultPolicy, UsageError, say
+from tfrobust.faults import FaultError, FaultLog, UsageError, say
 from tfrobust.learner import assembly, devices, folders, run_folder
 from tfrobust.learner.callbacks.schedule import Decay
 from tfrobust.learner.config import LearnerConfig
@@ -170,8 +170,7 @@ class Learner:
         opened = run_folder.opened(config, fastest) if self.is_chief else contextlib.nullcontext()
         with opened as folder:
             self._enter(folder)
-            policy = FaultPolicy(max_fault_fraction=config.max_fault_fraction)
-            accountant = cluster.accountant(policy, self.faults)
+            accountant = cluster.accountant(config.policy(), self.faults)
             self._data.enforce_limit(accountant)
             dtype = cluster.from_chief(folder.precision.encode() if folder else b"").decode()
             if dtype == "auto":  # A run that did not begin in float16 cannot go on in it.

@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from tfrobust.faults import UsageError, say
+from tfrobust.faults import FaultLog, UsageError, say
 from tfrobust.learner import toml_file
-from tfrobust.learner.config import DEFAULT_EPOCHS, LearnerConfig
+from tfrobust.learner.config import DEFAULT_EPOCHS, PATH_KEYS, POLICY_KEYS, LearnerConfig
 from tfrobust.storage import (
     LOCK_NAME,
     PARTIAL_PREFIX,
     FolderLock,
     WorkingFolder,
     explaining_full_disk,
+    fingerprint_files,
+    is_remote,
     working_folder,
     write_bytes,
 )
@@ -40,7 +43,7 @@ _FIRST_FILES = (DATA, SPLITS, FAULTS, HISTORY, TENSORBOARD)
 _HARMLESS = (LOCK_NAME, "restarts.jsonl", "crashes.json", "lost+found", ".DS_Store", "Thumbs.db")
 _FREE_KEYS = frozenset(
     {"out", "exclude", "max_pixels", "cache_megabytes", "tile_size", "validate_every"}
-    | {"max_fault_fraction", "checkpoint_every", "strategy", "precision", "max_restarts"}
+    | {*POLICY_KEYS, "checkpoint_every", "strategy", "precision", "max_restarts"}
 )
 
 
@@ -98,7 +101,7 @@ def check(path: Path, config: LearnerConfig) -> None:
         raise UsageError(f"Cannot read {config.out}: {error.strerror}. Choose another.") from error
     is_run = stored.startswith(_HEADER.strip())
     if is_run and _has_progress(path):
-        _refuse_changes(stored, config)
+        _refuse_changes(path, stored, config)
     elif foreign := names - {*_HARMLESS, *((CONFIG, CHECKPOINTS, *_FIRST_FILES) if is_run else ())}:
         raise UsageError(
             f"{config.out} holds something other than a run ({min(foreign)}). "
@@ -134,7 +137,7 @@ def _clear(path: Path) -> None:
         (path / name).unlink(missing_ok=True)
 
 
-def _refuse_changes(stored: bytes, config: LearnerConfig) -> None:
+def _refuse_changes(path: Path, stored: bytes, config: LearnerConfig) -> None:
     old, new = (_stored_config(text, config) for text in (stored, config_text(config).encode()))
     before, after = _comparable(old), _comparable(new)
     if "float16" in (old.precision, new.precision) and new.precision != "auto":
@@ -144,6 +147,11 @@ def _refuse_changes(stored: bytes, config: LearnerConfig) -> None:
         was, now = before[key], after[key]
         if isinstance(was, int | float) and isinstance(now, int | float) and now > was:
             changed.remove(key)
+    moved = {key for key in PATH_KEYS if key in changed and _has_moved(before[key], after[key])}
+    if all(_holds_an_image_of(path, after[key]) for key in moved & {"data", "images"}):
+        changed = [key for key in changed if key not in moved]
+    if "learning_rate" in changed and _has_diverged(path):
+        changed.remove("learning_rate")
     if changed:
         changes = (
             f"{key} was {_shown(before[key])} and is {_shown(after[key])}" for key in changed
@@ -153,6 +161,34 @@ def _refuse_changes(stored: bytes, config: LearnerConfig) -> None:
             "Give the same settings to resume it, more epochs or minutes to extend it, "
             "or another --out."
         )
+
+
+def _has_moved(then: object, now: object) -> bool:
+    """Returns whether a file or folder is gone from where it was, or has a copy where it is now."""
+    if not (isinstance(then, str) and isinstance(now, str) and os.path.isabs(then)):
+        return False
+    if not os.path.exists(then):
+        return os.path.exists(now) or is_remote(now)
+    old, new = ([Path(top), *sorted(Path(top).rglob("*"))] for top in (then, now))
+    return fingerprint_files(filter(Path.is_file, old)) == fingerprint_files(
+        filter(Path.is_file, new)
+    )
+
+
+def _holds_an_image_of(run: Path, folder: object) -> bool:
+    """Returns whether a local `folder` has a file named as one that `run` has surveyed."""
+    try:
+        pairs = json.loads((run / DATA).read_bytes())["survey"]["pairs"]
+    except (OSError, ValueError, TypeError):
+        return True
+    names = {os.path.basename(pair["image"]) for pair in pairs}
+    found = (files for _, _, files in os.walk(str(folder), followlinks=True))
+    return is_remote(str(folder)) or any(not names.isdisjoint(files) for files in found)
+
+
+def _has_diverged(path: Path) -> bool:
+    faults = FaultLog(path / FAULTS) if (path / FAULTS).is_file() else ()
+    return any((fault.code, fault.severity) == ("diverged", "error") for fault in faults)
 
 
 def _comparable(config: LearnerConfig) -> dict[str, object]:

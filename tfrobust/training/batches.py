@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ def by_position(keys: Any) -> list[SampleId]:
     return [SampleId(None, position) for position in np.asarray(keys).tolist()]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Batch:
     """The nested tensors of one step, and which samples they are.
 
@@ -29,12 +30,14 @@ class Batch:
         keys: An array, a tensor or a range, with a row for each sample.
         identify: Turns `keys` into identities. It is called only where they are needed.
         start: The place of its first sample in the pass.
+        shards: Its parts on the replicas' devices, if they were sent ahead.
     """
 
     data: Any
     keys: Any
     identify: Callable[[Any], list[SampleId]] = by_position
     start: int = 0
+    shards: Any = None
 
     @functools.cached_property
     def size(self) -> int:
@@ -53,13 +56,41 @@ class Batch:
         start = self.start + (rows[0] if len(rows) else 0)
         return Batch(data, np.asarray(self.keys)[index], self.identify, start)
 
+    def filled(self, size: int) -> Batch:
+        """Returns `size` rows: its own, and then copies of them."""
+        return self if size == self.size else self.take(np.resize(range(self.size), size).tolist())
+
+    def digests(self, rows: Sequence[int]) -> list[str]:
+        """Returns a digest of the values of each of `rows`, by which a sample is recognised."""
+        hashes = [hashlib.sha256() for _ in rows]
+        for leaf in (leaf for leaf in tf.nest.flatten(self.data) if has_rows(leaf, self.size)):
+            array = np.asarray(leaf) if _is_plain(leaf) else None
+            for digest, row in zip(hashes, rows, strict=True):
+                if array is not None:
+                    digest.update(array[row].tobytes())
+                else:
+                    for part in tensors_of(_take(leaf, self.size, np.array([row]))):
+                        digest.update(tf.io.serialize_tensor(part).numpy())
+        return [digest.hexdigest()[:32] for digest in hashes]
+
     def digest(self) -> int:
         """Returns a checksum of the values, by which a replayed batch is recognised."""
         checksum = 0
-        for part in tf.nest.flatten(self.data, expand_composites=True):
-            if part is not None:
-                checksum = zlib.crc32(tf.io.serialize_tensor(part).numpy(), checksum)
+        for part in tensors_of(self.data):
+            checksum = zlib.crc32(tf.io.serialize_tensor(part).numpy(), checksum)
         return checksum
+
+
+def tensors_of(nested: Any) -> list[Any]:
+    """Returns the plain tensors of nested values, or the specs of nested specs."""
+    return [each for each in tf.nest.flatten(nested, expand_composites=True) if each is not None]
+
+
+def packed(structure: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    """Reverses `tensors_of`, for values that are nested as `structure` is."""
+    rest, leaves = iter(tensors), tf.nest.flatten(structure, expand_composites=True)
+    values = [None if each is None else next(rest) for each in leaves]
+    return tf.nest.pack_sequence_as(structure, values, expand_composites=True)
 
 
 def size_of(data: Any) -> int:
@@ -148,4 +179,9 @@ def _take(leaf: Any, size: int, rows: np.ndarray) -> Any:
         return (
             tf.sparse.concat(0, parts) if parts else tf.sparse.slice(leaf, [0, *rest], [0, *rest])
         )
-    return tf.gather(leaf, rows)
+    return tf.constant(np.asarray(leaf)[rows]) if _is_plain(leaf) else tf.gather(leaf, rows)
+
+
+def _is_plain(leaf: Any) -> bool:
+    """Returns whether NumPy can view a tensor, which is several times as quick as an operation."""
+    return isinstance(leaf, tf.Tensor) and leaf.dtype.is_numeric

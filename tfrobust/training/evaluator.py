@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import keras
@@ -13,6 +13,7 @@ from tfrobust.liveness import watch
 from tfrobust.training.adapters.epoch_iterator import EpochIterator
 from tfrobust.training.batches import Batch
 from tfrobust.training.distribute.cluster import Cluster
+from tfrobust.training.read_ahead import ReadAhead
 from tfrobust.training.step.evaluation_step import EvaluationStep
 from tfrobust.training.step.failure import StepFailed
 
@@ -41,7 +42,7 @@ class Evaluator:
     def run(
         self,
         hooks: keras.callbacks.CallbackList | None = None,
-        interrupted: Callable[[], bool] = lambda: False,
+        interrupted: Callable[[], object] | None = None,
     ) -> Iterator[tuple[Batch, Any]]:
         """Yields the samples that survive, in batches, with their outputs. Call `finish` next."""
         self.samples, self.dropped, self._spoilers = 0, -self._account.dropped, []
@@ -52,8 +53,9 @@ class Evaluator:
         if model is not None:
             model.stop_evaluating = False
             group = model.steps_per_execution if model.compiled else 1
+        batches = self._read(interrupted)
         try:
-            while not interrupted() and (batch := self.batches.next()) is not None:
+            for batch in batches:
                 if number % group == 0:
                     hooks.on_test_batch_begin(number)
                 for piece in self._step.pieces(batch) if batch.size else ():
@@ -66,9 +68,12 @@ class Evaluator:
                         break
         except TooManyFaults as stop:
             self._stop = stop
+        finally:
+            batches.close()
         if number % group and self.samples:
             hooks.on_test_batch_end(number - number % group + group - 1, self._step.logs)
-        self.batches.end_epoch()
+        if not (interrupted and interrupted()):  # Else the input may still be stuck in a read.
+            self.batches.end_epoch()
         self.dropped += self._account.dropped
 
     def finish(self, *, may_be_empty: bool = False) -> dict[str, Any]:
@@ -91,6 +96,19 @@ class Evaluator:
     def _is_counted(self) -> bool:
         """False on a worker that goes over the same samples as the chief, for their outputs."""
         return self.cluster.is_chief or not (self._step.predicts and self.batches.is_shared)
+
+    def _read(self, interrupted: Callable[[], object] | None) -> Generator[Batch, None, None]:
+        """Yields the batches of a pass, on a thread if the caller has to be able to leave it."""
+        if interrupted is None:
+            yield from iter(self.batches.next, None)
+            return
+        with ReadAhead(self.batches, interrupted) as reader:
+            while not interrupted() and (fetched := reader.next()) is not None:
+                if fetched.error is not None:
+                    raise fetched.error
+                if not fetched.batches:
+                    return
+                yield from fetched.batches
 
     def _survivors(self, batch: Batch, number: int) -> Iterator[tuple[Batch, Any]]:
         try:

@@ -91,6 +91,11 @@ def optimized_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
     return list(optimizer._trainable_variables)
 
 
+def rate_of(optimizer: keras.optimizers.Optimizer) -> Any:
+    """Returns the learning rate as it is held: a variable, a schedule or a function."""
+    return optimizer._learning_rate
+
+
 @functools.cache
 def _say_missing(name: str, consequence: str) -> None:
     say(f"Keras {keras.__version__} has moved {name}, so {consequence}")

@@ -3,196 +3,223 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 import keras
 
-from tfrobust.faults import (
-    Accountant,
-    Fault,
-    TooManyFaults,
-    commonest_cause,
-    counted,
-    files_of,
-    say,
-)
+from tfrobust.faults import TooManyFaults, commonest_cause, counted, say
 from tfrobust.liveness import watch
+from tfrobust.training import hooks as batch_hooks
 from tfrobust.training import keras_private
 from tfrobust.training.batches import Batch
 from tfrobust.training.checkpoint import callback_state
-from tfrobust.training.checkpoint.checkpointer import Checkpointer, Run
-from tfrobust.training.distribute.cluster import Cluster
-from tfrobust.training.evaluator import Evaluator
+from tfrobust.training.checkpoint.checkpointer import Checkpointer
+from tfrobust.training.checkpoint.state import Run
+from tfrobust.training.divergence import Divergence
 from tfrobust.training.history import EpochCounts, RobustHistory
 from tfrobust.training.progress import Progress
+from tfrobust.training.read_ahead import ReadAhead
 from tfrobust.training.signals import Interrupted, Signals
-from tfrobust.training.step.failure import StepFailed
 from tfrobust.training.step.logs import final_logs
-from tfrobust.training.step.train_step import PeerFailed
+from tfrobust.training.step.snapshot import Snapshot
+from tfrobust.training.step.tally import Work
+from tfrobust.training.variables import distinct, learned_variables
+
+_NO_BATCH = (
+    "The data gave no batch. If it is a generator that ends, make it loop and pass steps_per_epoch."
+)
 
 
 @dataclasses.dataclass(kw_only=True)
 class TrainingLoop:
-    """Calls the hooks that `Model.fit` calls, around steps that may be rolled back."""
+    """Calls the hooks that `Model.fit` calls, around the executions of a trainer."""
 
     run: Run
     hooks: keras.callbacks.CallbackList
     history: RobustHistory
-    evaluator: Evaluator | None
     checkpointer: Checkpointer | None
-    accountant: Accountant
-    cluster: Cluster
     signals: Signals
     epochs: int
     validation_freq: int | Container[int]
 
     def train(self, initial_epoch: int) -> None:
         """Trains from `initial_epoch`, or from the last checkpoint."""
-        model = self.run.model
+        run, model = self.run, self.run.model
         model.stop_training = False
         self.hooks.on_train_begin()
-        self._progress = progress = self._starting_point(initial_epoch)
+        run.batches.passes = first = keras_private.take_initial_epoch(model) or initial_epoch
+        run.progress = Progress(epoch=first, first_epoch=first)
+        if self.checkpointer is not None:
+            self.checkpointer.resume(run)
+        self.signals.hold_back()
+        progress, self._divergence = run.progress, Divergence(run, self.checkpointer)
+        self._ends: collections.deque[int] = collections.deque()
+        self._hears_of_ends = any(
+            batch_hooks.overrides(each, batch_hooks.END) for each in run.callbacks
+        )
         self.history.counts = progress.counts
-        goals = [self.epochs, callback_state.goals_of(self.run.callbacks)]
+        goals = [self.epochs, callback_state.goals_of(run.callbacks)]
         if progress.stopped_for != goals:
             progress.stopped_for = None
         while progress.epoch < self.epochs and progress.stopped_for is None:
             self._begin_epoch()
             self._train_epoch()
-            logs = self._epoch_logs()
-            self._end_epoch(logs)
+            self._end_epoch(self._epoch_logs())
             stop, _ = self._orders()
             progress.stopped_for = goals if stop else None
             self._save()
         if self.epochs > 0 and isinstance(model.optimizer, keras.optimizers.Optimizer):
             with model.distribute_strategy.scope():
                 model.optimizer.finalize_variable_values(model.trainable_weights)
-        self.history.faults = self.accountant.faults
+        self.history.faults = run.accountant.faults
         with watch.patient():
             self.hooks.on_train_end(progress.ended_epochs[-1][1] if progress.ended_epochs else None)
 
-    def _starting_point(self, initial_epoch: int) -> Progress:
-        first = keras_private.take_initial_epoch(self.run.model) or initial_epoch
-        self.run.batches.passes = first
-        resumed = self.checkpointer and self.checkpointer.resume(self.run)
-        return resumed or Progress(epoch=first, first_epoch=first)
-
     def _begin_epoch(self) -> None:
-        progress = self._progress
-        self.accountant.epoch = progress.epoch
-        self.run.model.reset_metrics()
+        run, progress = self.run, self.run.progress
+        run.accountant.epoch = progress.epoch
+        run.model.reset_metrics()
         with watch.patient():
             self.hooks.on_epoch_begin(progress.epoch)
-        if progress.step == 0:
+        if not progress.is_within_epoch:
             progress.logs = {}
             progress.counts.append(EpochCounts(progress.epoch))
-            self.run.batches.begin_epoch()
+            run.batches.begin_epoch()
         elif self.checkpointer is not None:
             # The checkpoint already holds what this hook did, such as lowering a learning rate.
-            self.checkpointer.restore_state(self.run)
+            self.checkpointer.restore_state(run)
         if self.checkpointer is not None:
             self.checkpointer.forget()
-        self._dropped_before = self.run.batches.adapter.account.dropped
+        run.trainer.tally.counts, run.trainer.tally.logs = progress.counts[-1], progress.logs
+        run.mark = run.batches.mark()
 
     def _train_epoch(self) -> None:
-        progress, group = self._progress, self.run.model.steps_per_execution
-        while True:
-            batch, cluster_size = self._fetch()
-            if not cluster_size:
-                break
-            if progress.step % group == 0:
-                self.hooks.on_train_batch_begin(progress.step)
-            self._step(batch, cluster_size)
-            progress.step += 1
-            progress.total_steps += 1
-            watch.beat(progress.total_steps)
-            if progress.step % group == 0:
-                self._end_batch(progress.step - 1)
+        run, progress, trainer = self.run, self.run.progress, self.run.trainer
+        replicas, rewinds = trainer.train_step.replicas, run.rate.value
+        with ReadAhead(
+            run.batches,
+            lambda: self.signals.received,
+            group=run.model.steps_per_execution,
+            depth=1 + replicas.is_accelerated,
+            send=replicas.send_ahead if replicas.is_accelerated or replicas.count > 1 else None,
+        ) as reader:
+            while works := self._fetch(reader):
+                self._execute(works)
                 stop, is_due = self._orders()
                 if stop:
                     break
-                if is_due or self.signals.heeded:
+                if self.signals.heeded or (is_due and not trainer.recovery.is_holding):
                     self._save()
-        if progress.step % group:
-            self._end_batch(progress.step - progress.step % group + group - 1)
-        if not progress.counts[-1].steps:
-            cause = commonest_cause(self.accountant.faults) or (
-                "The data gave no batch. If it is a generator that ends, make it loop and pass "
-                "steps_per_epoch."
-            )
-            self.accountant.stop(f"epoch {progress.epoch + 1} had no good step", cause)
+        with self._minding_divergence():
+            self._settle()
+            trainer.recovery.end_epoch()
+        is_lost = not progress.counts[-1].steps
+        if trainer.tally.model_failures and (is_lost or self._ends_broken()):
+            self._divergence.handle()
+        if is_lost and run.rate.value == rewinds:
+            cause = commonest_cause(run.accountant.faults) or _NO_BATCH
+            run.accountant.stop(f"epoch {progress.epoch + 1} had no good step", cause)
 
-    def _fetch(self) -> tuple[Batch | None, int]:
-        """Returns this worker's batch, and the number of samples on all workers."""
-        batch = stop = None
+    def _fetch(self, reader: ReadAhead) -> list[Work]:
+        """Returns the steps of the next execution, for which some worker has samples."""
+        run, fetched = self.run, reader.next()
+        error = fetched.error if fetched else None
+        if error is not None and not isinstance(error, TooManyFaults):
+            raise error
+        batches = fetched.batches if fetched else []
+        sizes = [batch.size for batch in batches] + [0] * (
+            run.model.steps_per_execution - len(batches)
+        )
+        own = 0 if fetched else self.signals.received, fetched.dropped if fetched else 0, *sizes
+        signals, dropped, *samples = zip(*run.cluster.gather(*own), strict=True)
+        self.signals.heed(max(signals))
+        if self.signals.heeded:  # An input is stuck.
+            self._save()
         try:
-            batch = self.run.batches.next()
-        except TooManyFaults as error:
-            stop = error
-        self.cluster.share_faults(self.accountant, stop)
-        dropped = self.run.batches.adapter.account.dropped
-        gathered = self.cluster.gather(batch.size if batch else 0, dropped - self._dropped_before)
-        self._dropped_before = dropped
-        self._progress.counts[-1].dropped_samples += sum(row[1] for row in gathered)
-        return batch, sum(row[0] for row in gathered)
+            run.cluster.share_faults(run.accountant, error)
+        except TooManyFaults as stop:
+            # A first save would bind the user to settings that may be what has to change.
+            is_outage = any(fault.code == "outage" for fault in stop.faults)
+            if self.checkpointer is not None and (is_outage or self.checkpointer.has_saved):
+                self._save()
+            raise
+        assert fetched is not None
+        batches += [Batch((), range(0))] * (len(sizes) - len(batches))
+        steps = [
+            (batch, sum(each)) for batch, each in zip(batches, samples, strict=True) if any(each)
+        ]
+        if steps and self._divergence.is_due:
+            with self._minding_divergence():
+                self._settle()
+            run.trainer.train_step.build(steps[0][0])
+            self._divergence.take_state()
+        run.mark = fetched.mark
+        run.progress.counts[-1].dropped_samples += sum(dropped)
+        return [Work(b, n, b.size, total) for n, (b, total) in enumerate(steps, run.progress.step)]
 
-    def _step(self, batch: Batch | None, cluster_size: int) -> None:
-        progress, counts = self._progress, self._progress.counts[-1]
+    def _execute(self, works: list[Work]) -> None:
+        run, progress = self.run, self.run.progress
+        self.hooks.on_train_batch_begin(progress.step)
+        run.rate.enforce()
+        self._ends.append(progress.step + run.model.steps_per_execution - 1)
+        progress.step += len(works)
+        progress.total_steps += len(works)
+        with self._minding_divergence():
+            run.trainer.train(works)
+        watch.beat(progress.total_steps)
+        self._end_executions()
+
+    def _settle(self) -> None:
+        self.run.trainer.settle()
+        self._end_executions()
+
+    def _end_executions(self) -> None:
+        """After a skipped step the logs are still those of the last good one, if there is one."""
+        unsettled, tally = self.run.trainer.first_unsettled, self.run.trainer.tally
+        while self._ends and (unsettled is None or self._ends[0] < unsettled):
+            step = self._ends.popleft()
+            if tally.counts.steps and self._hears_of_ends:
+                self.hooks.on_train_batch_end(step, tally.logs)
+
+    @contextlib.contextmanager
+    def _minding_divergence(self) -> Iterator[None]:
+        """Where the model is at fault, the limit on steps says that the run has diverged."""
         try:
-            progress.logs = self.run.train_step(batch, cluster_size)
-        except StepFailed as failure:
-            counts.skipped_steps += 1
-            counts.dropped_samples += cluster_size
-            paths = files_of(batch.samples) if batch else ()
-            path = paths[0] if paths and cluster_size == 1 else None
-            fault = Fault(
-                code=failure.code,
-                stage="step",
-                path=path,
-                related=paths[1:] if path else paths,
-                message=failure.message,
-                step=progress.step,
-            )
-            if not isinstance(failure, PeerFailed):
-                self.accountant.record(fault)
-            try:
-                self.accountant.step_failed(fault)
-            except TooManyFaults as stop:
-                self.cluster.share_faults(self.accountant, stop)
-        else:
-            counts.steps += 1
-            counts.samples += cluster_size
-            self.accountant.step_passed()
-            self.run.batches.adapter.account.clear(lambda: batch.samples if batch else ())
+            yield
+        except TooManyFaults:
+            if not self.run.trainer.tally.model_failures:
+                raise
+            self._divergence.handle()
+        if self._divergence.is_evident:
+            self._divergence.handle()
 
-    def _end_batch(self, step: int) -> None:
-        # After a skipped step the logs are still those of the last good one, if there is one.
-        if self._progress.counts[-1].steps:
-            self.hooks.on_train_batch_end(step, self._progress.logs)
+    def _ends_broken(self) -> bool:
+        is_last = self.run.progress.epoch + 1 == self.epochs
+        return is_last and len(self.run.trainer.tally.model_failures) > 2
 
     def _epoch_logs(self) -> dict[str, Any]:
-        progress, evaluator = self._progress, self.evaluator
-        logs = final_logs(self.run.model, progress.logs)
-        if evaluator is None or not self._validates(progress.epoch + 1):
+        run, evaluator, counts = self.run, self.run.evaluator, self.run.progress.counts[-1]
+        logs = final_logs(run.model, run.trainer.tally.logs)
+        if evaluator is None or not self._validates(run.progress.epoch + 1):
             return logs
-        step, position = self.run.train_step.step, evaluator.batches.position()
-        step.save()
+        run.validation_mark = evaluator.batches.mark()
+        changing = distinct(run.trainer.train_step.variables, without=learned_variables(run.model))
+        before = Snapshot(changing) if self.checkpointer else None
         self.hooks.on_test_begin()
-        batches = evaluator.run(self.hooks, lambda: bool(self.signals.received))
-        collections.deque(batches, maxlen=0)
+        collections.deque(evaluator.run(self.hooks, lambda: self.signals.received), maxlen=0)
         with watch.patient():
             self._orders()
         if self.signals.heeded:
-            # Validation has reset the metrics, and a restart will run it from its beginning.
-            step.roll_back()
-            evaluator.batches.rewind(position)
+            if before is not None:  # A restart will run validation from its beginning.
+                before.restore()
             self._save()
+        run.validation_mark = None
         scores = evaluator.finish()
         self.hooks.on_test_end(scores)
-        progress.counts[-1].validation_samples = evaluator.samples
-        progress.counts[-1].validation_dropped = evaluator.dropped
+        counts.validation_samples, counts.validation_dropped = evaluator.samples, evaluator.dropped
         return {**logs, **{f"val_{name}": value for name, value in scores.items()}}
 
     def _validates(self, epoch: int) -> bool:
@@ -200,33 +227,38 @@ class TrainingLoop:
         return epoch % frequency == 0 if isinstance(frequency, int) else epoch in frequency
 
     def _end_epoch(self, logs: dict[str, Any]) -> None:
-        progress = self._progress
-        self.run.batches.end_epoch()
-        self.history.faults = self.accountant.faults
-        with watch.patient(), callback_state.never_best(self.run.callbacks, logs):
+        run, progress = self.run, self.run.progress
+        run.batches.end_epoch()
+        self.history.faults = run.accountant.faults
+        with watch.patient(), callback_state.never_best(run.callbacks, logs):
             self.hooks.on_epoch_end(progress.epoch, logs)
-        if (
-            self.cluster.is_chief
-            and self.accountant.log.echo
-            and (lost := progress.counts[-1].losses())
-        ):
+        lost = progress.counts[-1].losses()
+        if lost and run.cluster.is_chief and run.accountant.log.echo:
             say(f"epoch {progress.epoch + 1} left out {lost}")
         progress.ended_epochs.append((progress.epoch, self.history.last_logs))
         progress.epoch, progress.step = progress.epoch + 1, 0
 
     def _orders(self) -> tuple[bool, bool]:
         """Returns whether the chief has been told to stop, and whether it is time to save."""
-        is_due = bool(self.checkpointer and self.checkpointer.is_due(self._progress.total_steps))
-        gathered = self.cluster.gather(self.run.model.stop_training, is_due, self.signals.received)
-        self.signals.heed(max(row[2] for row in gathered))
-        return bool(gathered[0][0]), bool(gathered[0][1])
+        run, signals = self.run, self.signals
+        is_due = bool(self.checkpointer and self.checkpointer.is_due(run.progress.total_steps))
+        own = run.model.stop_training, is_due, signals.wants_save, signals.received
+        stops, dues, wishes, numbers = zip(*run.cluster.gather(*own), strict=True)
+        signals.heed(max(numbers))
+        return bool(stops[0]), bool(dues[0] or any(wishes))
 
     def _save(self) -> None:
         """Saves, and leaves the loop if a signal has been heeded."""
+        run, signals = self.run, self.signals
+        with self._minding_divergence():
+            self._settle()
+            run.trainer.recovery.flush()
         if self.checkpointer is not None:
-            self.checkpointer.save(self.run, self._progress)
-        if self.signals.heeded:
-            if self.checkpointer is not None and self.cluster.is_chief:
-                steps = counted(self._progress.total_steps, "step")
-                say(f"interrupted after {steps}, and saved. Run it again to go on.")
+            was_asked, signals.wants_save = signals.wants_save, False
+            self.checkpointer.save(run, run.capture(), healthy=self._divergence.refuge)
+            if run.cluster.is_chief and (signals.heeded or was_asked):
+                steps = counted(run.progress.total_steps, "step")
+                stopped = f"interrupted after {steps}, and saved. Run it again to go on."
+                say(stopped if signals.heeded else f"saved after {steps}, as SIGUSR1 asked")
+        if signals.heeded:
             raise Interrupted

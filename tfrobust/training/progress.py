@@ -14,7 +14,7 @@ class Progress:
 
     Attributes:
         epoch: The epoch under way, or the next one.
-        step: How many of its batches are done; 0 between epochs.
+        step: How many of its batches are done.
         total_steps: How many batches are done in all.
         first_epoch: The epoch at which the run began.
         logs: The logs of the last good step of this epoch.
@@ -32,9 +32,15 @@ class Progress:
     counts: list[EpochCounts] = dataclasses.field(default_factory=list)
     stopped_for: Any = None
 
+    @property
+    def is_within_epoch(self) -> bool:
+        """Whether an epoch has begun and not ended."""
+        return len(self.counts) > len(self.ended_epochs)
+
     def to_dict(self) -> dict[str, Any]:
-        """Returns the fields as JSON values and arrays."""
-        return {**vars(self), "counts": [dataclasses.asdict(each) for each in self.counts]}
+        """Returns a copy of the fields as JSON values and arrays."""
+        counts = [dict(vars(each)) for each in self.counts]
+        return {**vars(self), "counts": counts, "ended_epochs": list(self.ended_epochs)}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Progress:

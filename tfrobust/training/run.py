@@ -13,13 +13,17 @@ from tfrobust.faults import Account, counted
 from tfrobust.liveness import watch
 from tfrobust.training.adapters.arguments import adapter_for, class_weighting
 from tfrobust.training.adapters.epoch_iterator import EpochIterator
-from tfrobust.training.checkpoint.checkpointer import Checkpointer, Run, shared_seed
+from tfrobust.training.checkpoint.checkpointer import Checkpointer, shared_seed
+from tfrobust.training.checkpoint.state import Run
 from tfrobust.training.distribute.replicas import Replicas
 from tfrobust.training.evaluator import Evaluator
 from tfrobust.training.history import RobustHistory
+from tfrobust.training.hooks import tolerates_lag
 from tfrobust.training.loop import TrainingLoop
+from tfrobust.training.rate import RateFactor
 from tfrobust.training.signals import Signals
 from tfrobust.training.step.train_step import TrainStep
+from tfrobust.training.step.trainer import Trainer
 
 
 def batches_of(
@@ -65,11 +69,18 @@ def train(
         batches.adapter.account.accountant,
     )
     signals, history = Signals(), RobustHistory()
-    with signals.held_back(), contextlib.ExitStack() as stack:
-        checkpointer, seed = None, shared_seed(cluster) if cluster.size > 1 else None
+    with signals.handled(can_save=checkpoint_dir is not None), contextlib.ExitStack() as stack:
+        checkpointer, stage, seed = None, None, shared_seed(cluster) if cluster.size > 1 else None
         if checkpoint_dir is not None:
+            settings = {
+                "batch_size": batch_size or batches.adapter.batch_size,
+                "steps_per_epoch": steps_per_epoch,
+                "class_weight": repr(class_weight and sorted(class_weight.items())),
+                "the number of workers": cluster.size,
+                "the number of replicas": replicas.total,
+            }
             checkpointer = Checkpointer(checkpoint_dir, checkpoint_every, cluster, accountant)
-            stack.enter_context(checkpointer.opened())
+            stage = stack.enter_context(checkpointer.opened(model, settings))
             seed = checkpointer.seed
         stack.enter_context(batches.opened(cluster, seed=seed))
         if evaluator is not None:
@@ -83,35 +94,30 @@ def train(
             steps=steps_per_epoch or batches.length,
         )
         weigh = class_weighting(class_weight) if class_weight else lambda data: data
+        may_run_ahead = all(map(tolerates_lag, hooks.callbacks))
+        train_step = TrainStep(replicas, batches.adapter, weigh, may_run_ahead=may_run_ahead)
         run = Run(
             model=model,
-            train_step=TrainStep(model, replicas, batches.adapter, weigh),
+            cluster=cluster,
+            accountant=accountant,
+            trainer=Trainer(train_step, batches.adapter),
+            rate=RateFactor(model),
             batches=batches,
-            validation_batches=evaluator.batches if evaluator else None,
+            evaluator=evaluator,
             callbacks=hooks.callbacks,
         )
-        if checkpointer is not None:
-            settings = {
-                "batch_size": batch_size or batches.adapter.batch_size,
-                "steps_per_epoch": steps_per_epoch,
-                "class_weight": repr(class_weight and sorted(class_weight.items())),
-                "the number of workers": cluster.size,
-                "the number of replicas": replicas.total,
-            }
-            checkpointer.check(run, settings)
         stack.enter_context(watch.watching())
         TrainingLoop(
             run=run,
             hooks=hooks,
             history=history,
-            evaluator=evaluator,
             checkpointer=checkpointer,
-            accountant=accountant,
-            cluster=cluster,
             signals=signals,
             epochs=epochs,
             validation_freq=validation_freq,
         ).train(initial_epoch)
+        if stage is not None:
+            stage.end(model, run.progress.total_steps)
     history.faults = accountant.faults
     if cluster.is_chief and (verbose != 0 or (history.faults and accountant.log.echo)):
         steps = counted(sum(counts.steps for counts in history.counts), "step")

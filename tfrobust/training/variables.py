@@ -28,6 +28,12 @@ def all_variables(model: keras.Model) -> list[tf.Variable]:
     return distinct([*model.variables, *slots, *model.metrics_variables, *loose])
 
 
+def moving_statistics(model: keras.Model) -> list[tf.Variable]:
+    """Returns the weights that a forward pass changes, such as those of batch normalisation."""
+    weights = model.non_trainable_weights
+    return distinct(each for each in weights if "moving_" in each.name and "float" in each.dtype)
+
+
 def captured_variables(function: Any) -> list[tf.Variable]:
     """Returns the variables that a traced function uses, wherever they are kept."""
     owners = {id(part.handle): each for each in function.variables for part in components(each)}

@@ -31,6 +31,7 @@ class HistoryWriter(StatefulCallback):
     """
 
     state_key = "Records"
+    tolerates_lag = True
 
     def __init__(
         self,
@@ -52,14 +53,18 @@ class HistoryWriter(StatefulCallback):
         self._log = log
         self._stride = 4
         self._counted = [0.0, 0.0]
+        self._rewound = 0  # The samples of this epoch that its logs no longer cover.
         self._writer: tf.summary.SummaryWriter | None = None
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if batch == 0:
-            self._counted = [0.0, 0.0]
+            self._counted, self._rewound = [0.0, 0.0], 0
+
+    def on_rewind(self) -> None:
+        self._counted, self._rewound = [0.0, 0.0], self.model.history.counts[-1].samples
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        samples = self.model.history.counts[-1].samples
+        samples = self.model.history.counts[-1].samples - self._rewound
         if self._clock.steps % self._stride or samples <= self._counted[0]:
             return
         total = float(logs["loss"]) * samples  # Keras logs the mean of the epoch so far.
@@ -113,11 +118,13 @@ class HistoryWriter(StatefulCallback):
             "resumes": self.resumes,
             "stride": self._stride,
             "counted": self._counted,
+            "rewound": self._rewound,
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.rows, self.points = list(state["rows"]), list(state["points"])
         self._stride, self._counted = state["stride"], list(state["counted"])
+        self._rewound = state.get("rewound", 0)
         self.resumes = sorted({*state["resumes"], self._clock.steps})
 
     def _rate(self) -> float:

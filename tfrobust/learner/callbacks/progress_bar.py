@@ -20,6 +20,8 @@ _SHOWN = ("loss", "mean_iou", "val_loss", "val_mean_iou")
 class ProgressBar(keras.callbacks.Callback):
     """One bar for the whole run, and a line for each epoch. Call `close` when training ends."""
 
+    tolerates_lag = True
+
     def __init__(self, clock: RunClock) -> None:
         super().__init__()
         self._clock = clock

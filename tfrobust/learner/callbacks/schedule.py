@@ -36,6 +36,7 @@ class RunClock(StatefulCallback):
     """
 
     state_key = "Pace"
+    tolerates_lag = True
 
     def __init__(self, config: LearnerConfig, cluster: Cluster, steps: int | None) -> None:
         super().__init__()
@@ -110,6 +111,7 @@ class Schedule(StatefulCallback):
     """Warms the learning rate up, then decays it. While it is level, others may change it."""
 
     state_key = "Schedule"
+    tolerates_lag = True
 
     def __init__(
         self, config: LearnerConfig, clock: RunClock, peak: float, decay: Decay | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tfrobust.faults import Account
@@ -44,6 +44,10 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def identity(self) -> str:
         """Returns a text that is equal on workers that were given the same data."""
+
+    def files(self) -> Sequence[str]:
+        """Returns the files that the input lists."""
+        return ()
 
     def fingerprint(self) -> str:
         """Returns a text that changes when the data does, and survives a move of its folder."""

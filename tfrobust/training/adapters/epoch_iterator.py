@@ -133,10 +133,6 @@ class EpochIterator:
             "digest": last and last.digest(),
         }
 
-    def rewind(self, position: dict[str, Any]) -> None:
-        """Forgets the epochs after `position`, so that a checkpoint does not hold them."""
-        del self._epochs[len(position["epochs"]) :]
-
     def replay(self, position: dict[str, Any], *, within_epoch: bool) -> bool:
         """Reads up to a saved position. Returns whether the same batches were found.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -19,9 +20,11 @@ class StatefulCallback(keras.callbacks.Callback):
 
     Attributes:
         state_key: What checkpoints know it by, if not by the name of its class. Never change it.
+        tolerates_lag: Whether `on_train_batch_end` may come after later steps have begun.
     """
 
     state_key: ClassVar[str | None] = None
+    tolerates_lag: ClassVar[bool] = False
 
     def get_state(self) -> dict[str, Any]:
         """Returns JSON values and NumPy arrays, nested."""
@@ -34,13 +37,16 @@ class StatefulCallback(keras.callbacks.Callback):
         """Returns a JSON value. A run that a callback has ended goes on only if this changes."""
         return None
 
+    def on_rewind(self) -> None:
+        """Called when a run that diverged has gone back, and its metrics have been reset."""
+
 
 def states_of(callbacks: Callbacks) -> dict[str, Any]:
     """Returns the state of each callback that has one."""
     states = {}
     for name, callback in _named(callbacks):
-        if isinstance(callback, StatefulCallback):
-            states[name] = callback.get_state()
+        if _has_own_state(callback):
+            states[name] = copy.deepcopy(callback.get_state())
         elif attributes := _attributes(callback):
             states[name] = {attribute: getattr(callback, attribute) for attribute in attributes}
     return states
@@ -49,8 +55,8 @@ def states_of(callbacks: Callbacks) -> dict[str, Any]:
 def restore_states(callbacks: Callbacks, states: dict[str, Any]) -> None:
     """Gives each callback the state that was saved for its class and place."""
     for name, callback in _named(callbacks):
-        if name in states and isinstance(callback, StatefulCallback):
-            callback.set_state(states[name])
+        if name in states and _has_own_state(callback):
+            callback.set_state(copy.deepcopy(states[name]))
         elif name in states:
             for attribute in set(_attributes(callback)) & set(states[name]):
                 setattr(callback, attribute, states[name][attribute])
@@ -94,6 +100,10 @@ def never_best(callbacks: Callbacks, logs: dict[str, Any]) -> Iterator[None]:
     yield
     for callback in fresh:
         callback.best = None
+
+
+def _has_own_state(callback: keras.callbacks.Callback) -> bool:
+    return all(callable(getattr(callback, name, None)) for name in ("get_state", "set_state"))
 
 
 def _attributes(callback: keras.callbacks.Callback) -> list[str]:

@@ -12,6 +12,7 @@ from tfrobust.training.variables import optimizers_of
 # Names are numbered by the process, and the others change in the course of a run.
 _UNSTABLE = frozenset({"name", "seed", "trainable", "learning_rate", "shared_object_id"})
 _DIFFERENCES_SHOWN = 3
+FIRST_RATE = "the first learning rate"
 
 
 class Mismatch(Exception):
@@ -33,9 +34,7 @@ def describe(model: keras.Model, settings: Mapping[str, Any]) -> dict[str, Any]:
             description[f"loss {number}"] = getattr(loss, "__name__", loss and str(loss)[:40])
     optimizer = model.optimizer
     if optimizer is not None and optimizer.iterations.numpy() == 0:
-        description["the first learning rate"] = float(
-            keras.ops.convert_to_numpy(optimizer.learning_rate)
-        )
+        description[FIRST_RATE] = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
     return description
 
 

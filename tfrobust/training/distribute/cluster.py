@@ -48,6 +48,10 @@ class Cluster:
         table[self.index] = values
         return self._sum(table.reshape(-1)).reshape(table.shape).tolist()
 
+    def any(self, flag: bool) -> bool:
+        """Returns whether `flag` is true on some worker."""
+        return any(each for (each,) in self.gather(flag))
+
     def gather_bytes(self, message: bytes) -> list[bytes]:
         """Returns the `message` of each worker."""
         if self.size == 1:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
+import sys
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -27,14 +29,33 @@ def create_strategy(name: str = "auto") -> tf.distribute.Strategy:
         name = "multi-worker"
     elif name == "auto":
         name = "mirrored" if len(tf.config.list_physical_devices("GPU")) > 1 else "one"
+    if name == "multi-worker" and not _workers_in_environment():
+        raise UsageError("multi-worker needs a cluster. Set TF_CONFIG, or pass --workers N.")
+    return tf.distribute.get_strategy() if name == "one" else _shared_strategy(name)
+
+
+@functools.cache
+def _shared_strategy(name: str) -> tf.distribute.Strategy:
+    """A process has one of each: the collectives of two strategies would be given the same keys."""
+    if name == "tpu":
+        return _tpu_strategy()
+    gpus = tf.config.list_physical_devices("GPU")
+    # NCCL exists on Linux alone, and needs a GPU of its own for each replica.
+    has_nccl = gpus and sys.platform == "linux" and not os.environ.get("TFROBUST_SHARED_GPU")
     if name == "multi-worker":
-        if not _workers_in_environment():
-            raise UsageError("multi-worker needs a cluster. Set TF_CONFIG, or pass --workers N.")
-        return tf.distribute.MultiWorkerMirroredStrategy()
-    if name == "mirrored":
-        devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-        return tf.distribute.MirroredStrategy([device.name for device in devices])
-    return _tpu_strategy() if name == "tpu" else tf.distribute.get_strategy()
+        kinds = tf.distribute.experimental.CommunicationImplementation
+        options = tf.distribute.experimental.CommunicationOptions(
+            implementation=kinds.NCCL if has_nccl else kinds.RING
+        )
+        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+    reduction = None
+    if gpus:
+        is_nccl = has_nccl and len(devices) <= len(gpus)
+        reduction = (
+            tf.distribute.NcclAllReduce() if is_nccl else tf.distribute.ReductionToOneDevice()
+        )
+    return tf.distribute.MirroredStrategy([device.name for device in devices], reduction)
 
 
 def worker_index(strategy: tf.distribute.Strategy) -> int:

@@ -11,10 +11,11 @@ import tensorflow as tf
 from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.batches import Batch, has_rows
 from tfrobust.training.distribute.replicas import Replicas
+from tfrobust.training.step.diagnosis import are_broken, holds_non_finite
 from tfrobust.training.step.failure import StepFailed
-from tfrobust.training.step.finite import are_broken, holds_non_finite
 from tfrobust.training.step.guarded import Step
-from tfrobust.training.step.logs import final_logs, merge_logs
+from tfrobust.training.step.logs import final_logs
+from tfrobust.training.step.transaction import Task
 
 
 class EvaluationStep(abc.ABC):
@@ -69,9 +70,9 @@ class KerasEvaluationStep(EvaluationStep):
     def __call__(self, batch: Batch) -> Any:
         outputs = self._outputs(batch) if self.predicts else None
         if self._scores:
-            parts, sizes = self._replicas.split(batch)
+            shards = self._replicas.split(batch, share=self._is_counted)
             try:
-                self.logs = self._test(parts, tf.constant(sizes, tf.float32) * self._is_counted)
+                self.logs = self._test(shards).outputs
             except StepFailed as failure:
                 failure.blames_model = batch.size == 1 and self._is_model_at_fault(batch, failure)
                 raise
@@ -85,20 +86,12 @@ class KerasEvaluationStep(EvaluationStep):
 
     def _build(self) -> None:
         model, replicas, spec = self._model, self._replicas, self._adapter.spec
-
-        def test(parts: list[Any], weights: tf.Tensor) -> Any:
-            logs = replicas.run(model.test_step, parts, weights, learn=False)
-            return merge_logs(model, replicas, logs, weights, across_workers=False)
-
-        def predict(parts: list[Any], weights: tf.Tensor) -> Any:
-            return list(replicas.run(model.predict_step, parts, weights, learn=False))
-
-        self._test = Step(model, replicas, test, spec, learns=False)
-        self._predict = Step(model, replicas, predict, spec, learns=False)
+        self._test = Step(replicas, Task(function=model.test_step), spec)
+        self._predict = Step(replicas, Task(function=model.predict_step, gives_logs=False), spec)
 
     def _outputs(self, batch: Batch) -> Any:
-        parts, sizes = self._replicas.split(batch)
-        results = self._predict(parts, tf.constant(sizes, tf.float32))
+        shards = self._replicas.split(batch)
+        results, sizes = self._predict(shards).outputs, shards.sizes
         real = [result for result, size in zip(results, sizes, strict=True) if size]
 
         def join(*leaves: Any) -> Any:

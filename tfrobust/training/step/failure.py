@@ -13,13 +13,15 @@ class StepFailed(Exception):
         code: The code of the fault.
         message: Its cause.
         overflowed: Whether the loss was infinite, as it is when finite outputs are far off.
-        blames_model: Whether the data is known to be sound.
+        blames_model: Whether the data looks sound.
+        is_of_whole_batch: Whether no row can be to blame, as for the batch's shape or size.
     """
 
     code: str
     message: str
     overflowed: bool = False
     blames_model: bool = False
+    is_of_whole_batch: bool = False
 
     def __str__(self) -> str:
         return self.message

@@ -7,7 +7,6 @@ what makes the weights equal those of `Model.fit`, and those of a run that was n
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,18 +17,10 @@ from tfrobust.guards.causes import cause_of
 from tfrobust.liveness import watch
 from tfrobust.training.batches import common_spec, fits, spec_of, with_batch_size, with_shapes
 from tfrobust.training.step.failure import StepFailed
+from tfrobust.training.step.tracing import Program
 
+_MOST_SHAPES_REMEMBERED = 1000
 _SHAPE_ERRORS = (ValueError, TypeError, tf.errors.InvalidArgumentError)
-
-
-@dataclasses.dataclass
-class Program:
-    """The step for batches of one spec. `run` returns its outputs, and whether all is finite."""
-
-    spec: Any
-    run: Callable[[list[Any], tf.Tensor], tuple[Any, Any]]
-    expects_nan: Callable[[], bool] = lambda: True
-    has_run: bool = False
 
 
 class Programs:
@@ -51,6 +42,22 @@ class Programs:
         self._static = static
         self._single = single
         self._programs: list[Program] = []
+        self._by_shapes: dict[Any, Program] = {}
+
+    def traced_for(self, parts: list[Any]) -> Program | None:
+        """Returns the first program that each replica's data fits, if there is one yet."""
+        leaves = tf.nest.flatten(parts)
+        key = tuple(
+            leaf if leaf is None else (type(leaf), leaf.dtype, leaf.shape) for leaf in leaves
+        )
+        if (known := self._by_shapes.get(key)) is not None:
+            return known
+        for program in self._programs:
+            if all(fits(program.spec, part) for part in parts):
+                if len(self._by_shapes) < _MOST_SHAPES_REMEMBERED:
+                    self._by_shapes[key] = program
+                return program
+        return None
 
     def for_batch(self, parts: list[Any]) -> Program:
         """Returns the program for each replica's data.
@@ -58,9 +65,8 @@ class Programs:
         An error in tracing is a bug, and is raised, unless the step can be traced for other
         batches. It is then this batch's fault.
         """
-        for program in self._programs:
-            if all(fits(program.spec, part) for part in parts):
-                return program
+        if (program := self.traced_for(parts)) is not None:
+            return program
         exact = functools.reduce(common_spec, map(spec_of, parts))
         if not self._programs:
             if self._single or not fits(self._declared, parts[0]):
@@ -123,4 +129,5 @@ class Programs:
 def _odd_batch(spec: Any, cause: str) -> StepFailed:
     leaves = (leaf for leaf in tf.nest.flatten(spec) if leaf is not None)
     shapes = ", ".join(f"{leaf.dtype.name} {tuple(leaf.shape)}" for leaf in leaves)
-    return StepFailed("step_error", f"a batch of {shapes} does not fit the model: {cause}")
+    message = f"a batch of {shapes} does not fit the model: {cause}"
+    return StepFailed("step_error", message, is_of_whole_batch=True)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tfrobust.faults import UsageError
 from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.batches import Batch
-from tfrobust.training.distribute.replicas import Replicas
+from tfrobust.training.distribute.replicas import Replicas, Shards
 from tfrobust.training.step.failure import StepFailed
-from tfrobust.training.step.guarded import Step
-from tfrobust.training.step.logs import merge_logs
+from tfrobust.training.step.guarded import Outcome, Step
+from tfrobust.training.step.spikes import SpikeWatch
+from tfrobust.training.step.transaction import Task
 
 
 class PeerFailed(StepFailed):
@@ -29,21 +31,29 @@ class TrainStep:
     each first rehearses its batch with the optimizers switched off, and all vote on going on.
 
     Args:
-        model: A compiled model.
-        replicas: Its replicas.
-        source: The input, which gives the spec of a batch.
+        replicas: The replicas of a compiled model.
+        adapter: The input, which gives the spec of a batch.
         weigh: Adds sample weights to a batch.
+        may_run_ahead: Whether the callbacks can do with hearing of a step some steps late.
+
+    Attributes:
+        spikes: What follows the steps that commit.
+        needs_full_batches: Whether the model has failed on a batch for its size alone.
     """
 
     def __init__(
-        self, model: keras.Model, replicas: Replicas, source: Adapter, weigh: Callable[[Any], Any]
+        self,
+        replicas: Replicas,
+        adapter: Adapter,
+        weigh: Callable[[Any], Any],
+        *,
+        may_run_ahead: bool,
     ) -> None:
-        self._model = model
-        self._replicas = replicas
-        self._adapter = source
-        self._weigh = weigh
+        self.replicas, self._model, self._cluster = replicas, replicas.model, replicas.cluster
+        self.spikes = SpikeWatch(adapter.account.accountant.policy.spike_factor)
+        self.needs_full_batches = False
+        self._adapter, self._weigh, self._may_run_ahead = adapter, weigh, may_run_ahead
         self._filler: Batch | None = None
-        self._alone = tf.ones([1])
         self._build()
 
     @property
@@ -51,85 +61,108 @@ class TrainStep:
         """The step, traced anew if a callback has compiled the model again."""
         if self._model.train_function is not self._keras_function:
             self._build()
+            self.spikes.begin_afresh()
         return self._step
 
-    def prepare(self, traced_shapes: list[Any]) -> None:
-        """Creates every variable that an earlier process had, and changes none."""
-        self.step.programs.retrace(traced_shapes)
-        if self._model.run_eagerly and (example := self._adapter.example()) is not None:
-            parts, _ = self._replicas.split(example)
-            try:
-                self.step(parts, tf.ones([len(parts)]))
-            except StepFailed:
-                return
-            self.step.roll_back()
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """Every variable that the step is known to use."""
+        return self.step.transaction.variables
 
-    def __call__(self, batch: Batch | None, cluster_size: int) -> dict[str, Any]:
-        """Returns the logs of a step, or raises `StepFailed`.
+    def build(self, batch: Batch | None) -> None:
+        """Creates the variables that a step on `batch` would, and changes none."""
+        with contextlib.suppress(StepFailed):
+            shards = self.shards_of(batch if batch and batch.size else self._idle_batch())
+            self.step.programs.for_batch(shards.parts)
+            if self._model.run_eagerly:
+                self._probe(shards, commit=False)
 
-        Args:
-            batch: This worker's samples, or `None` if only other workers have some.
-            cluster_size: The number of samples on all workers.
+    def shards_of(self, batch: Batch, slots: int = 0, *, share: float = 1.0) -> Shards:
+        """Cuts a batch that had `slots` rows. Where shapes are fixed, copies fill the gaps."""
+        replicas, transaction = self.replicas, self._step.transaction
+        is_fixed = transaction.is_compiled or replicas.static or self.needs_full_batches
+        size = max(batch.size, slots if is_fixed else 0)
+        size += -size % replicas.count if replicas.static else 0
+        return replicas.split(batch.filled(size), share=share)
+
+    def commit(self, batch: Batch, slots: int) -> tuple[dict[str, Any], int]:
+        """Trains on this worker's part of a batch, or raises `StepFailed` on every worker.
+
+        Returns the logs, and the number of samples on all workers. With none, nothing is done.
         """
-        replicas = self._replicas
-        if replicas.total == 1:
-            assert batch is not None
-            return self.step([batch.data], self._alone)
-        if replicas.cluster.size > 1:
-            return self._step_together(batch, cluster_size)
-        assert batch is not None
-        first, *rest = replicas.pieces(batch)
-        logs = self.step(*self._arguments(first, first.size))
-        for piece in rest:
-            logs = self.step(*self._arguments(piece, piece.size))
-        return logs
+        samples = sum(size for (size,) in self._cluster.gather(batch.size))
+        if not samples:
+            return {}, 0
+        if self._cluster.size > 1:
+            outcome = self._commit_together(batch, slots, samples)
+        else:
+            outcome = self.step(self.shards_of(batch, slots), self.spikes.limits)
+        assert outcome.reading is not None
+        self.spikes.observe(outcome.reading, samples)
+        return outcome.outputs, samples
+
+    def trial(self, batch: Batch, slots: int = 0, *, strictness: float = 1.0) -> StepFailed | None:
+        """Returns how a step on this worker alone would fail, if it would, and leaves no trace."""
+        limits = self.spikes.limits
+        limits = limits if limits is None or strictness == 1 else limits / strictness
+        try:
+            self._probe(self.shards_of(batch, slots), limits, commit=False)
+        except StepFailed as failure:
+            return failure
+        return None
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns what a restart needs, to take the same decisions and trace the same graphs."""
+        return {
+            "traced_shapes": self.step.programs.shapes(),
+            "spikes": self.spikes.get_state(),
+            "needs_full_batches": self.needs_full_batches,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Takes back what `get_state` returned, and creates every variable that there was."""
+        self.needs_full_batches = state.get("needs_full_batches", False)
+        self.step.programs.retrace(state["traced_shapes"])
+        if self._model.run_eagerly and state["traced_shapes"]:
+            self.build(None)
+        self.spikes.set_state(state.get("spikes", {}))
 
     def _build(self) -> None:
-        self._model.make_train_function()
-        self._keras_function = self._model.train_function
-        self._step, self._rehearsal = (self._make_step(learn) for learn in (True, False))
-
-    def _make_step(self, learn: bool) -> Step:
-        model, replicas = self._model, self._replicas
-
-        def compute(parts: list[Any], weights: tf.Tensor) -> Any:
-            logs = replicas.run(
-                lambda data: model.train_step(self._weigh(data)), parts, weights, learn=learn
+        model, replicas, spec = self._model, self.replicas, self._adapter.spec
+        model.make_train_function()
+        self._keras_function = model.train_function
+        rehearsal = Task(function=model.train_step, prepare=self._weigh, trains=True)
+        probe = dataclasses.replace(rehearsal, measures_gradients=True)
+        is_alone = self._cluster.size == 1
+        can_run_ahead = is_alone and replicas.is_accelerated and not model.run_eagerly
+        self.runs_ahead = can_run_ahead and self._may_run_ahead
+        task = dataclasses.replace(probe, applies=True)
+        self._step = self._probe = Step(replicas, task, spec, runs_ahead=self.runs_ahead)
+        if not is_alone:
+            self._rehearsal, self._probe = (
+                Step(replicas, each, spec) for each in (rehearsal, probe)
             )
-            return merge_logs(model, replicas, logs, weights, across_workers=learn)
 
-        return Step(model, replicas, compute, self._adapter.spec, learns=True)
-
-    def _arguments(self, batch: Batch, cluster_size: int) -> tuple[list[Any], tf.Tensor]:
-        parts, sizes = self._replicas.split(batch)
-        return parts, tf.constant(sizes, tf.float32) * (self._replicas.total / cluster_size)
-
-    def _step_together(self, batch: Batch | None, cluster_size: int) -> dict[str, Any]:
-        step, failure = self.step, None
-        batch = batch if batch and batch.size else None
-        parts, weights = self._arguments(batch or self._idle_batch(), cluster_size)
+    def _commit_together(self, batch: Batch, slots: int, samples: int) -> Outcome:
+        step, limits, failure = self.step, self.spikes.limits, None
+        own = batch if batch.size else self._idle_batch()
+        shards = self.shards_of(own, slots, share=batch.size / samples)
         try:
-            step.programs.for_batch(parts)
-            if batch is None:
-                weights = tf.zeros_like(weights)
-            else:
-                self._rehearsal(parts, weights)
-                self._rehearsal.roll_back()
+            program = step.programs.for_batch(shards.parts)
+            if batch.size:
+                self._rehearsal(shards, limits, commit=False)
                 self._filler = batch.take([0])
         except StepFailed as error:
             failure = error
-        self._vote(failure, each_records=True)
+        self._vote(failure)
+        program.allows_nan = True  # The rehearsal has judged the inputs.
+        outcome = step.settle(step.launch(program, [shards], limits if batch.size else None))
         try:
-            logs = step(parts, weights)
-        except StepFailed as error:
-            self._vote(error, each_records=False)
-            raise
-        try:
-            self._vote(None, each_records=False)
+            self._vote(outcome.failure)
         except PeerFailed:
-            step.roll_back()
+            step.roll_back(program)
             raise
-        return logs
+        return outcome
 
     def _idle_batch(self) -> Batch:
         """Returns a sample to run with weight zero, since every worker must join the step."""
@@ -138,12 +171,13 @@ class TrainStep:
             raise UsageError("This worker has no data at all. Give each worker some samples.")
         return self._filler
 
-    def _vote(self, failure: StepFailed | None, *, each_records: bool) -> None:
-        """Raises on every worker if the step has failed on any."""
-        cluster = self._replicas.cluster
-        ballots = cluster.gather_bytes(json.dumps(vars(failure)).encode() if failure else b"")
-        failed = [index for index, ballot in enumerate(ballots) if ballot]
-        if failure is not None and (each_records or failed[0] == cluster.index):
-            raise failure
-        if failed:
-            raise PeerFailed(**json.loads(ballots[failed[0]]))
+    def _vote(
+        self,
+        failure: StepFailed | None,
+    ) -> None:
+        """Raises on every worker if the step has failed on any, as it has on the first of them."""
+        ballots = self._cluster.gather_bytes(json.dumps(vars(failure)).encode() if failure else b"")
+        first = next((index for index, ballot in enumerate(ballots) if ballot), None)
+        if first is not None:
+            kind = StepFailed if first == self._cluster.index else PeerFailed
+            raise kind(**json.loads(ballots[first]))
