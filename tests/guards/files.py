@@ -33,17 +33,25 @@ def decode_pair(path):
     return decode(path), decode(tf.strings.regex_replace(path, r"\.png$", "-mask.png"))
 
 
+def adapter_of(data, policy=None):
+    options = {"batch_size": None, "steps": None, "shuffle": False}
+    return adapter_for(data, None, None, account=Accountant(policy).account("training"), **options)
+
+
 def read(dataset, policy=None, limit=None, share=None):
     """Returns the batches of one pass as `fit_robust` reads them, the faults, and the source."""
-    accountant = Accountant(policy)
-    options = {"batch_size": None, "steps": None, "shuffle": False}
-    source = adapter_for(dataset, None, None, account=accountant.account("training"), **options)
+    source = adapter_of(dataset, policy)
     with source.opened(seed=None, share=share):
         batches = [b for b, _ in zip(source.read(0), range(limit or 10**6), strict=False)]
-    return batches, accountant.faults, source
+    return batches, source.account.accountant.faults, source
 
 
 def numbers(batches, part=None):
     """Returns the number of each sample."""
     tensors = (batch.data if part is None else batch.data[part] for batch in batches)
     return [int(np.ravel(row)[0]) for tensor in tensors for row in tensor]
+
+
+def unknown_step(dataset):
+    """Ends a pipeline in a step that the rescue cannot rewrite."""
+    return dataset.scan(0, lambda state, element: (state, element))

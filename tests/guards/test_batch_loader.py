@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.guards.files import numbers, read
+from tests.guards.files import numbers, read, unknown_step
 from tfrobust import Fault, FaultLog, FaultPolicy, TooManyFaults, UsageError
 from tfrobust.faults import FaultError, SampleId
 from tfrobust.guards import Warned, batch_loader, guarded_batches
@@ -64,7 +64,7 @@ def test_batches_are_those_of_the_good_samples_whatever_was_expected(monkeypatch
 
 
 @pytest.mark.parametrize(
-    "ending", [lambda d: d, lambda d: d.map(lambda x, y: (x / 1, y)), lambda d: d.rebatch(2)]
+    "ending", [lambda d: d, lambda d: d.map(lambda x, y: (x / 1, y)), unknown_step]
 )
 def test_a_run_sees_the_faults_and_warnings(ending):
     batches, faults, source = read(ending(guarded_batches(Numbers(5, {1}, warned={2}), 2)))

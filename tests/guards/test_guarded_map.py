@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from tests.guards.files import decode, empty, numbers, read, write_pairs
+from tests.guards.files import decode, empty, numbers, read, unknown_step, write_pairs
 from tests.training import builders
 from tfrobust import Fault, FaultLog, UsageError, fit_robust, guarded_map
 from tfrobust.faults import FaultError
@@ -70,7 +70,7 @@ def test_a_reader_gives_its_own_faults():
         return number
 
     dataset = guarded_map(Dataset.range(4), load, output_signature=tf.TensorSpec((), tf.int64))
-    for pipeline in (dataset.batch(2), dataset.batch(2).rebatch(2)):
+    for pipeline in (dataset.batch(2), unknown_step(dataset.batch(2))):
         batches, faults, source = read(pipeline)
         assert (numbers(batches), source.account.dropped) == ([0, 2, 3], 1)
         assert [fault.code for fault in faults] == ["truncated"]

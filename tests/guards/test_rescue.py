@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.guards.files import decode, decode_pair, empty, numbers, read, write_image, write_pairs
+from tests.guards.files import (
+    decode,
+    decode_pair,
+    empty,
+    numbers,
+    read,
+    unknown_step,
+    write_image,
+    write_pairs,
+)
 from tfrobust import FaultPolicy, TooManyFaults, UsageError, guarded_map
 
 Dataset = tf.data.Dataset
@@ -16,6 +25,11 @@ slices = Dataset.from_tensor_slices
 @pytest.fixture
 def pairs(tmp_path):
     return write_pairs(tmp_path)
+
+
+@pytest.fixture
+def no_global_seed():
+    tf.random.set_seed(None)
 
 
 def without(*bad, count=12):
@@ -86,6 +100,7 @@ BRANCH_ENDINGS = {
     "cache": lambda branch: branch.cache(),
     "shuffle": lambda branch: branch.shuffle(5, seed=1),
     "batch": lambda branch: branch.batch(3).prefetch(1),
+    "batch and map": lambda branch: branch.batch(3).prefetch(1).map(lambda batch: batch[:, :2]),
 }
 
 
@@ -97,7 +112,7 @@ def test_zipped_images_and_masks_stay_in_step(pairs, ending):
     else:
         branches = [BRANCH_ENDINGS[ending](slices(paths).map(decode)) for paths in pairs]
     zipped = Dataset.zip(tuple(branches))
-    batches, faults, _ = read(zipped if ending == "batch" else zipped.batch(3))
+    batches, faults, _ = read(zipped if "batch" in ending else zipped.batch(3))
     assert numbers(batches, 0) == numbers(batches, 1)
     assert sorted(numbers(batches, 0)) == without(1, 6)
     assert {fault.path for fault in faults} == {pairs[0][1], pairs[1][6]}
@@ -107,15 +122,15 @@ def test_a_zip_that_cannot_be_kept_in_step_stops_with_advice(pairs):
     def zipped(ending):
         return Dataset.zip(tuple(ending(slices(paths).map(decode)) for paths in pairs))
 
-    def batched_then_mapped(branch):
-        return branch.batch(3).map(lambda batch: batch[:, :2])
+    def scaled(branch):
+        return branch.batch(3).map(lambda batch: batch[:, :2]).prefetch(1)
 
-    assert numbers(read(zipped(batched_then_mapped))[0], 1) == without()
+    assert numbers(read(zipped(lambda branch: unknown_step(scaled(branch))))[0], 1) == without()
     with pytest.raises(UsageError, match="Zip the file names first"):
-        read(zipped(lambda branch: batched_then_mapped(branch.ignore_errors())))
+        read(zipped(lambda branch: unknown_step(scaled(branch.ignore_errors()))))
     empty(pairs[0][4])
     with pytest.raises(UsageError, match=r"(?s)Input is empty.*Zip the file names first"):
-        read(zipped(batched_then_mapped))
+        read(zipped(lambda branch: unknown_step(scaled(branch))))
 
 
 @pytest.mark.parametrize("ignoring", [False, True])
@@ -133,10 +148,32 @@ def test_a_fault_does_not_move_the_cut_between_take_and_skip(pairs):
     assert numbers(read(loaded.skip(8).batch(4))[0]) == [8, 9, 10, 11]
 
 
-def test_a_split_of_one_unseeded_order_stays_a_split(pairs):
+def test_a_split_of_one_unseeded_order_stays_a_split(pairs, no_global_seed):
     loaded = slices(pairs[0]).shuffle(12, reshuffle_each_iteration=False).map(decode)
     halves = [numbers(read(half.batch(4))[0]) for half in (loaded.take(6), loaded.skip(6))]
     assert sorted(halves[0] + halves[1]) == without()
+
+
+def test_an_unseeded_order_after_loading_is_the_one_that_the_user_sees(pairs, no_global_seed):
+    frozen = slices(pairs[0]).map(decode).shuffle(12, reshuffle_each_iteration=False).batch(4)
+    own = [int(image[0, 0, 0]) for batch in frozen for image in batch]
+    empty(pairs[0][7])
+    batches, (fault,), _ = read(frozen)
+    assert (numbers(batches), fault.path) == ([n for n in own if n != 7], pairs[0][7])
+
+
+def test_whole_batches_that_lose_a_row_are_filled_from_the_next():
+    texts = slices([*map(str, range(5)), "five", *map(str, range(6, 32))])
+    batches, (fault,), _ = read(texts.batch(8, drop_remainder=True).map(tf.strings.to_number))
+    assert (numbers(batches), fault.item) == (without(5, count=25), 5)
+    assert [sample.item for batch in batches for sample in batch.samples] == numbers(batches)
+
+
+def test_a_line_before_a_window_is_located(tmp_path):
+    (tmp_path / "series.txt").write_text("0\n1\nx\n3\n4")
+    values = tf.data.TextLineDataset(str(tmp_path / "series.txt")).map(tf.strings.to_number)
+    batches, (fault,), _ = read(values.window(2).flat_map(lambda each: each.batch(2)).batch(2))
+    assert (numbers(batches), fault.item) == ([0, 3], 3)
 
 
 def test_a_map_after_batch_loses_only_the_bad_rows():
@@ -155,7 +192,7 @@ def test_ids_that_become_paths_are_named_and_other_steps_are_kept(pairs):
     joined = first.concatenate(second).batch(2).unbatch().filter(lambda x: x[0, 0, 0] != 5)
     batches, faults, _ = read(joined.enumerate().batch(4))
     assert numbers(batches, 1) == without(2, 5, 10)
-    assert sorted(fault.path for fault in faults) == [pairs[0][2], pairs[0][10]]
+    assert [fault.path for fault in faults] == [pairs[0][2], pairs[0][10]]
 
 
 def test_a_changed_closure_is_not_picked_up(pairs):
@@ -167,7 +204,7 @@ def test_a_changed_closure_is_not_picked_up(pairs):
 
 def test_a_pipeline_that_cannot_be_rewritten_skips_batches_and_says_so_once(pairs, capsys):
     empty(pairs[0][1], pairs[0][9])
-    batches, faults, _ = read(slices(pairs[0]).map(decode).batch(4).rebatch(2))
+    batches, faults, _ = read(slices(pairs[0]).map(decode).batch(4).apply(unknown_step))
     assert {4, 5} <= set(numbers(batches)) and not {1, 9} & set(numbers(batches))
     assert [fault.stage for fault in faults] == ["batch", "batch"]
     assert capsys.readouterr().err.count("falls back to skipping whole batches") == 1
@@ -223,45 +260,58 @@ def test_a_generator_that_raises_is_recorded_and_its_samples_are_kept():
     assert "what it had left to give is lost: OSError: planted" in fault.message
 
 
-@pytest.fixture
-def shards(tmp_path):
-    paths = [str(tmp_path / f"{number}.tfrecord") for number in range(3)]
-    for number, path in enumerate(paths):
-        with tf.io.TFRecordWriter(path) as writer:
-            for record in range(5 * number, 5 * number + 5):
-                writer.write(b"%02d" % record)
-    return paths
-
-
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_a_damaged_tfrecord_is_named(shards, interleaved):
-    os.truncate(shards[1], os.path.getsize(shards[1]) - 20)
-    if interleaved:
-        records = slices(shards).interleave(tf.data.TFRecordDataset, 2)
-    else:
-        records = tf.data.TFRecordDataset(shards)
-    batches, (fault,), _ = read(records.map(tf.strings.to_number).batch(3))
-    assert sorted(numbers(batches)) == without(8, 9, count=15)
-    assert (fault.path, fault.code) == (shards[1], "truncated")
-    assert "3 records were read" in fault.message
-
-
-def test_a_missing_shard_costs_that_shard(shards):
-    os.remove(shards[1])
-    batches, (fault,), _ = read(tf.data.TFRecordDataset(shards).map(tf.strings.to_number).batch(4))
-    assert numbers(batches) == without(5, 6, 7, 8, 9, count=15)
-    assert (fault.path, fault.code) == (shards[1], "unreadable")
-
-
 def test_a_source_that_fails_for_ever_ends(tmp_path):
-    missing = tf.data.TextLineDataset(str(tmp_path / "absent.txt")).map(tf.strings.to_number)
+    missing = unknown_step(tf.data.TextLineDataset(str(tmp_path / "absent.txt")))
     with pytest.raises(TooManyFaults, match=r"absent\.txt"):
-        read(missing.ignore_errors().batch(2))
-    cached = Dataset.range(9).cache(str(tmp_path / "cache")).batch(2)
-    holder = iter(cached)
-    next(holder)
-    with pytest.raises(TooManyFaults, match="lockfile"):
-        read(cached, FaultPolicy(max_fault_fraction=1))
+        read(missing.map(tf.strings.to_number).ignore_errors().batch(2))
+
+
+def test_a_locked_cache_is_a_usage_error_that_names_the_lock(tmp_path):
+    (tmp_path / "cache_0.lockfile").write_text("Created at: 1")
+    with pytest.raises(UsageError, match=r"cache_0\.lockfile.*delete that file"):
+        read(Dataset.range(9).cache(str(tmp_path / "cache")).batch(2))
+
+
+def test_a_file_cache_is_filled_without_the_bad_samples(pairs, tmp_path):
+    empty(pairs[0][3])
+    cached = slices(pairs[0]).map(decode).cache(str(tmp_path / "cache")).batch(4)
+    batches, (fault,), _ = read(cached)
+    assert (numbers(batches), fault.path) == (without(3), pairs[0][3])
+    assert [int(image[0, 0, 0]) for batch in cached for image in batch] == without(3)
+
+
+REGROUPINGS = {
+    "sample": lambda d: Dataset.sample_from_datasets([d.take(5), d.skip(5)], seed=1).batch(3),
+    "choose": lambda d: Dataset.choose_from_datasets(
+        [d.shard(2, 0), d.shard(2, 1)], Dataset.range(2).repeat()
+    ).batch(3),
+    "bucket": lambda d: d.bucket_by_sequence_length(
+        lambda image: tf.cast(image[0, 0, 0], tf.int32), [6], [2, 4]
+    ),
+    "rebatch": lambda d: d.batch(5).rebatch(3),
+    "unbatch": lambda d: d.batch(5).unbatch().shuffle(5).batch(3),
+    "take_while": lambda d: d.take_while(lambda image: image[0, 0, 0] < 99).batch(3),
+}
+
+
+@pytest.mark.parametrize("name", REGROUPINGS)
+def test_samples_keep_their_names_through_steps_that_regroup_them(pairs, name):
+    empty(pairs[0][7])
+    batches, (fault,), _ = read(REGROUPINGS[name](slices(pairs[0]).map(decode)))
+    assert (sorted(numbers(batches)), fault.path) == (without(7), pairs[0][7])
+    paths = [sample.path for batch in batches for sample in batch.samples]
+    assert paths == [pairs[0][number] for number in numbers(batches)]
+
+
+def test_a_map_inside_interleave_is_guarded(pairs):
+    empty(pairs[0][7])
+
+    def labelled(path, number):
+        return Dataset.from_tensors(path).map(lambda each: (decode(each), number))
+
+    batches, (fault,), _ = read(slices((pairs[0], np.arange(12))).interleave(labelled, 3).batch(4))
+    assert numbers(batches, 0) == numbers(batches, 1) == without(7)
+    assert fault.path == pairs[0][7]
 
 
 def test_the_limit_is_a_share_of_the_whole_set():
@@ -291,7 +341,9 @@ def test_the_limit_counts_samples_and_not_their_files_or_batches(pairs):
 def test_a_zip_that_cannot_fail_does_not_stop_the_fallback(pairs):
     empty(pairs[0][1])
     named = Dataset.zip((slices(pairs[0]), Dataset.range(12)))
-    batches, faults, _ = read(named.map(lambda path, n: (decode(path), n)).batch(4).rebatch(2))
+    batches, faults, _ = read(
+        named.map(lambda path, n: (decode(path), n)).batch(4).apply(unknown_step)
+    )
     assert numbers(batches, 0) == numbers(batches, 1) != [] and len(faults) == 1
 
 

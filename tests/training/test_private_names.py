@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.data.ops import readers
 
 from tests.guards.files import numbers, read
 from tests.training import builders
@@ -18,6 +19,25 @@ STEPS = {
     "_RangeDataset": lambda d: d,
     "_RandomDataset": lambda d: Dataset.random(1),
     "TFRecordDatasetV2": lambda d: tf.data.TFRecordDataset(["absent"]),
+    "TextLineDatasetV2": lambda d: tf.data.TextLineDataset(__file__),
+    "FixedLengthRecordDatasetV2": lambda d: tf.data.FixedLengthRecordDataset(__file__, 1),
+    "_TFRecordDataset": lambda d: readers._TFRecordDataset("absent"),
+    "_TextLineDataset": lambda d: readers._TextLineDataset(__file__),
+    "_FixedLengthRecordDataset": lambda d: readers._FixedLengthRecordDataset(__file__, 1),
+    "CsvDatasetV2": lambda d: tf.data.experimental.CsvDataset("absent", [0]),
+    "ParallelInterleaveDataset": lambda d: readers.ParallelInterleaveDataset(
+        d, Dataset.range, 2, 1, False, None, None
+    ),
+    "_GroupByWindowDataset": lambda d: d.group_by_window(
+        lambda n: n % 2, lambda _, w: w.batch(2), 2
+    ),
+    "_DirectedInterleaveDataset": lambda d: Dataset.sample_from_datasets([d, d], seed=1),
+    "_ListDataset": lambda d: tf.data.experimental.from_list([1, 2]),
+    "_MapAndBatchDataset": lambda d: d.apply(tf.data.experimental.map_and_batch(tf.abs, 2)),
+    "_WindowDataset": lambda d: d.window(2),
+    "DatasetV1Adapter": lambda d: tf.compat.v1.data.Dataset.range(4),
+    "_CopyToDeviceDataset": lambda d: d.apply(tf.data.experimental.copy_to_device("/cpu:0")),
+    "_RebatchDataset": lambda d: d.batch(3).rebatch(2),
     "_MapDataset": lambda d: d.map(tf.abs),
     "_ParallelMapDataset": lambda d: d.map(tf.abs, 2),
     "_FilterDataset": lambda d: d.filter(lambda n: n > 1),
@@ -53,7 +73,9 @@ def test_each_step_is_recognised_and_rebuilt_to_give_the_same(name):
     )
     assert type(dataset).__name__ == name
     assert steps.describe(dataset).kind != "opaque"
-    if name not in ("_RandomDataset", "TFRecordDatasetV2"):
+    if not any(
+        part in name for part in ("Random", "Record", "Csv", "_Window")
+    ):  # See tests/guards.
         rebuilt = [repr(batch.data) for batch in read(dataset.batch(1))[0]]
         assert rebuilt == [repr(batch) for batch in dataset.batch(1)]
 

@@ -91,6 +91,7 @@ def guarded_batches(
     """
     loader = BatchLoader(source, size, Ledger(policy, as_fault_log(fault_log)), Share())
     loader.ledger.account.total = source.total
+    loader.ledger.outages.watch(source.files)
     options = tf.data.Options()
     # There is nothing to tune, and the tuner's thread can hold up the end of a pass for a minute.
     options.autotune.enabled = False
@@ -167,9 +168,9 @@ class BatchLoader:
         found, numbers, values = [], [], []
         for draw in run:
             sample = self.source.identify(int(draw[0]))
-            loaded = try_sample(self.source.sample, draw, sample)
-            if isinstance(loaded, Fault):
-                found.append((sample, [Finding(loaded)]))
+            loaded = try_sample(self.source.sample, draw, sample, self.ledger)
+            if isinstance(loaded, Finding):
+                found.append((sample, [loaded]))
             else:
                 found.append((sample, [Finding(each) for each in loaded.warnings]))
                 numbers.append(draw[0])

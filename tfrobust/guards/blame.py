@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.faults import Fault, SampleId
-from tfrobust.guards.causes import cause_of, is_library
+from tfrobust.guards.causes import cause_of, explained, is_library
+from tfrobust.guards.tfdata.keys import files_named
 
 _MOST_VALUES_SHOWN = 4
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
@@ -39,9 +40,11 @@ def input_fault(
         read: Files that the function reads, besides those of `sample`.
         decoding: The file whose bytes led to the error, if that is known.
     """
-    cause, paths = cause_of(error), list(dict.fromkeys([*sample.files, *read]))
+    # A record or a line may refer to other files. If one of them is missing, the error names it.
+    given = [*sample.files, *filter(os.path.isfile, files_named(tf.nest.flatten(value)))]
+    cause, paths = cause_of(error), list(dict.fromkeys([*given, *read]))
     if not paths:
-        message = f"element {sample.item}{_shown(value)}: {cause}"
+        message = f"element {sample.item}{_shown(value)}: {explained(error)}"
         return Fault(code="input_error", stage="read", message=message)
     culprit = (
         max((path for path in paths if path in cause), key=len, default=None)
@@ -55,7 +58,7 @@ def input_fault(
         stage="decode" if "://" in culprit or os.path.isfile(culprit) else "read",
         path=culprit,
         related=tuple(path for path in paths if path != culprit),
-        message=cause,
+        message=explained(error),
     )
 
 

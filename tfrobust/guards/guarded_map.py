@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tfrobust.faults import FaultLog, FaultPolicy, as_fault_log
+from tfrobust.guards import native_log
 from tfrobust.guards.causes import BUGS
 from tfrobust.guards.ledger import Ledger
 from tfrobust.guards.python_function import PythonFunction, probe
@@ -57,7 +60,12 @@ def guarded_map(
         function = _trace(dataset, fn, num_parallel_calls) or probe(dataset, fn, num_parallel_calls)
     ledger = Ledger(policy, as_fault_log(fault_log))
     step = Step("guard", (dataset,), settings={"function": function, "ledger": ledger})
-    return labelled(guard_alone(dataset, function, ledger), step)
+    guarded = labelled(guard_alone(dataset, function, ledger), step)
+    if isinstance(function, Traced):
+        quiet = contextlib.ExitStack()
+        quiet.enter_context(native_log.filtered())
+        weakref.finalize(guarded, quiet.close)
+    return guarded
 
 
 def _trace(dataset: Dataset, fn: Callable[..., Any], calls: int | None) -> Traced | None:

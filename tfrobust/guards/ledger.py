@@ -5,13 +5,30 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from tfrobust.faults import Account, Accountant, Fault, FaultError, FaultLog, FaultPolicy, SampleId
+import tensorflow as tf
 
+from tfrobust.faults import (
+    Account,
+    Accountant,
+    Fault,
+    FaultError,
+    FaultLog,
+    FaultPolicy,
+    SampleId,
+    printable,
+    say,
+)
+from tfrobust.guards import native_log
+from tfrobust.guards.causes import are_one_bug, cause_of, is_slip, traceback_of
+from tfrobust.storage.outage import Outages
+
+_FEWEST_ALIKE = 10
 _QUIET_SECONDS = 0.2
 _LONGEST_WAIT = 5.0
 
@@ -24,11 +41,13 @@ class Finding:
         fault: What went wrong.
         sample: Which sample is bad, where the element is a batch.
         together: How many samples were lost together, where none of them is known to be bad.
+        error: What the user's function raised.
     """
 
     fault: Fault
     sample: SampleId | None = None
     together: int = 0
+    error: BaseException | None = dataclasses.field(default=None, compare=False)
 
 
 class Ledger:
@@ -37,26 +56,35 @@ class Ledger:
     Attributes:
         account: Where findings are entered: its own, or that of the run that reads the pipeline.
         logs: The user's logs, which learn of each fault in either case.
+        outages: What waits for the storage, within the limit of that account.
         stop: What ended the pipeline. An exception cannot cross tf.data whole.
     """
 
     def __init__(self, policy: FaultPolicy | None = None, log: FaultLog | None = None) -> None:
         self.logs = [] if log is None else [log]
         self.stop: BaseException | None = None
-        self.account = Accountant(policy or FaultPolicy(max_fault_fraction=1), log).account("input")
+        own = Accountant(
+            policy or FaultPolicy(max_fault_fraction=1),
+            FaultLog(echo=False) if log is None else log,
+        )
+        self.account, self.outages = own.account("input"), Outages(own, _touch_url)
         self._findings: list[Finding] = []
         self._tickets: dict[Finding, int] = {}
         self._lock = threading.Lock()
         self._calls = _Calls()
+        self._has_shown = False
 
     @contextlib.contextmanager
-    def reporting_to(self, account: Account) -> Iterator[None]:
-        """Hands each fault to a run, which has its own limits."""
-        before, self.account, self.stop = self.account, account, None
+    def reporting_to(self, account: Account, files: Sequence[str] = ()) -> Iterator[None]:
+        """Hands each fault to a run, which has its own limits, and reads these `files`."""
+        before, self.stop = (self.account, self.outages), None
+        self.account, self.outages = account, Outages(account.accountant, _touch_url)
+        self.outages.watch(files)
         try:
             yield
         finally:
-            self.account = before
+            self.outages.close()
+            self.account, self.outages = before
 
     def callback(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns `function`, made fit to be called from another thread than the reader's."""
@@ -65,10 +93,10 @@ class Ledger:
             try:
                 with self._calls.marked():
                     return function(*arguments)
-            except FaultError:
-                raise
             except BaseException as error:
-                self.stop = self.stop or error
+                native_log.handled(error)
+                if not isinstance(error, FaultError):
+                    self.stop = self.stop or error
                 raise
 
         return call
@@ -85,33 +113,46 @@ class Ledger:
         """Reverses `note`."""
         return [self._findings[int(ticket)] for ticket in note.split()]
 
-    def enter(
-        self,
-        findings: Iterable[Finding],
-        sample: SampleId,
-        position: int,
-        among: Account | None = None,
-    ) -> None:
-        """Enters the findings of the element at `position` of a pass.
+    def raise_if_bug(self, first: Sequence[Finding], *, are_all: bool = False) -> None:
+        """Is given the findings of the first samples if all have failed. Raises if it is a bug."""
+        errors = [finding.error for finding in first]
+        are_enough = len(errors) >= min(_FEWEST_ALIKE, self.account.total or _FEWEST_ALIKE)
+        if (are_all or are_enough) and errors[0] is not None and are_one_bug(errors):
+            raise errors[0]
 
-        It counts `among` the members of another account if it is no sample, but a source of some.
-        """
+    def enter(self, findings: Iterable[Finding], sample: SampleId, position: int) -> None:
+        """Enters the findings of the element at `position` of a pass."""
         account, dropped = self.account, set[SampleId]()
-        for finding in findings:
-            bad = finding.sample or sample
+        # What is read ahead of a wait that was cut short fails for that reason alone.
+        for finding in () if isinstance(self.stop, InterruptedError) else findings:
+            bad, path = finding.sample or sample, finding.fault.path
+            if bad.path and bad.item is not None and path and path not in bad.files:
+                bad = SampleId(path, None, bad.files)  # A file that a record or a line refers to.
             fault = finding.fault if finding.together else finding.fault.of(bad)
             try:
                 if finding.together or fault.severity != "error" or bad in dropped:
                     account.lose(fault, finding.together)
-                elif among is None:
+                else:
                     account.drop(bad, fault, position + len(dropped))
                     dropped.add(bad)
-                else:
-                    account.lose(fault, 1)
-                    among.count(bad, fault, position)
             finally:
                 for log in self.logs:
                     log.record(fault, quiet=True)
+                self._show_once(finding.error)
+
+    def _show_once(self, error: BaseException | None) -> None:
+        if error and is_slip(error) and self.account.accountant.log.echo and not self._has_shown:
+            self._has_shown = True
+            say("this may be a mistake in the code, so here is the first traceback:")
+            print("\n".join(map(printable, traceback_of(error).splitlines())), file=sys.stderr)
+
+
+def _touch_url(url: str) -> None:
+    try:
+        tf.io.gfile.stat(url)
+    except tf.errors.OpError as error:
+        kind = FileNotFoundError if isinstance(error, tf.errors.NotFoundError) else OSError
+        raise kind(cause_of(error)) from None
 
 
 class _Calls:

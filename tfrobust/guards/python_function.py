@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import os
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +14,8 @@ import tensorflow as tf
 
 from tfrobust.faults import FaultError, SampleId, UsageError
 from tfrobust.guards.blame import input_fault
-from tfrobust.guards.causes import cause_of, is_bug
+from tfrobust.guards.causes import explained, is_bug
+from tfrobust.guards.ledger import Finding, Ledger
 from tfrobust.guards.tfdata.keys import files_named
 from tfrobust.liveness import watch
 
@@ -84,25 +86,40 @@ def probe(
             break
     if specs:
         return PythonFunction(function, max(specs, key=specs.count), parallel_calls, conventions[0])
-    cause = cause_of(first_error) if first_error else "the data set is empty"
+    cause = explained(first_error) if first_error else "the data set is empty"
     raise UsageError(
         f"guarded_map could not run the function on any of the first elements: {cause}"
     ) from first_error
 
 
 def try_sample(
-    function: Callable[[Any], Any], value: Any, sample: SampleId, others: Iterable[SampleId] = ()
+    function: Callable[[Any], Any],
+    value: Any,
+    sample: SampleId,
+    ledger: Ledger,
+    *,
+    others: Iterable[SampleId] = (),
+    opens_files: bool = True,
 ) -> Any:
-    """Returns what `function` makes of `value`, or else the `Fault`. A bug is raised."""
-    try:
-        with watch.reading(sample.files):
+    """Returns what `function` makes of `value`, or else a `Finding`. A bug is raised.
+
+    `others` are as for `input_fault`. Unless it `opens_files`, those of `sample` cannot crash it.
+    """
+
+    def read() -> Any:
+        with watch.reading(sample.files if opens_files else ()):
             return function(value)
+
+    try:
+        return ledger.outages.read(read, is_witness=True)
     except FaultError as error:
-        return error.fault
+        return Finding(error.fault)
     except Exception as error:
         if is_bug(error):
             raise
-        return input_fault(sample, error, value, function=function, others=others)
+        fault = input_fault(sample, error, value, function=function, others=others)
+        traceback.clear_frames(error.__traceback__)  # The finding must not keep their arrays.
+        return Finding(fault, error=error)
 
 
 def _arrays_of(result: Any, signature: Any) -> list[np.ndarray]:

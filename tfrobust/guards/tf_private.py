@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
-from tensorflow.python.data.ops import map_op
+from tensorflow.python.data.ops import map_op, structured_function
 from tensorflow.python.data.util import structure
 from tensorflow.python.framework import config
+from tensorflow.python.lib.io import tf_record
 from tensorflow.python.ops import resource_variable_ops
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -29,8 +30,8 @@ class Traced:
         outputs = self.function(*self.arguments(value))
         return structure.from_compatible_tensor_list(self.output_spec, list(outputs))
 
-    def run_apart(self, value: Any) -> Any:
-        """Calls the function now, on a thread of its own.
+    def run_apart(self, value: Any, captured: Sequence[tf.Tensor]) -> Any:
+        """Calls the function now, on a thread of its own, with values for what it has `captured`.
 
         The caller may itself be on one of the few threads that run graphs. If it waited for
         another of them, two faults at once could deadlock the pipeline.
@@ -39,7 +40,7 @@ class Traced:
         flat = structure.get_flat_tensor_specs(self.output_spec)
         variant = tf.raw_ops.MapDataset(
             input_dataset=tf.data.experimental.to_variant(Dataset.from_tensors(tuple(arguments))),
-            other_arguments=self.function.captured_inputs,
+            other_arguments=captured,
             f=self.function,
             output_types=[spec.dtype for spec in flat],
             output_shapes=[tf.TensorShape(None)] * len(flat),
@@ -53,7 +54,7 @@ class Traced:
         outputs = next(
             iter(tf.data.experimental.from_variant(variant, vague).with_options(options))
         )
-        return structure.from_compatible_tensor_list(self.output_spec, list(outputs))
+        return structure.from_compatible_tensor_list(_shapeless(self.output_spec), list(outputs))
 
     @functools.cached_property
     def nodes(self) -> list[Any]:
@@ -63,7 +64,24 @@ class Traced:
 
     def arguments(self, value: Any) -> list[tf.Tensor]:
         """Returns `value` as the flat inputs of the function's graph."""
-        return structure.to_tensor_list(self.input_spec, value)
+        return structure.to_tensor_list(_shapeless(self.input_spec), value)
+
+
+def _shapeless(spec: Any) -> Any:
+    """A shape that was declared with `set_shape` may be untrue of a bad sample."""
+    return tf.nest.map_structure(
+        lambda leaf: tf.TensorSpec(None, leaf.dtype) if type(leaf) is tf.TensorSpec else leaf, spec
+    )
+
+
+def traced(function: Callable[[Any], Any], spec: Any) -> Traced:
+    """Traces a function of one element, as `Dataset.map` would but with no tuple unpacked."""
+    is_tuple = type(spec) is tuple
+    whole = tf.autograph.experimental.do_not_convert(
+        lambda *parts: function(parts if is_tuple else parts[0])
+    )
+    wrapper = structured_function.StructuredFunctionWrapper(whole, "map", input_structure=spec)
+    return Traced(wrapper.function, spec, wrapper.output_structure)
 
 
 def inline_map(dataset: Dataset, function: Callable[..., Any]) -> Dataset:
@@ -79,6 +97,47 @@ def inline_cond(condition: tf.Tensor, yes: Callable[[], Any], no: Callable[[], A
     """Is `tf.cond`, for a function of `inline_map`."""
     with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
         return tf.cond(condition, yes, no)
+
+
+def reader_of(dataset: Dataset) -> Callable[[], Any]:
+    """Returns the `next` of a new iterator, at a fraction of its cost. It ends by `OutOfRange`."""
+    iterator, spec = iter(dataset), dataset.element_spec
+    leaves = tf.nest.flatten(spec)
+    if not all(type(leaf) is tf.TensorSpec for leaf in leaves):
+        return iterator.get_next
+    types, shapes = [leaf.dtype for leaf in leaves], [None] * len(leaves)
+    build = _builder(tf.nest.pack_sequence_as(spec, range(len(leaves))))
+    return lambda: build(
+        tf.raw_ops.IteratorGetNext(
+            iterator=iterator._iterator_resource, output_types=types, output_shapes=shapes
+        )
+    )
+
+
+def _builder(places: Any) -> Callable[[list[tf.Tensor]], Any]:
+    """Returns what nests a flat list as `places` is nested, faster than `tf.nest` for tuples."""
+    if isinstance(places, int):
+        return lambda flat: flat[places]
+    if type(places) is tuple:
+        parts = list(map(_builder, places))
+        return lambda flat: tuple([part(flat) for part in parts])
+    order = tf.nest.flatten(places)
+    return lambda flat: tf.nest.pack_sequence_as(places, [flat[place] for place in order])
+
+
+def seed_generator(shuffle: Dataset) -> tf.Tensor:
+    """Returns the handle of the seeds of a shuffle, with which another draws the same order."""
+    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
+    stored = shuffle._as_serialized_graph(external_state_policy=ignore).numpy()
+    nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(stored).node}
+    last = nodes[next(node for node in nodes.values() if node.op == "_Retval").input[0]]
+    handle = nodes[last.input[-1]].attr["value"].tensor.SerializeToString()
+    return tf.io.parse_tensor(handle, tf.resource)
+
+
+def record_reader(path: str) -> Any:
+    """Opens a TFRecord file, whose `read(offset)` gives a record and the offset of the next."""
+    return tf_record.tf_record_random_reader(path)
 
 
 def flat_specs(spec: Any) -> list[tf.TensorSpec]:

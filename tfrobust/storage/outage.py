@@ -141,7 +141,8 @@ class Outages:
         away = [path for path, error in failing.items() if not _was_deleted(path, error)]
         if (away and 3 * len(away) >= len(files)) or len(failing) == len(files) > _FEW:
             path = (away or list(failing))[0]
-            return f"{path}, which was read before, cannot be read ({failing[path].strerror or failing[path]})"
+            cause = failing[path].strerror or failing[path]
+            return f"{path}, which was read before, cannot be read ({cause})"
         return None
 
     def _reads_away(self) -> str | None:

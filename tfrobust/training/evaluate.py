@@ -18,7 +18,7 @@ from tfrobust.faults import (
     counted,
 )
 from tfrobust.liveness import watch
-from tfrobust.training.adapters.arguments import either
+from tfrobust.training.adapters.arguments import either, require_keras_3
 from tfrobust.training.adapters.epoch_iterator import EpochIterator
 from tfrobust.training.distribute.replicas import Replicas
 from tfrobust.training.evaluator import Evaluator
@@ -106,6 +106,7 @@ def evaluate_robust(
     Raises:
         TooManyFaults: Past a limit of `policy`, or if no sample could be scored.
     """
+    require_keras_3(model)
     has_own_step = type(model).test_step is not keras.Model.test_step
     scores = model.compiled and (compute_metrics is None or model.loss is not None or has_own_step)
     if not scores and compute_metrics is None:
@@ -171,6 +172,7 @@ def predict_robust(
     Raises:
         TooManyFaults: Past a limit of `policy`, or if no sample could be predicted.
     """
+    require_keras_3(model)
     replicas = Replicas(model)
     accountant = replicas.cluster.accountant(policy, fault_log)
     data = either(dataset, x), None, None

@@ -17,7 +17,7 @@ from tfrobust.faults import (
     UsageError,
 )
 from tfrobust.guards.tfdata.inspection import share_a_reshuffled_source
-from tfrobust.training.adapters.arguments import either, split_arrays
+from tfrobust.training.adapters.arguments import either, require_keras_3, split_arrays
 from tfrobust.training.distribute.replicas import Replicas
 from tfrobust.training.evaluator import Evaluator
 from tfrobust.training.history import RobustHistory
@@ -81,6 +81,7 @@ def fit_robust(
         TooManyFaults: Past a limit of `policy`, or after an epoch with no good step.
         UsageError: If the arguments or the checkpoints cannot be used.
     """
+    require_keras_3(model)
     if not model.compiled:
         raise UsageError("The model is not compiled. Call model.compile() first.")
     if checkpoint_every is not None and checkpoint_dir is None:

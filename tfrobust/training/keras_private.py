@@ -47,6 +47,11 @@ def adapt(
     return dataset.apply(tf.data.experimental.assert_cardinality(adapter.num_batches))
 
 
+def samples_of_flow(flow: Any, numbers: Any) -> Any:
+    """Returns a batch of an image flow. Every subclass must have this, so it needs no fallback."""
+    return flow._get_batches_of_transformed_samples(numbers)
+
+
 def build_symbolically(model: keras.Model, spec: Any) -> None:
     """Creates the variables of a compiled model, its metrics and its optimizer, without a step."""
     if build := getattr(model, "_symbolic_build", None):

@@ -32,7 +32,7 @@ def batch_stream(
     """
     window = size * -(-WINDOW // size)
     places = [] if stream.batched else _dense_places(stream.spec)
-    is_trusted = not (stream.guarded or stream.fallible) and _declared(stream.spec)
+    is_trusted = stream.bare or (not (stream.guarded or stream.fallible) and _declared(stream.spec))
     if padding is not None:
         limits = [np.asarray(tf.nest.flatten(padding[0])[place]) for place in places]
         if any((each >= 0).any() for each in limits):
@@ -49,7 +49,10 @@ def batch_stream(
         shapes = samples.element_spec[0].shape, padding[0]
         return samples.padded_batch(size, shapes, (np.int64(0), padding[1]), whole)
 
-    batches = stream.grouped(stream.elements, size, group)
+    if stream.stretches is None or stream.fallible or ragged or padding is not None:
+        batches = stream.grouped(stream.elements, size, group)
+    else:
+        batches = stream.stretches.rebatch(size, drop_remainder=whole)
     if stream.batched:
         rows = [-1, *stream.key_shape]
         batches = inline_map(batches, lambda keys, batch: (tf.reshape(keys, rows), batch))
@@ -74,8 +77,21 @@ def _dense_places(spec: Any) -> list[int]:
 def _declared(spec: Any) -> bytes:
     """Returns the shapes that `spec` declares, as `_shapes_of` writes them, if it fixes all."""
     shapes = [flatten(spec)[place].shape for place in _dense_places(spec)]
-    if not all(shape.is_fully_defined() for shape in shapes):
-        return b""
+    return _written(shapes) if all(shape.is_fully_defined() for shape in shapes) else b""
+
+
+def misfit(sample: SampleId, value: Any, spec: Any) -> Finding | None:
+    """Returns the finding of a sample whose tensors do not have the shapes that `spec` fixes."""
+    pairs = zip(flatten(value), flatten(spec), strict=True)
+    shapes = [
+        (leaf.shape, each.shape) for leaf, each in pairs if leaf.shape.rank or each.shape.rank
+    ]
+    if all(its == declared for its, declared in shapes):
+        return None
+    return _mismatch(sample, *map(_written, zip(*shapes, strict=True)))
+
+
+def _written(shapes: Sequence[tf.TensorShape]) -> bytes:
     return ", ".join("x".join(map(str, shape)) for shape in shapes).encode()
 
 
@@ -87,22 +103,23 @@ def _shapes_of(boxed: tf.Tensor, spec: Any) -> tf.Tensor:
 
 def _without_misfits(stream: Stream, window: int, rule: Callable[..., Any]) -> Stream:
     """Leaves out the samples whose shapes break a `rule`, which is `_vote` or `_bound`."""
+    ledger, catalogue = stream.ledger, stream.catalogue
 
     def settle(
         first: np.int64, state: np.ndarray, keys: np.ndarray, shapes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         state, fits = rule(state, shapes.tolist())
         for row in np.flatnonzero(np.logical_not(fits)).tolist():
-            sample = stream.catalogue.sample(keys[row].tolist())
+            sample = catalogue.sample(keys[row].tolist())
             finding = _mismatch(sample, shapes[row], state[0])
-            stream.ledger.enter([finding], sample, int(first) + row)
+            ledger.enter([finding], sample, int(first) + row)
         return np.array(state, object), np.flatnonzero(fits)
 
     def judge(votes: tf.Tensor, numbered: tuple[Any, ...]) -> tuple[Any, Any]:
         number, (keys, shapes, boxes) = numbered
 
         def settled() -> tuple[Any, Any]:
-            call, inputs = stream.ledger.callback(settle), [number * window, votes, keys, shapes]
+            call, inputs = ledger.callback(settle), [number * window, votes, keys, shapes]
             state, kept = tf.numpy_function(call, inputs, [tf.string, tf.int64])
             kept.set_shape([None])
             return tf.reshape(state, [2]), (tf.gather(keys, kept), tf.gather(boxes, kept))

@@ -17,6 +17,7 @@ _UNARY = frozenset(
 _BINARY = frozenset(["AddV2", "Maximum", "Minimum", "Mul", "RealDiv", "Sub"])
 _SHAPING = frozenset(["ExpandDims", "OneHot", "Pack", "Reshape", "Squeeze"])
 _STATEFUL_BUT_PURE = frozenset({"Assert", "ReadFile"})
+DRAWS = "draws random numbers"
 _FAILED_NODE = re.compile(r"\{\{node ([^}]+)\}\}")
 
 
@@ -45,6 +46,42 @@ def is_stateful(function: Traced) -> bool:
 def reads_files(function: Traced) -> bool:
     """Returns whether `function` may open a file."""
     return any(re.search("ReadFile|PyFunc|IO>|Dataset", node.op) for node in function.nodes)
+
+
+def state_in(function: Traced) -> str | None:
+    """Says what the results of `function` rest on that earlier calls have changed, if anything."""
+    graph = function.function.graph
+    nodes = [each.node_def for each in _needed_for([output.op for output in graph.outputs])]
+    nodes += function.nodes[len(graph.get_operations()) :]  # Those of the functions that it calls.
+    kinds = {node.op for node in nodes}
+    if kinds & {"PyFunc", "EagerPyFunc"}:
+        return "calls Python"
+    if "ReadVariableOp" in kinds and any(node.op.startswith("Assign") for node in function.nodes):
+        return "changes a variable"
+    return DRAWS if any(map(_seeds, nodes)) else None
+
+
+def is_unseeded(function: Traced) -> bool:
+    """Returns whether `function` draws random numbers that no run will draw again."""
+    return (0, 0) in map(_seeds, function.nodes)
+
+
+def _seeds(node: Any) -> tuple[int, int] | None:
+    if "seed2" not in node.attr:
+        return None
+    return node.attr["seed"].i, node.attr["seed2"].i
+
+
+def are_alike(one: Traced, other: Traced) -> bool:
+    """Returns whether two traces have the same operations, constants and captured values."""
+
+    def summary(function: Traced) -> tuple[Any, ...]:
+        nodes = function.nodes
+        constants = (node.attr["value"].SerializeToString() for node in nodes if node.op == "Const")
+        captured = map(id, function.function.captured_inputs)
+        return sorted(node.op for node in nodes), sorted(constants), sorted(captured)
+
+    return summary(one) == summary(other)
 
 
 def can_run_inline(function: Traced) -> bool:

@@ -10,26 +10,37 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, FaultError, SampleId, files_of
-from tfrobust.guards import tf_private
-from tfrobust.guards.blame import input_fault
-from tfrobust.guards.causes import cause_of, is_bug
+from tfrobust.faults import SampleId
+from tfrobust.guards import native_log, tf_private
 from tfrobust.guards.ledger import Finding
 from tfrobust.guards.tf_private import Traced, inline_cond, inline_map
 from tfrobust.guards.tfdata import functions as graphs
-from tfrobust.guards.tfdata.stream import Stream, box, empty_box, flatten, is_full, unbox
+from tfrobust.guards.tfdata.batching import misfit
+from tfrobust.guards.tfdata.retry import Retry
+from tfrobust.guards.tfdata.stream import (
+    Stream,
+    blank,
+    box,
+    can_be_bare,
+    fixed_rows,
+    flatten,
+    is_full,
+    take_rows,
+    unbox,
+)
 from tfrobust.liveness import watch
 
 Dataset: TypeAlias = tf.data.Dataset
 
 _STRETCH_BYTES = 2**22
-_LONGEST_STRETCH = 64
+_LONGEST_STRETCH = 128
+_MOST_FILES_IN_A_STRETCH = 16  # Longer ones would keep slow loading from overlapping the steps.
 _USUAL_SIDE = 256
 
 
@@ -46,23 +57,36 @@ def guard_functions(stream: Stream, functions: Sequence[Traced]) -> Stream:
         return stream.but(elements=_mapped(stream.elements, apply, functions), spec=spec)
     if any(map(graphs.reads_files, functions)):
         stream = stream.named_by_values()
+    if not stream.guarded and (stream.batched or stream.fallible or not can_be_bare(stream.spec)):
+        stream = stream.boxed()
     guard = _Guard(stream, functions)
-    length = 1 if guard.journalled or stream.batched else _stretch_length([stream.spec, spec])
-    attempts = inline_map(stream.grouped(stream.boxed().elements, length), guard.attempts)
+    length = 1 if guard.journalled or stream.batched else _stretch_length(stream, functions)
+    attempts = inline_map(stream.stacked(length), guard.attempts)
     if threads := _threads(functions, length):
         results = attempts.interleave(lambda each: each, threads, 1, threads, deterministic=True)
     else:
         results = attempts.flat_map(lambda each: each)
-    return stream.but(elements=results.unbatch(), spec=spec, guarded=True)
+    stream = stream.but(
+        elements=results.unbatch(),
+        stretches=results,
+        spec=spec,
+        guarded=True,
+        bare=guard.gives_bare,
+    )
+    if size := guard.whole_size:  # A batch that has lost rows is filled from the next.
+        stream = stream.settled()
+        return stream.but(elements=stream.elements.rebatch(size, drop_remainder=True))
+    return stream
 
 
-def _stretch_length(specs: Any) -> int:
+def _stretch_length(stream: Stream, functions: Sequence[Traced]) -> int:
     """Returns how many elements share a data set, which costs more than a small one's work."""
     size = 0
-    for part in flatten(specs):
+    for part in flatten([stream.spec, functions[-1].output_spec]):
         sides = [None, None, 3] if part.shape.rank is None else part.shape
         size += math.prod(side or _USUAL_SIDE for side in sides) * part.dtype.size
-    return min(max(_STRETCH_BYTES // max(size, 1), 1), _LONGEST_STRETCH)
+    most = _MOST_FILES_IN_A_STRETCH if any(map(graphs.reads_files, functions)) else _LONGEST_STRETCH
+    return min(max(_STRETCH_BYTES // max(size, 1), 1), most)
 
 
 def _threads(functions: Sequence[Traced], length: int) -> int | None:
@@ -72,8 +96,7 @@ def _threads(functions: Sequence[Traced], length: int) -> int | None:
         return None
     if calls := max(each.parallel_calls or 0 for each in functions):
         return calls
-    is_light = length == _LONGEST_STRETCH and not any(map(graphs.reads_files, functions))
-    return None if is_light else os.cpu_count() or 1
+    return None if length == _LONGEST_STRETCH else os.cpu_count() or 1
 
 
 def _mapped(dataset: Dataset, function: Any, calling: Sequence[Traced]) -> Dataset:
@@ -92,51 +115,79 @@ class _Guard:
     """The two attempts on each element. `attempts` and `_first` are traced."""
 
     def __init__(self, stream: Stream, functions: Sequence[Traced]) -> None:
-        self._stream, self._functions = stream, functions
+        # TensorFlow keeps a callback for ever, so this must not refer to the stream and its data.
+        self._spec, self._key_shape = stream.spec, stream.key_shape
+        self._functions, self._is_batched = functions, stream.batched
+        self._output_spec, self._takes_bare = (
+            functions[-1].output_spec,
+            stream.bare or not stream.guarded,
+        )
+        self.gives_bare = not stream.batched and can_be_bare(self._output_spec)
+        # The rows in a batch, if `drop_remainder` has fixed them and the functions keep them.
+        keys = stream.elements.element_spec[0]
+        self.whole_size = (
+            fixed_rows([keys, stream.spec, self._output_spec]) if stream.batched else None
+        )
+        # Inside `interleave`, a function may have captured parts of the outer element.
+        captured = (each for function in functions for each in function.function.captured_inputs)
+        self._outer = list(filter(tf.is_symbolic_tensor, captured))
         self._ledger, self._catalogue = stream.ledger, stream.catalogue
-        reads = stream.named and any(map(graphs.reads_files, functions))
+        reads = stream.named and not stream.has_records and any(map(graphs.reads_files, functions))
         self.journalled = watch.supervised() and reads and not stream.batched
         # Finding the cause is slow, and a file that fails again in each epoch has the same one.
-        self._known: dict[SampleId, Fault] = {}
+        self._known: dict[SampleId, Finding] = {}
         self._tokens: dict[SampleId, list[int]] = {}
 
-    def attempts(self, keys: tf.Tensor, notes: tf.Tensor, boxes: tf.Tensor) -> Dataset:
-        """Returns a data set of one element: the keys, notes and boxes that a stretch becomes."""
-        rows = tf.range(tf.size(notes, tf.int64))
-        stretch = Dataset.from_tensor_slices((rows, keys, boxes))
+    def attempts(self, keys: tf.Tensor, *rest: Any) -> Dataset:
+        """Returns a data set of one element: the keys, notes and values that a stretch becomes."""
+        count, values = tf.shape(keys, tf.int64)[0], rest[-1]
+        notes = rest[0] if len(rest) > 1 else tf.fill([count], "")
+        rows, given = tf.range(count), values
+        if len(rest) > 1 and self._takes_bare:
+            rows = tf.where(notes == "")[:, 0]
+            given = take_rows(values, rows)
+        stretch = Dataset.from_tensor_slices((rows, given, *[keys] * self.journalled))
         passed = _mapped(stretch, self._first, self._functions).ignore_errors()
-        # The last result is an empty box, for all the rows that have none of their own.
-        blank = Dataset.from_tensors((tf.size(rows, tf.int64), empty_box()))
+        # The last result is a blank, for all the rows that have none of their own.
+        last = Dataset.from_tensors((count, blank(self._output_spec, is_bare=self.gives_bare)))
 
-        def finish(found: tf.Tensor, results: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            def mended() -> tuple[tf.Tensor, ...]:
-                inputs = [keys, notes, boxes, found, results]
-                types = [tf.int64, tf.string, tf.variant]
+        def finish(found: tf.Tensor, results: Any) -> tuple[Any, ...]:
+            flat = tf.nest.flatten(results)
+
+            def mended() -> tuple[Any, ...]:
+                inputs = [keys, notes, found, *tf.nest.flatten(values), *flat, *self._outer]
+                types = [tf.int64, tf.string, *(each.dtype for each in flat)]
                 return tuple(tf.py_function(self._ledger.callback(self._mend), inputs, types))
 
-            is_whole = tf.size(found) > tf.size(rows)
-            made = inline_cond(is_whole, lambda: (keys, notes, tf.gather(results, rows)), mended)
-            open_sides = [None] * (1 + self._stream.batched)
-            shapes = [[*open_sides, *self._stream.key_shape], [None], [None]]
-            return tuple(
-                tf.raw_ops.PlaceholderWithDefault(input=part, shape=shape)
-                if part.dtype == tf.int64 and part.shape.rank
-                else tf.ensure_shape(part, shape)
-                for part, shape in zip(made, shapes, strict=True)
-            )
+            def whole() -> tuple[Any, ...]:
+                return keys, notes, *take_rows(flat, tf.range(count))
 
-        return inline_map(passed.concatenate(blank).batch(tf.size(rows, tf.int64) + 1), finish)
+            made = inline_cond(tf.size(found, tf.int64) > count, whole, mended)
+            shapes = [[None] * (1 + self._is_batched) + self._key_shape, [None]]
+            shapes += [[None, *each.shape[1:]] for each in flat]
+            made = list(map(tf.ensure_shape, made, shapes))
+            return *made[:2], tf.nest.pack_sequence_as(results, made[2:])
 
-    def _first(self, row: tf.Tensor, key: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        value = unbox(boxed, self._stream.spec)  # This raises for a box that is empty already.
-        if not self.journalled:
-            return row, box(_run(self._functions, value))
+        return inline_map(passed.concatenate(last).batch(count + 1), finish)
+
+    def _first(self, row: tf.Tensor, given: Any, key: tf.Tensor | None = None) -> tuple[Any, ...]:
+        # This raises for a box that is empty already.
+        value = given if self._takes_bare else unbox(given, self._spec)
+        if key is None:
+            return row, self._packed(_run(self._functions, value))
         begin, end = map(self._ledger.callback, (self._begin_read, self._end_read))
         with tf.control_dependencies([tf.numpy_function(begin, [key], tf.bool)]):
-            result = box(_run(self._functions, value))
-        with tf.control_dependencies([result]):
+            result = self._packed(_run(self._functions, value))
+        with tf.control_dependencies(tf.nest.flatten(result)):
             tf.numpy_function(end, [key], tf.bool)
         return row, result
+
+    def _packed(self, result: Any) -> Any:
+        if not self.gives_bare:
+            return box(result)
+        return tf.nest.map_structure(
+            lambda leaf, spec: tf.ensure_shape(leaf, spec.shape), result, self._output_spec
+        )
 
     def _begin_read(self, key: np.ndarray) -> bool:
         sample = self._catalogue.sample(key.tolist())
@@ -149,96 +200,52 @@ class _Guard:
         return True
 
     def _mend(self, *tensors: tf.Tensor) -> tuple[Any, ...]:
-        """Tries again each row that has no result. Returns the keys, notes and boxes."""
-        keys, notes, found = (tensors[index].numpy() for index in (0, 1, 3))
+        """Tries again each row that has no result. Returns the keys, notes and flat values."""
+        keys, notes, found = (each.numpy() for each in tensors[:3])
+        rest = iter(tensors[3:])
+        values = _next_value(rest, self._spec if self._takes_bare else 0)
+        results = tf.nest.flatten(_next_value(rest, self._output_spec if self.gives_bare else 0))
+        outer = dict(zip(map(id, self._outer), rest, strict=True))
+        retry = Retry(self._functions, outer, self._ledger, self._catalogue, self.journalled)
         with tf.device("CPU"):
-            boxes, results = tf.unstack(tensors[2]), tf.unstack(tensors[4])
-            made = dict(zip(found.tolist(), results, strict=True))
+            made = dict(
+                zip(found.tolist(), zip(*map(tf.unstack, results), strict=True), strict=True)
+            )
             for row in range(len(notes)):
-                if row in made or not is_full(boxes[row]):
+                if row in made or (notes[row] and not self._is_batched):
                     continue
-                value = unbox(boxes[row], self._stream.spec)
-                if self._stream.batched:
-                    kept, findings, made[row] = self._second_on_batch(keys[row], value)
+                given = take_rows(values, row)
+                if not (self._takes_bare or is_full(given)):
+                    continue
+                value = given if self._takes_bare else unbox(given, self._spec)
+                if self._is_batched:
+                    kept, findings, result = retry.batch(
+                        keys[row], value, self._spec, self.whole_size
+                    )
                     keys = keys[:, kept]
                 else:
-                    findings, made[row] = self._second(keys[row], value)
+                    findings, result = self._second(retry, keys[row], value)
                 notes[row] += self._ledger.note(*findings)
-            return keys, notes, tf.stack([made.get(row, results[-1]) for row in range(len(notes))])
+                if result is not None:
+                    made[row] = tuple(tf.nest.flatten(self._packed(result)))
+            rows = [made.get(row, made[len(notes)]) for row in range(len(notes))]
+            return keys, notes, *map(tf.stack, zip(*rows, strict=True))
 
-    def _second(self, key: np.ndarray, value: Any) -> tuple[list[Finding], tf.Tensor]:
+    def _second(self, retry: Retry, key: np.ndarray, value: Any) -> tuple[list[Finding], Any]:
         if self.journalled:
             self._end_read(key)
         sample = self._catalogue.sample(key.tolist())
-        result = self._known.get(sample) or self._try(sample, key, value)
-        if not isinstance(result, Fault):
-            return [], box(result)
+        result = self._known.get(sample) or retry.sample(key, value)
+        if self.gives_bare and not isinstance(result, Finding):
+            result = misfit(sample, result, self._output_spec) or result
+        if not isinstance(result, Finding):
+            return [], result
+        if result.error is not None:
+            native_log.handled(result.error)
         if sample.path:
             self._known[sample] = result
-        return [Finding(result)], empty_box()
-
-    def _second_on_batch(self, keys: np.ndarray, batch: Any) -> tuple[list[int], list, tf.Tensor]:
-        samples, findings = self._catalogue.samples(keys), []
-        kept = list(range(len(samples)))
-        if _has_rows(self._stream.spec, batch, len(samples)):
-            for row, sample in enumerate(samples):
-                if isinstance(fault := self._try(sample, keys[row], _rows(batch, [row])), Fault):
-                    findings.append(Finding(fault, sample))
-                    kept.remove(row)
-            if not kept:
-                return kept, findings, empty_box()
-            batch = _rows(batch, kept)
-        try:
-            return kept, findings, box(self._run_apart(batch))
-        except tf.errors.OpError as error:
-            if is_bug(error):
-                raise
-            rest = [samples[row] for row in kept]
-            message = f"the batch of {len(rest)} that starts at {rest[0]}: {cause_of(error)}"
-        lost = Fault(code="input_error", stage="batch", related=files_of(rest), message=message)
-        return kept, [*findings, Finding(lost, together=len(rest))], empty_box()
-
-    def _run_apart(self, value: Any) -> Any:
-        for function in self._functions:
-            value = function.run_apart(value)
-        return value
-
-    def _try(self, sample: SampleId, key: np.ndarray, value: Any) -> Any:
-        """Runs the functions from Python. Returns their result, or else the `Fault`."""
-        given, read = value, []
-        try:
-            with watch.reading(sample.files):
-                for function in self._functions:
-                    read += graphs.files_read(function, value)
-                    value = function.run_apart(value)
-            return value
-        except FaultError as error:
-            return error.fault
-        except tf.errors.OpError as error:
-            if is_bug(error):
-                raise
-            behind = graphs.files_read(function, value, error) if len(read) > 1 else []
-            return input_fault(
-                sample,
-                error,
-                given,
-                function=self._run_apart,
-                others=self._catalogue.neighbours(key),
-                read=read,
-                decoding=behind[0] if len(behind) == 1 else None,
-            )
+        return [result], None
 
 
-def _has_rows(spec: Any, batch: Any, count: int) -> bool:
-    """Returns whether a batch has `count` rows, and may be given fewer."""
-    return all(
-        isinstance(each, (tf.TensorSpec, tf.RaggedTensorSpec))
-        and each.shape.rank
-        and each.shape[0] is None
-        and leaf.shape[0] == count
-        for each, leaf in zip(tf.nest.flatten(spec), tf.nest.flatten(batch), strict=True)
-    )
-
-
-def _rows(batch: Any, rows: list[int]) -> Any:
-    return tf.nest.map_structure(lambda leaf: tf.gather(leaf, rows), batch)
+def _next_value(tensors: Iterator[tf.Tensor], nesting: Any) -> Any:
+    return tf.nest.pack_sequence_as(nesting, [next(tensors) for _ in tf.nest.flatten(nesting)])

@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from tfrobust.guards.batch_loader import SampleSource
 from tfrobust.guards.python_function import PythonFunction
-from tfrobust.guards.tfdata.functions import is_infallible
+from tfrobust.guards.tf_private import Traced
+from tfrobust.guards.tfdata.functions import DRAWS, is_infallible, is_unseeded, state_in
 from tfrobust.guards.tfdata.keys import is_path
 from tfrobust.guards.tfdata.steps import Step, describe, parents
 
@@ -48,15 +49,52 @@ def can_fail(dataset: Dataset) -> bool:
     )
 
 
+def functions_in(dataset: Dataset) -> list[Any]:
+    """Returns the user's functions in a pipeline."""
+    functions = (step.settings.get("function", step.function) for _, step in steps_of(dataset))
+    return list(filter(None, functions))
+
+
 def remembers(dataset: Dataset) -> bool:
     """Returns whether a function in a pipeline may keep state from one pass to the next."""
-    functions = (step.settings.get("function", step.function) for _, step in steps_of(dataset))
     return any(
-        isinstance(function, PythonFunction)
-        or function.function.variables
-        or any("PyFunc" in node.op for node in function.nodes)
-        for function in filter(None, functions)
+        isinstance(function, PythonFunction) or state_in(function) not in (None, DRAWS)
+        for function in functions_in(dataset)
     )
+
+
+def draws_unseeded(dataset: Dataset) -> bool:
+    """Returns whether a pipeline gives other values in each run, whatever is done."""
+    traced = (each for each in functions_in(dataset) if isinstance(each, Traced))
+    return any(settings_in(dataset, "is_frozen")) or any(map(is_unseeded, traced))
+
+
+def freezes_an_order(dataset: Dataset) -> bool:
+    """Returns whether a pipeline caches what a shuffle gives."""
+    caches = (each for each, step in steps_of(dataset) if step.kind in ("cache", "file_cache"))
+    return any("shuffle" in kinds_in(cache) for cache in caches)
+
+
+def last_repeat(dataset: Dataset) -> Dataset | None:
+    """Returns the endless `repeat` of a pipeline, if all later steps keep its elements in order."""
+    step = describe(dataset)
+    if step.kind in ("map", "guard", "batch", "prefetch", "options", "ignore_errors"):
+        return last_repeat(step.inputs[0])
+    return dataset if step.settings.get("times", 0) < 0 else None
+
+
+def why_read_again(dataset: Dataset) -> str | None:
+    """Says why a pipeline cannot start at any place of its endless `repeat`, if it cannot."""
+    if (repeat := last_repeat(dataset)) is None:
+        return (
+            "its repeat() has a count, or is followed by a step other than map, batch or prefetch"
+        )
+    if kinds_in(describe(repeat).inputs[0]) & {"opaque", "choose", "loader", "repeat"}:
+        return "a step before its repeat() keeps state"
+    for function in [] if draws_unseeded(dataset) else functions_in(dataset):
+        if state := "calls Python" if isinstance(function, PythonFunction) else state_in(function):
+            return f"a function in it {state}, and so may depend on all its earlier calls"
+    return None
 
 
 def sample_sources(dataset: Dataset) -> list[SampleSource]:

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tfrobust.guards.tf_private import inline_cond, inline_map
+from tfrobust.guards.tf_private import Traced, inline_cond, inline_map, traced
+from tfrobust.guards.tfdata.graph_guard import guard_functions
 from tfrobust.guards.tfdata.steps import Step, describe
 from tfrobust.guards.tfdata.stream import Stream, box, empty_box, is_full, unbox
 
@@ -20,29 +21,59 @@ ZIP_ADVICE = (
 )
 
 
-def common_batch(branches: Any) -> tuple[Any, Step | None]:
-    """Takes off the `batch` that ends every branch of a zip, so that it can follow the zip."""
-    steps = [_without_prefetch(branch) for branch in tf.nest.flatten(branches)]
-    if any(step.kind != "batch" or "padding" in step.settings for step in steps):
-        return branches, None
-    if any(step.settings != steps[0].settings for step in steps):
-        return branches, None
-    return tf.nest.pack_sequence_as(branches, [step.inputs[0] for step in steps]), steps[0]
+def common_batch(branches: Any) -> tuple[Any, Step | None, list[list[Traced]]]:
+    """Takes off the `batch` that every branch of a zip has, so that it can follow the zip.
+
+    Returns:
+        The branches before it, the step, and the functions that each branch maps after it.
+    """
+    endings = list(map(_ending, tf.nest.flatten(branches)))
+    steps = [step for step, _ in endings]
+    are_plain = all(step.kind == "batch" and "padding" not in step.settings for step in steps)
+    if not are_plain or any(step.settings != steps[0].settings for step in steps):
+        return branches, None, []
+    before = tf.nest.pack_sequence_as(branches, [step.inputs[0] for step in steps])
+    return before, steps[0], [functions for _, functions in endings]
 
 
-def _without_prefetch(dataset: Dataset) -> Step:
+def _ending(dataset: Dataset) -> tuple[Step, list[Traced]]:
+    """Returns the last step that does more than pass on or map, and the functions after it."""
     step = describe(dataset)
-    return _without_prefetch(step.inputs[0]) if step.kind == "prefetch" else step
+    if step.kind not in ("map", "prefetch", "options", "ignore_errors"):
+        return step, []
+    earlier, functions = _ending(step.inputs[0])
+    return earlier, [*functions, *filter(None, [step.function])]
+
+
+def map_sides(stream: Stream, sides: Sequence[Sequence[Traced]], nesting: Any) -> Stream:
+    """Maps each side of a zip's elements through functions of its own."""
+
+    def apply(zipped: Any) -> Any:
+        values = _sides_of(zipped, nesting)
+        for place, functions in enumerate(sides):
+            for function in functions:
+                values[place] = function(values[place])
+        return tf.nest.pack_sequence_as(nesting, values)
+
+    return guard_functions(stream, [traced(apply, stream.spec)]) if any(sides) else stream
+
+
+def _sides_of(zipped: Any, nesting: Any) -> list[Any]:
+    if isinstance(nesting, dict):
+        return [side for key in sorted(nesting) for side in _sides_of(zipped[key], nesting[key])]
+    if isinstance(nesting, tuple):
+        return [side for pair in zip(zipped, nesting, strict=True) for side in _sides_of(*pair)]
+    return [zipped]
 
 
 def zip_streams(streams: Sequence[Stream], nesting: Any) -> Stream:
     """Zips streams, nested as `nesting` is. Where one side has failed, the whole element has."""
     streams = _alike(streams)
-    # The sides that say which sample it is: one with batches, those with files, or one with an end.
+    # The sides that say which sample it is: one with batches, those with files, or the largest.
     telling = (
         [each for each in streams if each.batched][:1]
         or [each for each in streams if each.named]
-        or [max(streams, key=lambda each: each.total is not None)]
+        or [max(streams, key=_size)]
     )
 
     def join(*elements: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -58,11 +89,12 @@ def zip_streams(streams: Sequence[Stream], nesting: Any) -> Stream:
         all_full = functools.reduce(tf.logical_and, map(is_full, boxes))
         return key, tf.strings.join(notes), inline_cond(all_full, whole, empty_box)
 
+    totals = [each.total for each in streams if each in telling or not each.repeated]
     return telling[0].but(
         elements=inline_map(Dataset.zip(tuple(each.elements for each in streams)), join),
         spec=tf.nest.pack_sequence_as(nesting, [each.spec for each in streams]),
         outline=Dataset.zip(tuple(each.outline for each in streams)),
-        total=min(filter(None, (each.total for each in streams)), default=None),
+        total=telling[0].total and min(filter(None, totals)),
         **_flags(streams),
     )
 
@@ -91,9 +123,17 @@ def merge_streams(
         outline=merge([each.outline.map(lambda *_: 0) for each in streams]),
         total=sum(totals) if all(totals) else None,
         named=any(each.named for each in streams),
+        has_records=any(each.has_records for each in streams),
         stable=all(each.stable for each in streams),
         **_flags(streams),
     )
+
+
+def _size(stream: Stream) -> float:
+    """Returns the number of distinct samples. A counter, as `enumerate` makes, has none."""
+    if stream.total or not tf.executing_eagerly():
+        return stream.total or 0
+    return float("inf") if stream.outline.cardinality() == tf.data.UNKNOWN_CARDINALITY else 0
 
 
 def _alike(streams: Sequence[Stream]) -> list[Stream]:

@@ -40,7 +40,9 @@ class Catalogue:
         """Returns the identity of a key, or of the keys that a `zip` has joined."""
         if isinstance(key, int):
             return self._sources[key // KEYS_IN_A_SOURCE](key % KEYS_IN_A_SOURCE)
-        parts = list(map(self.sample, key))
+        parts = [self.sample(part) for part in key if part >= 0]  # Others are places in laps.
+        if len(parts) == 1:
+            return parts[0]
         first = next((part for part in parts if part.path), parts[0])
         files = dict.fromkeys(path for part in parts for path in part.files)
         return first._replace(related=tuple(files)[1:])
@@ -52,7 +54,7 @@ class Catalogue:
     def neighbours(self, key: np.ndarray) -> Iterator[SampleId]:
         """Yields some samples that stand near one in its source."""
         for distance in (-1, 1, -2, 2):
-            if np.all(key % KEYS_IN_A_SOURCE + distance >= 0):
+            if np.all((key < 0) | (key % KEYS_IN_A_SOURCE + distance >= 0)):
                 try:
                     yield self.sample((key + distance).tolist())
                 except IndexError:
@@ -82,6 +84,10 @@ class Listing:
                 self._rows.append((files, len(self._sharing[files[0]]), values))
                 self._sharing[files[0]].append(values)
         return place
+
+    def files(self, place: int) -> tuple[str, ...]:
+        """Returns the files of an element."""
+        return self._rows[place][0]
 
     def __call__(self, place: int) -> SampleId:
         if place not in self._known:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, SampleId, files_of
+from tfrobust.faults import SampleId, files_of
 from tfrobust.guards.ledger import Finding
 from tfrobust.guards.python_function import PythonFunction, try_sample
 from tfrobust.guards.tfdata.stream import Stream, box, contents, empty_box, flatten, is_full, pack
@@ -18,19 +19,27 @@ def guard_python(stream: Stream, function: PythonFunction) -> Stream:
     stream = stream.named_by_values().boxed()
     ledger, catalogue, specs = stream.ledger, stream.catalogue, flatten(function.output_spec)
     blanks = [np.zeros(0, spec.dtype.as_numpy_dtype) for spec in specs]
+    # TensorFlow keeps a callback for ever, so it must not refer to the stream and its data.
+    spec, is_batched, opens_files = stream.spec, stream.batched, not stream.has_records
 
     def call(key: np.ndarray, *parts: np.ndarray) -> list[Any]:
-        value = tf.nest.pack_sequence_as(stream.spec, parts, expand_composites=True)
-        if stream.batched:
+        value = tf.nest.pack_sequence_as(spec, parts, expand_composites=True)
+        if is_batched:
             samples = catalogue.samples(key)
             first, *rest = files_of(samples) or [None]
-            made = try_sample(function.arrays, value, SampleId(first, samples[0].item, (*rest,)))
+            sample = SampleId(first, samples[0].item, (*rest,))
         else:
             sample = catalogue.sample(key.tolist())
-            made = try_sample(function.arrays, value, sample, catalogue.neighbours(key))
-        if isinstance(made, Fault):
-            return [ledger.note(Finding(made, together=len(key) if stream.batched else 0)), *blanks]
-        return [b"", *made]
+        others = () if is_batched else catalogue.neighbours(key)
+        made = try_sample(
+            function.arrays, value, sample, ledger, others=others, opens_files=opens_files
+        )
+        if not isinstance(made, Finding):
+            return [b"", *made]
+        return [
+            ledger.note(dataclasses.replace(made, together=len(key)) if is_batched else made),
+            *blanks,
+        ]
 
     def attempt(key: tf.Tensor, note: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
         def run() -> tuple[tf.Tensor, tf.Tensor]:

@@ -1,67 +1,156 @@
-"""Names the TFRecord file behind an error, which TensorFlow leaves unnamed."""
+"""Keys the records and lines of files, and keeps a damaged one from costing the others.
+
+TensorFlow's reader is used up to its first error, and `RecordFile` reads the rest of that file.
+The error shows as a gap in a count of the attempts, since `ignore_errors` follows the counter.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, SampleId
-from tfrobust.guards.causes import cause_of
+from tfrobust.faults import UsageError
 from tfrobust.guards.ledger import Finding, Ledger
+from tfrobust.guards.tf_private import inline_cond, inline_map
+from tfrobust.guards.tfdata.joins import ZIP_ADVICE
+from tfrobust.guards.tfdata.keys import Catalogue
+from tfrobust.guards.tfdata.record_files import WHOLE_FILE, Format, Loss, RecordFile
+from tfrobust.guards.tfdata.stream import keyed
+
+Dataset: TypeAlias = tf.data.Dataset
+
+_STRETCH = 32
 
 
-def without_missing_files(
-    names: tf.data.Dataset, paths: list[str], ledger: Ledger
-) -> tf.data.Dataset:
-    """Records and removes the names of absent files, on which a reader would fail for ever."""
+class Records:
+    """The elements of one reader. Methods with tensors as arguments are traced.
 
-    def present(position: int, name: bytes) -> np.bool_:
-        if tf.io.gfile.exists(name):
-            return np.True_
-        path = os.fsdecode(name)
-        message = "the file is missing, and all its records are lost"
-        fault = Fault(code="unreadable", stage="read", path=path, message=message)
-        files = ledger.account.beside("files", len(paths) or None)
-        ledger.enter([Finding(fault)], SampleId(path), int(position), files)
-        return np.False_
+    Args:
+        form: How the reader cuts a file.
+        spec: The spec of a record.
+        ledger: Where losses are noted.
+        catalogue: Where each file is added.
+        is_paired: Whether a loss of unknown size would put a `zip` out of step.
+    """
 
-    kept = names.enumerate().filter(
-        lambda *pair: tf.reshape(tf.numpy_function(ledger.callback(present), pair, tf.bool), [])
-    )
-    return kept.map(lambda _, name: name)
+    def __init__(
+        self, form: Format, spec: Any, ledger: Ledger, catalogue: Catalogue, *, is_paired: bool
+    ) -> None:
+        self._format, self._spec, self._is_paired = form, spec, is_paired
+        self._ledger, self._catalogue = ledger, catalogue
+        self._types = [leaf.dtype for leaf in tf.nest.flatten(spec)]
+        self._blank = [b"" if each == tf.string else each.as_numpy_dtype(0) for each in self._types]
+        self._files: dict[bytes, tuple[RecordFile, int]] = {}
+        # What is left to read of each opening of a file in which an error has been met.
+        self._rests: dict[int, Iterator[tuple[Any, ...]]] = {}
+        self._openings = itertools.count()
 
+    def of(self, names: tf.Tensor) -> Dataset:
+        """Returns the keys, notes and values of each stretch of records in the files."""
+        return Dataset.from_tensor_slices(tf.reshape(names, [-1])).flat_map(self._of_file)
 
-@dataclasses.dataclass
-class RecordFiles:
-    """The files that a pipeline may read records from, and how it opens one."""
+    @tf.autograph.experimental.do_not_convert
+    def _of_file(self, name: tf.Tensor) -> Dataset:
+        call = self._ledger.callback
+        opened = tf.reshape(tf.numpy_function(call(self._open), [name], tf.int64), [3])
+        opening, first_key, most = opened[0], opened[1], opened[2]
 
-    paths: list[str]
-    open: Callable[[tf.Tensor], tf.data.Dataset]
-    _damage: list[Fault] | None = None
+        def sound(number: tf.Tensor, stretch: tuple[Any, ...]) -> tuple[Any, ...]:
+            """Returns the records of a stretch that come before any gap."""
+            (attempts, values), start = stretch, number * _STRETCH
+            slots = tf.range(tf.size(attempts, tf.int64))
+            good = tf.math.count_nonzero(attempts == number * (_STRETCH + 1) + slots)
 
-    def damage(self) -> list[Fault]:
-        """Returns a fault for each damaged file. The files are read through once."""
-        if self._damage is None:
-            self._damage = [fault for path in self.paths if (fault := self._check(path))]
-        return self._damage
+            def broken() -> tf.Tensor:
+                inputs = [opening, name, start + good]
+                with tf.control_dependencies([tf.numpy_function(call(self._break), inputs, bool)]):
+                    return tf.identity(good)
 
-    def _check(self, path: str) -> Fault | None:
-        records = 0
-        try:
-            for _ in self.open(tf.constant(os.fsencode(path))):
-                records += 1
-        except tf.errors.DataLossError as error:
-            cause = cause_of(error).split(" (Is this even")[0]
-            return Fault(
-                code="truncated" if "truncated" in cause else "corrupt",
-                stage="read",
-                path=path,
-                message=f"{cause}; {records:,} records were read, and the rest of the file is lost",
+            count = inline_cond(good == tf.size(slots, tf.int64), lambda: good - 1, broken)
+            keys = first_key + start + tf.range(count)
+            values = tuple(tf.gather(each, tf.range(count)) for each in values)
+            return count > 0, (
+                keys,
+                tf.fill([count], ""),
+                tf.nest.pack_sequence_as(self._spec, values),
             )
-        except tf.errors.OpError:
-            pass  # The pipeline meets this error itself.
-        return None
+
+        def rest(_: tf.Tensor) -> tuple[Any, ...]:
+            types = [tf.int64, tf.string, *self._types]
+            keys, notes, *values = tf.numpy_function(call(self._more), [opening], types)
+            for each in (keys, notes, *values):
+                each.set_shape([None])
+            return tf.size(keys) > 0, (keys, notes, tf.nest.pack_sequence_as(self._spec, values))
+
+        stretches = self._attempts(name, most).batch(_STRETCH + 1).enumerate()
+        native = _while_any(inline_map(stretches, sound))
+        mended = _while_any(inline_map(Dataset.from_tensors(0).repeat(), rest))
+        return native.concatenate(mended)
+
+    def _attempts(self, name: tf.Tensor, most: tf.Tensor) -> Dataset:
+        """Returns the number and record of each attempt that passes.
+
+        A blank ends each stretch, so that a reader which fails for ever cannot hang this. One more
+        ends the file, so that an error in its last record leaves a gap.
+        """
+        records = self._format.open(name, self._format.compression).take(most)
+        blank = Dataset.from_tensors(tuple(self._blank))
+        records = records if isinstance(self._spec, tuple) else Dataset.zip((records,))
+        turns = Dataset.from_tensor_slices(np.array([0] * _STRETCH + [1], np.int64)).repeat()
+        taken = Dataset.choose_from_datasets([records, blank.repeat()], turns)
+        return keyed(taken.concatenate(blank), 0).ignore_errors()
+
+    def _open(self, name: bytes) -> np.ndarray:
+        """Returns a number for this opening, the first record's key, and how many to read."""
+        if name not in self._files:
+            file = RecordFile(os.fsdecode(name), self._format, self._ledger)
+            first = self._catalogue.add(lambda place: file.identify(place + WHOLE_FILE))
+            self._files[name] = file, first - WHOLE_FILE
+        opening, (file, first_key) = next(self._openings), self._files[name]
+        if loss := file.check():
+            self._rests[opening] = self._rows(name, WHOLE_FILE, iter([loss]))
+        return np.array([opening, first_key, 0 if loss else -1], np.int64)
+
+    def _break(self, opening: np.int64, name: bytes, count: np.int64) -> bool:
+        if int(opening) not in self._rests:
+            records = self._files[name][0].after(int(count))
+            self._rests[int(opening)] = self._rows(name, int(count), records)
+        return True
+
+    def _more(self, opening: np.int64) -> list[np.ndarray]:
+        rows = list(itertools.islice(self._rests.get(int(opening), ()), _STRETCH))
+        if not rows:
+            self._rests.pop(int(opening), None)
+        types = [np.int64, object, *(each.as_numpy_dtype for each in self._types)]
+        return [np.array([row[n] for row in rows], each) for n, each in enumerate(types)]
+
+    def _rows(self, name: bytes, index: int, records: Iterator[Any]) -> Iterator[tuple[Any, ...]]:
+        """Yields the key, note and values of each record, from the one at `index`."""
+        file, first_key = self._files[name]
+        keys = itertools.count(first_key + index)
+        for record in records:
+            if not isinstance(record, Loss):
+                leaves = record if isinstance(record, tuple) else (record,)
+                yield (
+                    next(keys),
+                    b"",
+                    *(each if type(each) is bytes else each.numpy() for each in leaves),
+                )
+                continue
+            if self._is_paired and not record.is_exact:
+                raise UsageError(f"One side of a zip has failed: {record.fault}\n{ZIP_ADVICE}")
+            fault = record.fault.of(file.identify((key := next(keys)) - first_key))
+            yield key, self._ledger.note(Finding(fault)), *self._blank
+            others = self._ledger.note(Finding(fault, together=1))
+            yield from ((next(keys), others, *self._blank) for _ in range(record.records - 1))
+
+
+def _while_any(stretches: Dataset) -> Dataset:
+    """Returns the stretches of `(has_rows, stretch)` pairs, up to the first that has none."""
+    taken = stretches.take_while(lambda has_rows, _: has_rows)
+    return inline_map(taken, lambda _, stretch: stretch)

@@ -7,23 +7,42 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tfrobust.faults import SampleId, UsageError
-from tfrobust.guards.batch_loader import BatchLoader, Share
+from tfrobust.faults import UsageError
+from tfrobust.guards.batch_loader import Share
 from tfrobust.guards.ledger import Ledger
 from tfrobust.guards.python_function import PythonFunction
 from tfrobust.guards.tf_private import Traced
+from tfrobust.guards.tfdata import regrouping
 from tfrobust.guards.tfdata.batching import batch_stream
 from tfrobust.guards.tfdata.functions import is_infallible, is_stateful
 from tfrobust.guards.tfdata.graph_guard import guard_functions
-from tfrobust.guards.tfdata.inspection import can_fail, files_in, kinds_in, settings_in, steps_of
-from tfrobust.guards.tfdata.joins import ZIP_ADVICE, common_batch, merge_streams, zip_streams
-from tfrobust.guards.tfdata.keys import Catalogue, could_name_files, rows_of
+from tfrobust.guards.tfdata.inspection import (
+    can_fail,
+    files_in,
+    kinds_in,
+    last_repeat,
+    settings_in,
+    steps_of,
+    why_read_again,
+)
+from tfrobust.guards.tfdata.joins import (
+    ZIP_ADVICE,
+    common_batch,
+    map_sides,
+    merge_streams,
+    zip_streams,
+)
+from tfrobust.guards.tfdata.keys import could_name_files
+from tfrobust.guards.tfdata.laps import Laps
 from tfrobust.guards.tfdata.python_guard import guard_python
-from tfrobust.guards.tfdata.records import RecordFiles, without_missing_files
-from tfrobust.guards.tfdata.steps import Step, describe, parents
-from tfrobust.guards.tfdata.stream import Stream, is_full, keyed, length_of, unbox
+from tfrobust.guards.tfdata.sources import Sources
+from tfrobust.guards.tfdata.steps import Rebuild, Step, describe, parents
+from tfrobust.guards.tfdata.stream import Stream, is_full, length_of, unbox
 
 Dataset: TypeAlias = tf.data.Dataset
+
+_BATCHING = {"batch", "loader", "group_by_window"}
+_DROPPING = {"guard", "loader", "ignore_errors"}
 
 
 @tf.autograph.experimental.do_not_convert
@@ -32,7 +51,8 @@ def guard_alone(dataset: Dataset, function: Traced | PythonFunction, ledger: Led
     rescue = Rescue(ledger)
     stream = rescue.as_built(dataset) if can_fail(dataset) else rescue.build(dataset)
     ledger.account.total = stream.total
-    return _guarded(stream, function).boxed().values("samples")
+    ledger.outages.watch(files_in(dataset))
+    return _guarded(stream, function).boxed().values()
 
 
 def _guarded(stream: Stream, function: Traced | PythonFunction) -> Stream:
@@ -54,23 +74,25 @@ class Rescue:
         divided: Whether the batches hold only `share`.
         unguarded: The steps that could not be rewritten, whose errors reach the reader.
         fragile_zip: Whether such an error may put zipped data sets out of step.
-        record_files: The TFRecord files that it may read.
+        shuffles: The rebuilt shuffles that draw a new order for each pass.
+        laps: What lets the pipeline start anywhere, if it is to be resumed and allows that.
     """
 
     def __init__(self, ledger: Ledger, seed: int | None = None, share: Share | None = None) -> None:
         self.ledgers = [ledger]
         self.unguarded: list[str] = []
-        self.record_files: list[RecordFiles] = []
+        self.shuffles: list[Dataset] = []
+        self.laps: Laps | None = None
         self.fragile_zip = self.divided = False
         self._ledger, self._seed, self._share = ledger, seed, share
-        self._catalogue = Catalogue()
-        self._first_keys: dict[Dataset, int] = {}
-        self._next_position = 0
-        self._is_zipped = False
+        self._sources = Sources(ledger)
+        self._endless: Dataset | None = None
 
     @tf.autograph.experimental.do_not_convert
     def batches(self, dataset: Dataset) -> Stream:
         """Returns the `(keys, batch)` pairs of a whole pipeline. On clean data they are its own."""
+        if self._seed is not None and not why_read_again(dataset):
+            self._endless = last_repeat(dataset)
         stream = self.build(dataset).settled()
         options = tf.data.Options().merge(dataset.options())
         # Either would move our small maps to other threads, which costs ten times their work.
@@ -92,19 +114,22 @@ class Rescue:
         if step.kind in ("options", "ignore_errors", "prefetch"):
             return self.build(step.inputs[0], share).then(step.rebuild)
         methods: dict[str, Callable[[Dataset, Step], Stream]] = {
-            "memory": self._memory,
+            "memory": self._sources.memory,
             "loader": self._loader,
-            "tfrecord": self._tfrecord,
+            "reader": self._sources.reader,
             "shuffle": self._shuffle,
             "repeat": self._repeat,
             "filter": self._filter,
             "batch": self._batch,
             "flat_map": self._flat_map,
             "unbatch": self._unbatch,
-            "regroup": self._regroup,
+            "rebatch": self._rebatch,
+            "group_by_window": self._group_by_window,
+            "window": self._window,
             "zip": self._zip,
-            "concatenate": self._concatenate,
-            **dict.fromkeys(("take", "skip", "shard", "cache"), self._select),
+            **dict.fromkeys(("cache", "file_cache"), self._cache),
+            **dict.fromkeys(("concatenate", "choose"), self._merge),
+            **dict.fromkeys(("take", "skip", "shard"), self._select),
         }
         return _shared(methods.get(step.kind, self.as_built)(dataset, step), share)
 
@@ -116,43 +141,18 @@ class Rescue:
                 self._check_unguarded_zip(each)
         if parents(dataset):
             self.unguarded.append(type(dataset).__name__.strip("_"))
-        return self._source(dataset, fallible=True)
-
-    def _source(
-        self, dataset: Dataset, identify: Callable[[int], SampleId] | None = None, **known: Any
-    ) -> Stream:
-        """Keys elements by their position, which follows on from those of the earlier sources."""
-        total, start = length_of(dataset), self._next_position
-        if dataset not in self._first_keys:
-            by_position = identify or (lambda place: SampleId(None, start + place))
-            self._first_keys[dataset] = self._catalogue.add(by_position)
-            self._next_position += total or 0
-        return self._stream(keyed(dataset, self._first_keys[dataset]), dataset, total, **known)
-
-    def _stream(self, pairs: Dataset, outline: Dataset, total: int | None, **known: Any) -> Stream:
-        known.update(ledger=self._ledger, catalogue=self._catalogue)
-        spec = pairs.element_spec[1]
-        return Stream(elements=pairs, spec=spec, outline=outline, total=total, **known)
-
-    def _memory(self, dataset: Dataset, step: Step) -> Stream:
-        columns = step.settings["tensors"] if "rows" in step.settings else ()
-        identify = rows_of(columns, distinct=self._is_zipped)
-        return self._source(dataset, identify, named=bool(identify), stable=True)
+        drops = bool(kinds_in(dataset) & _DROPPING)
+        return self._sources.counted(dataset, fallible=True, shifted=drops)
 
     def _loader(self, _dataset: Dataset, step: Step) -> Stream:
-        given: BatchLoader = step.settings["loader"]
-        self._ledger.logs += given.ledger.logs
+        self._ledger.logs += step.settings["ledger"].logs
         self.divided |= self._share is not None
-        loader = BatchLoader(given.source, given.size, self._ledger, self._share or Share())
-        batches = loader.as_dataset(self._catalogue.add(given.source.identify))
-        flags = dict.fromkeys(("named", "stable", "repeated", "shifted"), True)
-        outline = Dataset.range(loader.length)
-        return self._stream(batches, outline, given.source.total, batch_size=loader.size, **flags)
+        return self._sources.loader(step.settings["loader"], self._share or Share())
 
     def _check_unguarded_zip(self, dataset: Dataset) -> None:
         if sum(map(_is_data, parents(dataset))) < 2:
             return
-        if kinds_in(dataset) & {"guard", "loader", "ignore_errors"}:
+        if kinds_in(dataset) & _DROPPING:
             raise UsageError(f"One side of a zip drops its bad samples alone. {ZIP_ADVICE}")
         self.fragile_zip |= can_fail(dataset)
 
@@ -171,22 +171,41 @@ class Rescue:
     def _select(self, _dataset: Dataset, step: Step) -> Stream:
         return self.build(step.inputs[0]).then(step.rebuild)
 
-    def _repeat(self, _dataset: Dataset, step: Step) -> Stream:
-        return self.build(step.inputs[0]).but(repeated=True).then(step.rebuild)
+    def _cache(self, dataset: Dataset, step: Step) -> Stream:
+        earlier = len(self.shuffles)
+        stream = self.build(step.inputs[0])
+        del self.shuffles[earlier:]
+        if step.kind == "cache":
+            return stream.then(step.rebuild)
+        # Files hold the values alone, so that a cache which `Model.fit` has filled can be read.
+        self._sources.next_position, values = 0, step.rebuild(stream.values())
+        cached = self._sources.counted(values, fallible=True, shifted=True, stable=True)
+        return cached.but(outline=dataset, total=None if stream.batched else stream.total)
+
+    def _repeat(self, dataset: Dataset, step: Step) -> Stream:
+        stream = self.build(step.inputs[0]).but(repeated=True)
+        repeated = stream.then(step.rebuild)
+        if stream.total == 1 and not (stream.named or stream.batched):
+            # What later steps make of the one element, as at random, are the samples.
+            return self._sources.counted_anew(repeated)
+        if dataset is not self._endless:
+            return repeated
+        self.laps = Laps()
+        return repeated.but(elements=self.laps.repeated(stream))
 
     def _shuffle(self, dataset: Dataset, step: Step) -> Stream:
         settings = step.settings
-        if not (settings["seeded"] or settings["reshuffles"]):
-            # Its one order was drawn inside TensorFlow, and a split may rest on it.
-            if kinds_in(dataset) <= {"memory", "shuffle", "take", "skip"}:
-                return self._source(dataset, stable=True)
-            return self.as_built(dataset)
+        if settings["is_frozen"] and kinds_in(dataset) <= {"memory", "shuffle", "take", "skip"}:
+            return self._sources.counted(dataset, stable=True)  # Its seeds would cost a copy.
         stream = self.build(step.inputs[0])
-        if settings["seeded"] or self._seed is None:
-            return stream.but(elements=step.rebuild(stream.elements))
-        # Two branches of a zip that shuffle without a seed are not paired to begin with.
-        seeds = (self._seed, 1 + len(list(steps_of(dataset))))
-        return stream.but(elements=settings["reseed"](stream.elements, seeds))
+        if settings["seeded"] or settings["is_frozen"] or self._seed is None:
+            shuffled = step.rebuild(stream.elements)
+        else:  # Two branches of a zip that shuffle without a seed are not paired to begin with.
+            seeds = (self._seed, 1 + len(list(steps_of(dataset))))
+            shuffled = settings["reseed"](stream.elements, seeds)
+        if self._sources.outer is None:
+            self.shuffles.append(shuffled)
+        return stream.but(elements=shuffled)
 
     def _filter(self, dataset: Dataset, step: Step) -> Stream:
         stream, predicate = self.build(step.inputs[0]), step.function
@@ -195,6 +214,8 @@ class Rescue:
         def keeps(_key: tf.Tensor, *rest: Any) -> tf.Tensor:
             if not stream.guarded:
                 return predicate(rest[0])
+            if stream.bare:
+                return tf.cond(rest[0] == "", lambda: predicate(rest[1]), lambda: tf.constant(True))
             return tf.cond(
                 is_full(rest[1]),
                 lambda: predicate(unbox(rest[1], stream.spec)),
@@ -202,7 +223,7 @@ class Rescue:
             )
 
         return stream.but(
-            elements=stream.elements.filter(keeps),
+            elements=getattr(stream.elements, step.settings["method"])(keeps),
             outline=dataset,
             fallible=stream.fallible or not is_infallible(predicate),
             shifted=stream.shifted or stream.guarded,
@@ -210,7 +231,8 @@ class Rescue:
 
     def _batch(self, _dataset: Dataset, step: Step) -> Stream:
         source = step.inputs[0]
-        share = None if kinds_in(source) & {"batch", "loader"} else self._share
+        is_first = not (self._sources.outer or kinds_in(source) & _BATCHING)
+        share = self._share if is_first else None
         return self._batched(self.build(source, share), step, share)
 
     def _batched(self, stream: Stream, step: Step, share: Share | None) -> Stream:
@@ -220,57 +242,98 @@ class Rescue:
             settings["size"] = -(-settings["size"] // share.workers)
         return batch_stream(stream, **settings)
 
+    def _undivided(self, dataset: Dataset) -> Stream:
+        """Builds steps whose batches are cut anew, and so are not the ones that workers share."""
+        share, self._share = self._share, None
+        stream = self.build(dataset)
+        self._share = share
+        return stream
+
     def _flat_map(self, dataset: Dataset, step: Step) -> Stream:
         assert step.function is not None
         source = step.inputs[0]
+        if build := regrouping.python_source(step):
+            return self._expand(dataset, self._undivided(source), build, step.rebuild)
         if describe(source).kind == "memory" and not could_name_files(source.element_spec):
-            return self._source(dataset, fallible=True)  # `from_generator` is built this way.
-        if source.element_spec == tf.TensorSpec((), tf.string):
-            self.record_files.append(RecordFiles(files_in(source), step.function))
-        inner = guard_functions(self.build(source), [step.function])
-        return self._rekeyed(dataset, step.rebuild(inner.values("inputs")))
+            return self._sources.counted(dataset, fallible=True)  # As `from_generator` is built.
+        datasets = guard_functions(self._undivided(source), [step.function])
+        return self._expand(dataset, datasets, lambda each: each, step.rebuild)
+
+    def _expand(
+        self, dataset: Dataset, outer: Stream, build: Callable[[Any], Dataset], join: Rebuild
+    ) -> Stream:
+        """Returns the elements of the data sets that `build` makes of each in `outer`."""
+
+        def parts_of(key: tf.Tensor, value: Any) -> Stream:
+            with self._sources.within(outer, key):
+                return self.build(build(value))
+
+        parts = regrouping.expanded(outer, parts_of)
+        stream = parts.but(elements=join(parts.elements), outline=dataset)
+        if parts.named or parts.batched or self._sources.outer:
+            return stream
+        return self._sources.counted_anew(stream)
 
     def _unbatch(self, dataset: Dataset, step: Step) -> Stream:
-        return self._rekeyed(dataset, step.rebuild(self.build(step.inputs[0]).values("inputs")))
+        stream = self._undivided(step.inputs[0])
+        if not stream.batched:
+            return self._expand(dataset, stream, Dataset.from_tensor_slices, _chained)
+        stream = regrouping.key_for_each_row(stream)
+        rows = stream.elements.unbatch()
+        return stream.but(
+            elements=rows, spec=dataset.element_spec, outline=dataset, batch_size=None
+        )
 
-    def _regroup(self, dataset: Dataset, step: Step) -> Stream:
-        return self._rekeyed(dataset, step.rebuild(self.build(step.inputs[0]).values("samples")))
+    def _rebatch(self, dataset: Dataset, step: Step) -> Stream:
+        stream = self._undivided(step.inputs[0])
+        if not stream.batched:
+            return self._sources.counted(step.rebuild(stream.values()), fallible=True, shifted=True)
+        stream = regrouping.key_for_each_row(stream)
+        size, batches = step.settings["largest"], step.rebuild(stream.elements)
+        return stream.but(
+            elements=batches, spec=dataset.element_spec, outline=dataset, batch_size=size
+        )
 
-    def _rekeyed(self, dataset: Dataset, values: Dataset) -> Stream:
-        """Gives new keys to the results of a step that cannot carry them."""
-        self._next_position = 0
-        return self._source(values, fallible=True, shifted=True).but(outline=dataset)
+    def _group_by_window(self, dataset: Dataset, step: Step) -> Stream:
+        if not regrouping.only_batches(step) or kinds_in(step.inputs[0]) & _BATCHING:
+            return self.as_built(dataset)
+        return regrouping.bucketed(self.build(step.inputs[0]), step).but(outline=dataset)
 
-    def _tfrecord(self, dataset: Dataset, step: Step) -> Stream:
-        names = step.inputs[0]
-        self.record_files.append(RecordFiles(files_in(names), step.rebuild))
-        paths = self.build(names).values("files")
-        present = without_missing_files(paths, files_in(names), self._ledger)
-        return self._rekeyed(dataset, step.rebuild(present))
+    def _window(self, dataset: Dataset, step: Step) -> Stream:
+        windows = step.rebuild(self._undivided(step.inputs[0]).values())
+        self._sources.next_position = 0
+        return self._sources.counted(windows, fallible=True, shifted=True).but(outline=dataset)
 
     def _zip(self, dataset: Dataset, step: Step) -> Stream:
-        nested, batch = common_batch(step.inputs)
-        branches = tf.nest.flatten(nested)
-        tried = list(map(Rescue(Ledger(), self._seed).build, branches))
-        are_pairs = sum(map(_is_data, branches)) > 1
-        if are_pairs and any(stream.shifted or stream.batched for stream in tried):
-            return self.as_built(dataset)
-        self.fragile_zip |= are_pairs and any(stream.fallible for stream in tried)
-        streams, start, was_zipped = [], self._next_position, self._is_zipped
+        nested, batch, functions = common_batch(step.inputs)
+        branches, sources = tf.nest.flatten(nested), self._sources
+        if are_pairs := sum(map(_is_data, branches)) > 1:
+            trial = Rescue(Ledger(), self._seed)
+            trial._sources.outer = sources.outer
+            tried = list(map(trial.build, branches))
+            if any(stream.shifted or stream.batched for stream in tried):
+                return self.as_built(dataset)
+            self.fragile_zip |= any(stream.fallible for stream in tried)
+        streams, start, was_paired = [], sources.next_position, sources.is_paired
         for branch in branches:
-            self._next_position, self._is_zipped = start, True
+            sources.next_position, sources.is_paired = start, was_paired or are_pairs
             streams.append(self.build(branch))
         stream = zip_streams(streams, nested)
-        self._next_position, self._is_zipped = start + (stream.total or 0), was_zipped
+        sources.next_position, sources.is_paired = start + (stream.total or 0), was_paired
         if batch is None:
             return stream
-        return self._batched(_shared(stream, self._share), batch, self._share)
+        batches = self._batched(_shared(stream, self._share), batch, self._share)
+        return map_sides(batches, functions, nested)
 
-    def _concatenate(self, dataset: Dataset, step: Step) -> Stream:
+    def _merge(self, dataset: Dataset, step: Step) -> Stream:
         streams = list(map(self.build, step.inputs))
         if len({stream.batched for stream in streams}) > 1:
             return self.as_built(dataset)
-        return merge_streams(streams, lambda two: two[0].concatenate(two[1]), dataset.element_spec)
+        return merge_streams(streams, step.rebuild, dataset.element_spec)
+
+
+def _chained(datasets: Dataset) -> Dataset:
+    return datasets.flat_map(lambda each: each)
 
 
 def _shared(stream: Stream, share: Share | None) -> Stream:

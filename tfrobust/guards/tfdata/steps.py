@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.guards.tf_private import Traced, flat_specs
+from tfrobust.guards.tf_private import Traced, flat_specs, seed_generator
 
 Dataset: TypeAlias = tf.data.Dataset
-Rebuild = Callable[[Dataset], Dataset]
+Rebuild = Callable[[Any], Dataset]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ def describe(dataset: Dataset) -> Step:
     reader = _READERS.get(type(dataset).__name__)
     try:
         return reader(dataset) if reader else Step("opaque")
-    except AttributeError:
+    except (AttributeError, TypeError):  # The second, for a setting that is computed in a graph.
         return Step("opaque")
 
 
@@ -63,22 +63,34 @@ def parents(dataset: Dataset) -> list[Dataset]:
     return list(getattr(dataset, "_inputs", list)())
 
 
+def _value(setting: Any) -> Any:
+    """Returns a setting as a Python value."""
+    if (value := tf.get_static_value(setting)) is None:
+        raise TypeError("It is not a constant.")
+    return np.asarray(value).tolist()
+
+
 def _traced(dataset: Any, wrapper: Any, parallel_calls: Any = None) -> Traced:
     return Traced(
         wrapper.function,
         dataset._input_dataset.element_spec,
         wrapper.output_structure,
-        None if parallel_calls is None else int(parallel_calls),
+        None if parallel_calls is None else _value(parallel_calls),
     )
 
 
 def _unary(kind: str, dataset: Any, method: str | None, *names: str, **settings: Any) -> Step:
-    arguments = [np.asarray(getattr(dataset, name)).item() for name in names]
+    arguments = [getattr(dataset, name) for name in names]
 
     def rebuild(other: Dataset) -> Dataset:
-        return getattr(other, method)(*arguments) if method else other
+        return getattr(other, method)(*map(_own_node, arguments)) if method else other
 
     return Step(kind, (dataset._input_dataset,), rebuild, settings=settings)
+
+
+def _own_node(count: Any) -> Any:
+    """tf.data's optimizer crashes on a count that is not the first output of its operation."""
+    return tf.identity(count) if tf.is_symbolic_tensor(count) and count.value_index else count
 
 
 def _map(dataset: Any) -> Step:
@@ -86,45 +98,71 @@ def _map(dataset: Any) -> Step:
     return Step("map", (dataset._input_dataset,), function=function)
 
 
-def _filter(dataset: Any) -> Step:
-    return Step("filter", (dataset._input_dataset,), function=_traced(dataset, dataset._predicate))
-
-
-def _take_while(dataset: Any) -> Step:
+def _filter(dataset: Any, method: str = "filter") -> Step:
     predicate = _traced(dataset, dataset._predicate)
-    whole = type(predicate.input_spec) is tuple
     return Step(
-        "regroup",
-        (dataset._input_dataset,),
-        lambda other: other.take_while(lambda *parts: predicate(parts if whole else parts[0])),
+        "filter", (dataset._input_dataset,), function=predicate, settings={"method": method}
     )
 
 
 def _flat_map(dataset: Any) -> Step:
     """Describes `flat_map` and `interleave`. `rebuild` takes the function's results."""
-    cycle, block = getattr(dataset, "_cycle_length", 1), getattr(dataset, "_block_length", 1)
+    cycle, block = (
+        _value(getattr(dataset, "_cycle_length", 1)),
+        getattr(dataset, "_block_length", 1),
+    )
     calls = getattr(dataset, "_num_parallel_calls", None)
 
     def rebuild(inner: Dataset) -> Dataset:
-        if int(cycle) == 1:
+        if type(dataset).__name__ == "ParallelInterleaveDataset":  # It has an order of its own.
+            ahead = dataset._buffer_output_elements, dataset._prefetch_input_elements
+            return type(dataset)(inner, lambda each: each, cycle, block, False, *ahead)
+        if cycle == 1:
             return inner.flat_map(lambda each: each)
         return inner.interleave(lambda each: each, cycle, block, num_parallel_calls=calls)
 
-    return Step("flat_map", (dataset._input_dataset,), rebuild, _traced(dataset, dataset._map_func))
+    function, source = _traced(dataset, dataset._map_func), dataset._map_func._func
+    return Step("flat_map", (dataset._input_dataset,), rebuild, function, {"source": source})
+
+
+def _group_by_window(dataset: Any) -> Step:
+    number, reduce = tf.TensorSpec([], tf.int64), dataset._reduce_func
+    window = tf.data.DatasetSpec(dataset._input_dataset.element_spec)
+    settings = {
+        "reduce": Traced(reduce.function, (number, window), reduce.output_structure),
+        "size_of": Traced(dataset._window_size_func.function, number, number),
+    }
+    key = _traced(dataset, dataset._key_func)
+    return Step("group_by_window", (dataset._input_dataset,), function=key, settings=settings)
+
+
+def _choose(dataset: Any) -> Step:
+    """Describes `choose_from_datasets` and `sample_from_datasets`. `rebuild` takes a list."""
+    choices, stops = dataset._selector_input, dataset._stop_on_empty_dataset
+    return Step("choose", dataset._data_inputs, lambda each: type(dataset)(choices, each, stops))
+
+
+def _concatenate(dataset: Any) -> Step:
+    return Step("concatenate", dataset._input_datasets, lambda two: two[0].concatenate(two[1]))
 
 
 def _shuffle(dataset: Any) -> Step:
     size, reshuffles = dataset._buffer_size, dataset._reshuffle_each_iteration in (None, True)
-    seeds = int(dataset._seed), int(dataset._seed2)
+    seeds = dataset._seed, dataset._seed2
+    is_seeded = not tf.executing_eagerly() or any(map(int, seeds))
+    # Its one order was drawn inside TensorFlow, and a split may rest on it.
+    is_frozen = not (is_seeded or reshuffles)
 
-    def rebuild(other: Dataset, seeds: tuple[int, int] = seeds) -> Dataset:
+    def rebuild(other: Dataset, seeds: tuple[Any, Any] = seeds) -> Dataset:
         flat = flat_specs(other.element_spec)
         variant = tf.raw_ops.ShuffleDatasetV3(
             input_dataset=tf.data.experimental.to_variant(other),
             buffer_size=size,
             seed=seeds[0],
             seed2=seeds[1],
-            seed_generator=tf.raw_ops.DummySeedGenerator(),
+            seed_generator=seed_generator(dataset)
+            if is_frozen
+            else tf.raw_ops.DummySeedGenerator(),
             reshuffle_each_iteration=reshuffles,
             output_types=[spec.dtype for spec in flat],
             output_shapes=[spec.shape for spec in flat],
@@ -134,12 +172,17 @@ def _shuffle(dataset: Any) -> Step:
         shuffled._tfrobust_input = other
         return shuffled
 
-    settings = {"seeded": seeds != (0, 0), "reshuffles": reshuffles, "reseed": rebuild}
+    settings = {
+        "seeded": is_seeded,
+        "reshuffles": reshuffles,
+        "is_frozen": is_frozen,
+        "reseed": rebuild,
+    }
     return Step("shuffle", (dataset._input_dataset,), rebuild, settings=settings)
 
 
 def _batch(dataset: Any) -> Step:
-    settings = {"size": int(dataset._batch_size), "whole": bool(dataset._drop_remainder)}
+    settings = {"size": _value(dataset._batch_size), "whole": _value(dataset._drop_remainder)}
     source = dataset._input_dataset
     if type(source).__name__ == "_DenseToRaggedDataset":  # The first half of `ragged_batch`.
         splits = [
@@ -151,61 +194,110 @@ def _batch(dataset: Any) -> Step:
     return Step("batch", (source,), settings=settings)
 
 
+def _map_and_batch(dataset: Any) -> Step:
+    function = _traced(dataset, dataset._map_func, dataset._num_parallel_calls_t)
+    source, is_tuple = dataset._input_dataset, type(function.input_spec) is tuple
+    mapped = source.map(lambda *parts: function(parts if is_tuple else parts[0]))
+    labelled(mapped, Step("map", (source,), function=function))
+    step = _batch(mapped.batch(dataset._batch_size_t, dataset._drop_remainder_t))
+    labelled(dataset, step)
+    return step
+
+
 def _padded_batch(dataset: Any) -> Step:
     node = _batch(dataset)
     padding = dataset._padded_shapes, dataset._padding_values
     return dataclasses.replace(node, settings={**node.settings, "padding": padding})
 
 
-def _unbatch(dataset: Any) -> Step:
+def _batches_read(dataset: Any) -> Dataset:
+    """Returns the input of `unbatch` or `rebatch`, less the map with which they flatten it."""
     source = dataset._input_dataset
     if type(source).__name__ == "_RestructuredDataset":
-        # `unbatch` first flattens each element with a map of its own.
-        source = source._input_dataset._input_dataset
-    return Step("unbatch", (source,), lambda other: other.unbatch())
+        return source._input_dataset._input_dataset
+    return source
 
 
-def _records(dataset: Any) -> Step:
-    arguments = dataset._compression_type, dataset._buffer_size, dataset._num_parallel_reads
-    return Step(
-        "tfrecord",
-        (dataset._filenames,),
-        lambda names: tf.data.TFRecordDataset(names, *arguments),
-    )
+def _rebatch(dataset: Any) -> Step:
+    size = int(np.max(_value(dataset._batch_sizes)))
+    step = _unary("rebatch", dataset, "rebatch", "_batch_sizes", "_drop_remainder", largest=size)
+    return dataclasses.replace(step, inputs=(_batches_read(dataset),))
+
+
+def _reader(dataset: Any, kind: str, *names: str) -> Step:
+    """Describes the reader of a tensor of file names. `names` are those of its other arguments."""
+    given = {name: _value(getattr(dataset, f"_{name}")) for name in ("buffer_size", *names)}
+    given = {name: value for name, value in given.items() if value != []}
+    defaults = [(_value(each), each.dtype) for each in getattr(dataset, "_record_defaults", ())]
+    reader = type(dataset)
+
+    def opened(name: Any, compression: str) -> Dataset:
+        columns = [[tf.constant(*each) for each in defaults]] if defaults else []
+        return reader(name, *columns, compression_type=compression, **given)
+
+    form = {
+        "kind": kind,
+        "open": opened,
+        "compression": _value(dataset._compression_type).decode(),
+        "header": given.get("header", False),
+        "delimiter": given["field_delim"].decode() if given.get("use_quote_delim") else None,
+    }
+    return Step("reader", settings={"names": dataset._filenames, "format": form})
 
 
 def _cache(dataset: Any) -> Step:
-    in_memory = dataset._filename.numpy() == b""
-    return _unary("cache" if in_memory else "regroup", dataset, "cache", "_filename")
+    if prefix := _value(dataset._filename):
+        return _unary("file_cache", dataset, "cache", "_filename", prefix=prefix)
+    return _unary("cache", dataset, "cache")
 
+
+_CSV = "header", "field_delim", "use_quote_delim", "na_value", "select_cols", "exclude_cols"
+_WINDOW = "_size", "_shift", "_stride", "_drop_remainder"
+_FIXED = "record_bytes", "header_bytes", "footer_bytes"
 
 _READERS: dict[str, Callable[[Any], Step]] = {
     "_TensorSliceDataset": lambda d: Step("memory", settings={"tensors": d._tensors, "rows": True}),
     "_TensorDataset": lambda d: Step("memory", settings={"tensors": d._tensors}),
     "_RangeDataset": lambda d: Step("memory", settings={"tensors": [d._start, d._stop, d._step]}),
+    "_ListDataset": lambda d: Step("memory", settings={"tensors": d._tensors}),
     "_RandomDataset": lambda d: Step("memory", settings={"tensors": []}),
-    "TFRecordDatasetV2": _records,
+    "TFRecordDatasetV2": lambda d: _flat_map(d._impl),
+    "TextLineDatasetV2": lambda d: _flat_map(d._impl),
+    "FixedLengthRecordDatasetV2": lambda d: _flat_map(d._impl),
+    "_TFRecordDataset": lambda d: _reader(d, "tfrecord"),
+    "_TextLineDataset": lambda d: _reader(d, "text"),
+    "_FixedLengthRecordDataset": lambda d: _reader(d, "fixed", *_FIXED),
+    "CsvDatasetV2": lambda d: _reader(d, "csv", *_CSV),
     "_MapDataset": _map,
     "_ParallelMapDataset": _map,
     "_FilterDataset": _filter,
-    "_TakeWhileDataset": _take_while,
+    "_TakeWhileDataset": lambda d: _filter(d, "take_while"),
     "_FlatMapDataset": _flat_map,
     "_InterleaveDataset": _flat_map,
     "_ParallelInterleaveDataset": _flat_map,
+    "ParallelInterleaveDataset": _flat_map,
+    "_GroupByWindowDataset": _group_by_window,
+    "_DirectedInterleaveDataset": _choose,
+    "_RebatchDataset": _rebatch,
     "_ShuffleDataset": _shuffle,
     "_BatchDataset": _batch,
     "_ParallelBatchDataset": _batch,
+    "_MapAndBatchDataset": _map_and_batch,
+    "_WindowDataset": lambda d: _unary("window", d, "window", *_WINDOW),
     "_PaddedBatchDataset": _padded_batch,
-    "_UnbatchDataset": _unbatch,
+    "_UnbatchDataset": lambda d: Step("unbatch", (_batches_read(d),), Dataset.unbatch),
     "CacheDataset": _cache,
     "_OptionsDataset": lambda d: _unary("options", d, None),
+    "DatasetV1Adapter": lambda d: describe(d._dataset),
+    # The loop copies each batch to its devices ahead of the step.
+    "_CopyToDeviceDataset": lambda d: _unary("options", d, None),
     "_PrefetchDataset": lambda d: _unary("prefetch", d, "prefetch", "_buffer_size"),
-    "_RepeatDataset": lambda d: _unary("repeat", d, "repeat", "_count"),
+    "_RepeatDataset": lambda d: _unary("repeat", d, "repeat", "_count", times=_value(d._count)),
     "_TakeDataset": lambda d: _unary("take", d, "take", "_count"),
     "_SkipDataset": lambda d: _unary("skip", d, "skip", "_count"),
     "_ShardDataset": lambda d: _unary("shard", d, "shard", "_num_shards", "_index"),
     "_IgnoreErrorsDataset": lambda d: _unary("ignore_errors", d, None),
     "_AssertCardinalityDataset": lambda d: _unary("options", d, None),
     "_ZipDataset": lambda d: Step("zip", d._datasets),
-    "_ConcatenateDataset": lambda d: Step("concatenate", tuple(d._input_datasets)),
+    "_ConcatenateDataset": _concatenate,
 }

@@ -5,6 +5,9 @@ is an optional value, which is empty once the sample has failed, and the note sa
 box still travels through `shuffle`, `take`, `skip`, `cache` and `zip`, so a fault changes neither
 the order nor the pairing of other samples. It is removed, and entered in the ledger, only where
 samples are grouped or handed out.
+
+Packing a box takes a call of a function, which costs more than a small sample's own work. So small
+values of a fixed shape travel bare, as `(key, note, value)`, and zeros stand for one that failed.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ from tfrobust.guards.tfdata.keys import KEYS_IN_A_SOURCE, Catalogue, Listing, co
 Dataset: TypeAlias = tf.data.Dataset
 
 WINDOW = 16
+_MOST_BARE_BYTES = 2**14
 
 
 def flatten(value: Any) -> list[tf.Tensor]:
@@ -49,6 +53,13 @@ def empty_box() -> tf.Tensor:
     return tf.raw_ops.OptionalNone()
 
 
+def blank(spec: Any, *, is_bare: bool) -> Any:
+    """Returns what stands for a sample that has failed: zeros, or an empty box."""
+    if not is_bare:
+        return empty_box()
+    return tf.nest.map_structure(lambda leaf: tf.zeros(leaf.shape, leaf.dtype), spec)
+
+
 def is_full(boxed: tf.Tensor) -> tf.Tensor:
     """Returns whether a box holds a value."""
     return tf.raw_ops.OptionalHasValue(optional=boxed)
@@ -66,14 +77,42 @@ def unbox(boxed: tf.Tensor, spec: Any) -> Any:
     return pack(spec, contents(boxed, spec))
 
 
-def keyed(dataset: Dataset, first_key: int) -> Dataset:
+def can_be_bare(spec: Any) -> bool:
+    """Returns whether values of `spec` are small, and can be stacked."""
+    leaves = tf.nest.flatten(spec)
+    return (
+        all(
+            type(leaf) is tf.TensorSpec
+            and leaf.shape.is_fully_defined()
+            and leaf.dtype not in (tf.variant, tf.resource)
+            for leaf in leaves
+        )
+        and sum(leaf.shape.num_elements() * leaf.dtype.size for leaf in leaves) <= _MOST_BARE_BYTES
+    )
+
+
+def fixed_rows(spec: Any) -> int | None:
+    """Returns the number of rows that `spec` fixes for all its tensors, if it does."""
+    sizes = {
+        leaf.shape[0] if type(leaf) is tf.TensorSpec and leaf.shape.rank else None
+        for leaf in tf.nest.flatten(spec)
+    }
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def take_rows(stacked: Any, rows: Any) -> Any:
+    """Returns some rows of each of the nested tensors."""
+    return tf.nest.map_structure(lambda leaf: tf.gather(leaf, rows), stacked)
+
+
+def keyed(dataset: Dataset, first_key: Any) -> Dataset:
     """Returns each element of `dataset` after a key, counted from `first_key`."""
     return Dataset.zip((Dataset.range(first_key, first_key + KEYS_IN_A_SOURCE), dataset))
 
 
 def length_of(dataset: Dataset) -> int | None:
     """Returns the number of elements of `dataset`, if it is finite and known."""
-    length = int(dataset.cardinality())
+    length = int(dataset.cardinality()) if tf.executing_eagerly() else -1
     return length if 0 <= length < KEYS_IN_A_SOURCE else None
 
 
@@ -90,9 +129,12 @@ class Stream:
         total: How many distinct samples there are, if that is known.
         batch_size: The size of an element that is a batch. Its key has a row for each sample.
         named: Whether the keys stand for files.
+        has_records: Whether each stands for a part of its file, such as a record or a line.
         stable: Whether a key stands for the same sample in every pass.
         repeated: Whether samples come round again, so that `outline` is not their number.
-        guarded: Whether the values are in boxes. One may hold another shape than `spec` declares.
+        guarded: Whether elements have notes. A box may hold another shape than `spec` declares.
+        bare: Whether the values beside those notes are not in boxes.
+        stretches: The same elements in stacks of any length, if they were made that way.
         fallible: Whether reading an element may raise, since no guard covers some step.
         shifted: Whether a fault moves later elements forward.
     """
@@ -105,9 +147,12 @@ class Stream:
     total: int | None
     batch_size: int | None = None
     named: bool = False
+    has_records: bool = False
     stable: bool = False
     repeated: bool = False
     guarded: bool = False
+    bare: bool = False
+    stretches: Dataset | None = None
     fallible: bool = False
     shifted: bool = False
 
@@ -123,7 +168,8 @@ class Stream:
 
     def but(self, **changes: Any) -> Stream:
         """Returns a copy with other attributes."""
-        return dataclasses.replace(self, **changes)
+        outdated: dict[str, Any] = {"stretches": None} if "elements" in changes else {}
+        return dataclasses.replace(self, **(outdated | changes))
 
     def then(self, step: Callable[[Dataset], Dataset]) -> Stream:
         """Applies a step that selects or orders elements without looking into them."""
@@ -134,10 +180,23 @@ class Stream:
 
     def boxed(self) -> Stream:
         """Returns the stream with its values in boxes."""
-        if self.guarded:
-            return self
-        elements = inline_map(self.elements, lambda key, value: (key, "", box(value)))
-        return self.but(elements=elements, guarded=True)
+        if not self.guarded:
+            elements = inline_map(self.elements, lambda key, value: (key, "", box(value)))
+            return self.but(elements=elements, guarded=True)
+
+        def packed(key: tf.Tensor, note: tf.Tensor, value: Any) -> tuple[tf.Tensor, ...]:
+            choices = tf.stack([empty_box(), box(value)])
+            return key, note, tf.gather(choices, tf.cast(note == "", tf.int32))
+
+        return (
+            self.but(elements=inline_map(self.elements, packed), bare=False) if self.bare else self
+        )
+
+    def stacked(self, size: int) -> Dataset:
+        """Returns the elements in stacks of `size`."""
+        if self.stretches is None or self.fallible:
+            return self.grouped(self.elements, size)
+        return self.stretches.rebatch(size)
 
     def grouped(
         self, elements: Dataset, size: int, group: Callable[[Dataset], Dataset] | None = None
@@ -155,82 +214,97 @@ class Stream:
         """Keys elements by the files that they name, if the keys name none: ids become paths."""
         if self.named or self.batched or not could_name_files(self.spec):
             return self
-        listing = Listing()
+        listing, ledger = Listing(), self.ledger
         first_key = self.catalogue.add(listing)
 
-        def enlist(key: np.int64, *leaves: np.ndarray) -> np.int64:
-            place = listing.add(leaves)
-            return key if place is None else np.int64(first_key + place)
+        def enlist(key: np.ndarray, *leaves: np.ndarray) -> np.ndarray:
+            if (place := listing.add(leaves)) is None:
+                return key
+            ledger.outages.watch(listing.files(place))
+            return np.where(key < 0, key, first_key + place)
 
         def rename(key: tf.Tensor, note: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
             def named() -> tf.Tensor:
                 leaves = [each for each in contents(boxed, self.spec) if each.dtype != tf.variant]
                 call = self.ledger.callback(enlist)
-                return tf.reshape(tf.numpy_function(call, [key, *leaves], tf.int64), [])
+                return tf.reshape(tf.numpy_function(call, [key, *leaves], tf.int64), key.shape)
 
             return inline_cond(is_full(boxed), named, lambda: key), note, boxed
 
         elements = inline_map(self.boxed().elements, rename)
-        return self.but(elements=elements, named=True, guarded=True)
+        return self.but(elements=elements, named=True, guarded=True, bare=False)
 
-    def survivors(self, window: int = WINDOW, *, noun: str | None = None) -> Dataset:
-        """Enters all findings in the ledger, and returns the `(key, box)` of each that is left.
+    def survivors(self, window: int = WINDOW, *, clears: bool = False) -> Dataset:
+        """Enters all findings in the ledger, and returns each element that is left, less its note.
 
         Args:
             window: How many elements are looked at together.
-            noun: What the elements are, if the loop will not be told of them as its samples. They
-                are then cleared here, and counted apart unless they are `samples`.
+            clears: Whether to tell the account of the good samples, as no loop will.
         """
         if self.batched:
             return self._surviving_batches()
+        return self._surviving_stacks(window, clears).unbatch()
 
-        def enter(start: np.int64, keys: np.ndarray, notes: np.ndarray) -> np.ndarray:
-            account = self.ledger.account
-            among = None if noun in (None, "samples") else account.beside(str(noun), self.total)
-            for row in np.flatnonzero(notes).tolist():
-                sample = self.catalogue.sample(keys[row].tolist())
-                self.ledger.enter(self.ledger.findings(notes[row]), sample, int(start) + row, among)
-            kept = np.flatnonzero(notes == b"")
-            if noun:
-                (among or account).clear(lambda: self.catalogue.samples(keys[kept]))
-            return kept
-
-        def settle(number: tf.Tensor, elements: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
-            keys, notes, boxes = elements
-
-            def entered() -> tuple[tf.Tensor, ...]:
-                inputs = [number * window, keys, notes]
-                kept = tf.numpy_function(self.ledger.callback(enter), inputs, tf.int64)
-                kept.set_shape([None])
-                return tf.gather(keys, kept), tf.gather(boxes, kept)
-
-            if noun:
-                return entered()
-            return inline_cond(tf.reduce_all(notes == ""), lambda: (keys, boxes), entered)
-
-        return inline_map(self.grouped(self.elements, window).enumerate(), settle).unbatch()
-
-    def settled(self, window: int = WINDOW, *, noun: str | None = None) -> Stream:
+    def settled(self, window: int = WINDOW, *, clears: bool = False) -> Stream:
         """Returns the survivors, out of their boxes."""
         if not self.guarded:
             return self
-        return self.unboxed(self.survivors(window, noun=noun))
+        if not self.bare:
+            return self.unboxed(self.survivors(window, clears=clears))
+        stacks = self._surviving_stacks(window, clears)
+        return self.but(
+            elements=stacks.unbatch(), stretches=stacks, guarded=False, bare=False, shifted=True
+        )
 
     def unboxed(self, survivors: Dataset) -> Stream:
         """Returns the stream of some `(key, box)` pairs from this one."""
         elements = inline_map(survivors, lambda key, boxed: (key, unbox(boxed, self.spec)))
         return self.but(elements=elements, guarded=False, shifted=True)
 
-    def values(self, noun: str) -> Dataset:
+    def values(self) -> Dataset:
         """Returns the value of each survivor, without its key."""
-        return inline_map(self.settled(noun=noun).elements, lambda _, value: value)
+        return inline_map(self.settled(clears=True).elements, lambda _, value: value)
+
+    def _surviving_stacks(self, window: int, clears: bool) -> Dataset:
+        # TensorFlow keeps a callback for ever, so it must not refer to the stream and its data.
+        ledger, catalogue = self.ledger, self.catalogue
+
+        def enter(start: np.int64, keys: np.ndarray, notes: np.ndarray) -> np.ndarray:
+            kept = np.flatnonzero(notes == b"")
+            if start == 0 == len(kept):
+                ledger.raise_if_bug([ledger.findings(note)[0] for note in notes])
+            for row in np.flatnonzero(notes).tolist():
+                sample = catalogue.sample(keys[row].tolist())
+                ledger.enter(ledger.findings(notes[row]), sample, int(start) + row)
+            if clears:
+                ledger.account.clear(lambda: catalogue.samples(keys[kept]))
+            return kept
+
+        def settle(number: tf.Tensor, elements: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+            keys, notes, values = elements
+
+            def entered() -> tuple[tf.Tensor, ...]:
+                inputs = [number * window, keys, notes]
+                kept = tf.numpy_function(self.ledger.callback(enter), inputs, tf.int64)
+                kept.set_shape([None])
+                return take_rows((keys, values), kept)
+
+            if clears:
+                return entered()
+            return inline_cond(tf.reduce_all(notes == ""), lambda: (keys, values), entered)
+
+        return inline_map(self.stacked(window).enumerate(), settle)
 
     def _surviving_batches(self) -> Dataset:
+        ledger, size = self.ledger, self.batch_size or 1
+
         def enter(position: np.int64, note: bytes, is_left: np.bool_) -> np.bool_:
-            findings, batch = self.ledger.findings(note), SampleId(None, int(position))
-            self.ledger.enter(findings, batch, int(position) * (self.batch_size or 1))
+            findings, batch = ledger.findings(note), SampleId(None, int(position))
+            if position == 0 and not is_left:
+                ledger.raise_if_bug(findings)
+            ledger.enter(findings, batch, int(position) * size)
             if not is_left:
-                self.ledger.account.beside("batches").count(batch, findings[0].fault, int(position))
+                ledger.account.beside("batches").count(batch, findings[0].fault, int(position))
             return is_left
 
         def settle(position: tf.Tensor, element: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:

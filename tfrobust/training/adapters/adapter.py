@@ -21,6 +21,7 @@ class Adapter(abc.ABC):
         batch_size: The size of a full batch, where it is known.
         account: Where it reports the samples that it leaves out, and how many there are in all.
         has_stable_ids: Whether a sample has the same identity in every pass, and not only a place.
+        why_read_again: Why a resume has to read the batches that were trained on, if it has to.
         divided: Whether the batches hold only this worker's share.
     """
 
@@ -28,6 +29,7 @@ class Adapter(abc.ABC):
     length: int | None = None
     batch_size: int | None = None
     has_stable_ids = False
+    why_read_again: str | None = None
     divided = False
 
     def __init__(self, account: Account) -> None:
@@ -67,6 +69,17 @@ class Adapter(abc.ABC):
     def skip(self, number: int) -> bool:
         """Leaves the source as a whole pass would, if that can be done without reading it."""
         return False
+
+    def place_after(self, batch: Batch) -> Any:
+        """Returns what `go_to` needs to go on after a batch, as JSON values, or `None`."""
+        return None
+
+    def go_to(self, place: Any) -> bool | None:
+        """Has the next pass start at a place. Returns whether its batches are as they would be.
+
+        `None` says that it cannot be done.
+        """
+        return None
 
     def begin_epoch(self) -> None:  # noqa: B027
         """Called before each epoch."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -16,10 +15,25 @@ from tfrobust.training import keras_private
 from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.adapters.arrays import ArrayAdapter
 from tfrobust.training.adapters.dataset import DatasetAdapter
+from tfrobust.training.adapters.generator import GeneratorAdapter
 from tfrobust.training.adapters.loader import LoaderAdapter
-from tfrobust.training.adapters.python import GeneratorAdapter, PyDatasetAdapter
+from tfrobust.training.adapters.py_dataset import PyDatasetAdapter
+from tfrobust.training.adapters.zipped import ZippedFlowsAdapter, flows_in
 
-_BATCHED_KINDS = (tf.data.Dataset, keras.utils.PyDataset, types.GeneratorType)
+_KERAS_2 = ("tf_keras", "tensorflow.python.keras")
+_BATCHED_KINDS = (tf.data.Dataset, keras.utils.PyDataset, Iterator)
+
+
+def require_keras_3(model: Any) -> None:
+    """Refuses what is not a model of the Keras that tfrobust is built on."""
+    if isinstance(model, keras.Model):
+        return
+    if any(each.__module__.startswith(_KERAS_2) for each in type(model).__mro__):
+        raise UsageError(
+            "This is a Keras 2 (tf_keras) model, and tfrobust needs Keras 3. Build it with "
+            "`import keras`, and unset TF_USE_LEGACY_KERAS."
+        )
+    raise UsageError(f"The model is a {type(model).__name__}. Pass a keras.Model of Keras 3.")
 
 
 def either(dataset: Any, x: Any) -> Any:
@@ -51,7 +65,9 @@ def adapter_for(
         return LoaderAdapter(loader, account) if loader else DatasetAdapter(x, account)
     if isinstance(x, keras.utils.PyDataset):
         return PyDatasetAdapter(x, account, shuffle=bool(shuffle))
-    if isinstance(x, types.GeneratorType):
+    if flows := flows_in(x):
+        return ZippedFlowsAdapter(flows, account, is_endless=steps is not None)
+    if isinstance(x, Iterator):
         return GeneratorAdapter(x, account)
     batching = {"batch_size": batch_size, "steps": steps, "shuffle": shuffle}
     if _are_arrays(x):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import hashlib
+import os
 import threading
 from collections.abc import Generator, Iterator
 from typing import Any, TypeAlias
@@ -11,11 +13,14 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tfrobust.faults import Account, Fault, SampleId, Stage, UsageError
+from tfrobust.guards import native_log
 from tfrobust.guards.batch_loader import Share
-from tfrobust.guards.causes import cause_of, is_bug, python_error_name
+from tfrobust.guards.causes import explained, is_bug, is_slip, python_error_name
 from tfrobust.guards.ledger import Ledger
+from tfrobust.guards.tf_private import reader_of
 from tfrobust.guards.tfdata import inspection
 from tfrobust.guards.tfdata.joins import ZIP_ADVICE
+from tfrobust.guards.tfdata.laps import Laps, use_orders
 from tfrobust.guards.tfdata.rescue import Rescue
 from tfrobust.guards.tfdata.stream import Stream, length_of
 from tfrobust.liveness import watch
@@ -26,6 +31,7 @@ from tfrobust.training.batches import Batch, size_of
 Dataset: TypeAlias = tf.data.Dataset
 
 _EXAMPLES_TRIED = 100
+_LONGEST_FREEING = 2.0
 
 
 class DatasetAdapter(Adapter):
@@ -48,10 +54,14 @@ class DatasetAdapter(Adapter):
             self._rescue, self._stream = rescue, stream = self._rescued(seed, share)
         self.length, self.divided = length_of(stream.outline), rescue.divided
         self.has_stable_ids = stream.batched and stream.stable
-        self.account.total = stream.total
+        self.account.total, self._share = stream.total, share or Share()
+        if seed is not None:
+            why = inspection.why_read_again(self._dataset) if "repeat" in self._kinds else None
+            self.why_read_again = why or "a step in it keeps state"
         with contextlib.ExitStack() as stack:
+            files = self.files()
             for ledger in rescue.ledgers:
-                stack.enter_context(ledger.reporting_to(self.account))
+                stack.enter_context(ledger.reporting_to(self.account, files))
             yield
 
     def read(self, number: int) -> Iterator[Batch]:
@@ -98,20 +108,37 @@ class DatasetAdapter(Adapter):
             digest += str(example and example.digest())
         return digest + hashlib.sha256(repr(sorted(files)).encode()).hexdigest()
 
+    def files(self) -> list[str]:
+        return inspection.files_in(self._dataset)
+
     def fingerprint(self) -> str:
-        files = fingerprint_files(inspection.files_in(self._dataset))
+        files = fingerprint_files(self.files())
         return files + inspection.digest_of(self._dataset, file_names=False)
 
     def skip(self, number: int) -> bool:
         if self._sources:
             return True
-        if self._kinds & {"repeat", "cache", "opaque", "concatenate"} or inspection.remembers(
-            self._dataset
-        ):
+        if self._kinds & {"opaque", "choose"} or inspection.remembers(self._dataset):
             return False
-        if "shuffle" in self._kinds:
-            next(self.read(number), None)
+        if self._rescue.shuffles and "repeat" in self._kinds:
+            return False
+        if inspection.freezes_an_order(self._dataset):
+            return False
+        for shuffle in self._rescue.shuffles:
+            use_orders(shuffle, 1)
         return True
+
+    def place_after(self, batch: Batch) -> list[int] | None:
+        is_known = self._rescue.laps and not isinstance(batch.keys, range)
+        return Laps.place_of(batch.keys) if is_known else None
+
+    def go_to(self, place: list[int]) -> bool | None:
+        if self._rescue.laps is None:
+            return None
+        # A worker takes every so-manyth element, and the first that it takes must be its next.
+        worker, workers = self._share if self.divided else Share()
+        self._rescue.laps.start_at(place[0], place[1] + workers - worker, self._rescue.shuffles)
+        return not inspection.draws_unseeded(self._dataset)
 
     def abandon_pass(self) -> None:
         # Each iterator moves a seeded shuffle on by one order, and ours must be those of `fit`.
@@ -141,25 +168,20 @@ class DatasetAdapter(Adapter):
         """Records an error that no guard caught, or raises it if going on is not safe."""
         if python_error_name(error) == "KeyboardInterrupt":
             raise KeyboardInterrupt from None
-        if is_bug(error):
+        if is_bug(error) or (is_slip(error) and not tried and "generator_py_func" in error.message):
             raise error
-        cause, rescue = cause_of(error), self._rescue
-        if isinstance(error, tf.errors.DataLossError):
-            damage = [fault for files in rescue.record_files for fault in files.damage()]
-        else:
-            damage = []
+        native_log.handled(error)
+        if isinstance(error, tf.errors.AlreadyExistsError):
+            self._refuse_locked_cache()
+        cause, rescue = explained(error), self._rescue
         if "generator_py_func" in error.message:
             lost = "a generator raised, and what it had left to give is lost"
         else:
             lost = "a sample is lost" if keyed else "a batch is lost"
         place = f"after {tried:,} {'samples' if keyed else 'batches'}"
         stage: Stage = "read" if keyed else "batch"
-        faults = damage or [
-            Fault(code="input_error", stage=stage, message=f"{place}, {lost}: {cause}")
-        ]
-        for fault in faults:
-            self.account.accountant.record(fault)
-        self.account.dropped += keyed
+        fault = Fault(code="input_error", stage=stage, message=f"{place}, {lost}: {cause}")
+        self.account.lose(fault, keyed)
         if rescue.fragile_zip:
             raise UsageError(f"One side of a zip has failed: {cause}\n{ZIP_ADVICE}") from None
         if rescue.unguarded:
@@ -168,7 +190,15 @@ class DatasetAdapter(Adapter):
                 f"falls back to skipping {'samples' if keyed else 'whole batches'} without naming "
                 "their files. To name them, load the files with guarded_map."
             )
-        return faults[0]
+        return fault
+
+    def _refuse_locked_cache(self) -> None:
+        for prefix in map(os.fsdecode, inspection.settings_in(self._dataset, "prefix")):
+            if locks := tf.io.gfile.glob(glob.escape(prefix) + "_*.lockfile"):
+                raise UsageError(
+                    f"The cache {prefix} is locked by {locks[0]}. Unless another run is filling "
+                    "it, one was killed while it did: delete that file, and run this again."
+                ) from None
 
 
 def elements_or_errors(dataset: Dataset) -> Generator[Any, None, None]:
@@ -177,7 +207,7 @@ def elements_or_errors(dataset: Dataset) -> Generator[Any, None, None]:
     No traceback may keep the iterator alive: its threads would go on calling Python while the
     interpreter exits, and hang it.
     """
-    holder = [iter(dataset).get_next]
+    holder = [reader_of(dataset)]
     try:
         while True:
             try:
@@ -189,7 +219,10 @@ def elements_or_errors(dataset: Dataset) -> Generator[Any, None, None]:
                 element.__context__ = None
             yield element
     except BaseException:
-        holder.clear()
+        # Freeing it waits for what it is reading ahead, which may be stuck.
+        freeing = threading.Thread(target=holder.clear, name="tfrobust-free-iterator", daemon=True)
+        freeing.start()
+        freeing.join(_LONGEST_FREEING)
         raise
     # Freeing an iterator can wait until tf.data's autotuner next wakes, which may be a minute.
     threading.Thread(target=holder.clear, name="tfrobust-free-iterator").start()

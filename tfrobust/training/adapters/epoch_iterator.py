@@ -5,14 +5,20 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import time
 from collections.abc import Iterator
 from typing import Any
 
+from tfrobust.faults import say
+from tfrobust.guards import native_log
 from tfrobust.guards.batch_loader import Share
 from tfrobust.liveness import watch
 from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.batches import Batch
 from tfrobust.training.distribute.cluster import Cluster
+
+_MANY_BATCHES = 100
+_FIRST_NOTICE, _LATER_NOTICES = 1.0, 10.0
 
 
 @dataclasses.dataclass
@@ -47,6 +53,7 @@ class EpochIterator:
         self._last: Batch | None = None
         self._first_digest: int | None = None
         self._replays = False
+        self._place: Any = None
         self.passes = self._delivered = 0
 
     @property
@@ -68,9 +75,10 @@ class EpochIterator:
                     "the workers hold different data, so each reads all its own"
                 )
         self._replays = seed is not None
-        with self.adapter.opened(seed=seed, share=self._share):
+        with native_log.filtered():
             try:
-                yield
+                with self.adapter.opened(seed=seed, share=self._share):
+                    yield
             finally:
                 self._batches = None
 
@@ -131,31 +139,67 @@ class EpochIterator:
             "epochs": [[epoch.batches, epoch.ended] for epoch in epochs],
             "first_digest": self._first_digest,
             "digest": last and last.digest(),
+            "place": self.adapter.place_after(last) if last else self._place,
         }
 
     def replay(self, position: dict[str, Any], *, within_epoch: bool) -> bool:
-        """Reads up to a saved position. Returns whether the same batches were found.
+        """Goes to a saved position. Returns whether it finds the same batches there."""
+        place = position.get("place") if self._is_training else None  # A release stored none.
+        if place is None or (is_exact := self.adapter.go_to(place)) is None:
+            return self._read_up_to(position, within_epoch)
+        self._epochs = [_Epoch(*epoch) for epoch in position["epochs"]]
+        self._first_digest, self._place = position["first_digest"], place
+        self._batches = self.adapter.read(self.passes)
+        self.passes += 1
+        return is_exact
+
+    def _read_up_to(self, position: dict[str, Any], within_epoch: bool) -> bool:
+        """Skips the whole passes that it can, and reads the other batches again.
 
         If the very first batch differs, reading the ended epochs would gain nothing.
         """
         epochs, first_digest = position["epochs"], position["first_digest"]
+        progress = _Progress(sum(batches for batches, _ in epochs), self.adapter.why_read_again)
         was_skipped = differs = False
         for number, (batches, ended) in enumerate(epochs, 1):
             is_open = within_epoch and number == len(epochs)
             self.begin_epoch()
-            was_skipped = not (is_open or self._continues) and self.adapter.skip(self.passes)
-            if was_skipped:
+            is_a_pass = not self._continues or (
+                self._batches is None and (ended or batches == self.adapter.length)
+            )
+            if was_skipped := is_a_pass and not is_open and self.adapter.skip(self.passes):
                 self.passes += 1
-                self._first_digest = first_digest
+                self._first_digest, progress.left = first_digest, progress.left - batches
             for _ in range(0 if was_skipped else batches + ended):
                 if differs and not is_open:
                     break
                 self.next()
-                watch.beat()
+                progress.advance()
                 differs = self._first_digest != first_digest
             if not is_open:
                 self._epochs[-1] = _Epoch(batches, ended)
                 self.end_epoch()
         if was_skipped or position["digest"] is None:
             return True
-        return not differs and self._last is not None and self._last.digest() == position["digest"]
+        if self._last is None:  # Every pass was skipped, and the open epoch has not begun to read.
+            return not epochs[-1][0]
+        return not differs and self._last.digest() == position["digest"]
+
+
+class _Progress:
+    """Says how far a resume has come in reading batches again, once that takes some time."""
+
+    def __init__(self, batches: int, reason: str | None) -> None:
+        self.left = self._total = batches
+        self._reason = reason
+        self._due = time.monotonic() + _FIRST_NOTICE
+
+    def advance(self) -> None:
+        self.left -= 1
+        watch.beat()
+        is_long = self._reason and self.left >= _MANY_BATCHES
+        if is_long or (self.left > 0 and time.monotonic() >= self._due):
+            reason = f". They cannot be skipped, since {self._reason}" if self._reason else ""
+            done = f"{self._total - self.left:,} of {self._total:,}"
+            say(f"reading the batches that were trained on, to resume exactly: {done}{reason}")
+            self._reason, self._due = None, time.monotonic() + _LATER_NOTICES

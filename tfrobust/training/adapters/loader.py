@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -36,7 +36,7 @@ class LoaderAdapter(Adapter):
         if share is not None:
             self._loader = BatchLoader(self._source, self._whole.size, self._whole.ledger, share)
             self.length, self.divided = self._loader.length, True
-        return self._loader.ledger.reporting_to(self.account)
+        return self._loader.ledger.reporting_to(self.account, self._source.files)
 
     def read(self, number: int) -> Iterator[Batch]:
         self._source.epoch = number
@@ -51,6 +51,9 @@ class LoaderAdapter(Adapter):
 
     def identity(self) -> str:
         return hashlib.sha256(repr(sorted(self._source.files)).encode()).hexdigest()
+
+    def files(self) -> Sequence[str]:
+        return self._source.files
 
     def fingerprint(self) -> str:
         # That of a pipeline of these files, which holds nothing else.
