@@ -89,7 +89,13 @@ def main() -> None:
     rows = random.normal(size=(16_000, 32)).astype("float32"), random.integers(10, size=16_000)
     samples = tf.data.Dataset.from_tensor_slices(rows)
     checked = samples.map(lambda x, y: (tf.debugging.check_numerics(x, ""), y))
-    for work, each in ("A step on a tiny MLP", samples), ("The same, with a map to guard", checked):
+    texts = tf.data.Dataset.from_tensor_slices((rows[0].astype(str), rows[1]))
+    pipelines = {
+        "A step on a tiny MLP": samples,
+        "The same, with a map to guard": checked,
+        "The same, with 32 strings to parse": texts.map(lambda x, y: (tf.strings.to_number(x), y)),
+    }
+    for work, each in pipelines.items():
         measure(work, tiny_mlp, each.batch(32).prefetch(2), steps=50, rounds=rounds)
 
 
