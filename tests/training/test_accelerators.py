@@ -110,7 +110,7 @@ def test_an_overflow_on_the_second_replica_lowers_the_loss_scale():
         model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1e-4)), "mse")
     x, y = np.ones((64, 4), "float32"), np.tile(np.float32([0, 0, 50, 50]), 16)
     assert fit_robust(model, x, y, **IN_ORDER).faults == []
-    assert float(model.optimizer.dynamic_scale) < 2**15 and model.get_weights()[0].min() > 0
+    assert model.optimizer.dynamic_scale.numpy() < 2**15 and model.get_weights()[0].min() > 0
 
 
 @pytest.fixture(scope="module")

@@ -46,6 +46,17 @@ def test_a_huge_row_is_named_and_leaves_no_trace(sign, options):
     assert_same_state(*models)
 
 
+@pytest.mark.parametrize("batch_size", [4, 16])
+def test_a_huge_row_in_the_very_first_batch_is_named(batch_size):
+    models = dense(), dense()
+    for model, factor, code in zip(models, (1e6, np.nan), ("spike", "non_finite"), strict=True):
+        x, y = rows(32)
+        x[2] *= factor
+        history = fit_robust(model, x, y, **{**IN_ORDER, "batch_size": batch_size})
+        assert errors(history) == [(code, 2)]
+    assert_same_state(*models)
+
+
 def test_the_test_can_be_turned_off():
     x, y = rows(200)
     x[171] *= 1e6

@@ -56,6 +56,7 @@ class Recovery:
 
     def step(self, work: Work, failure: StepFailed | None = None) -> None:
         """Trains on as much of `work` as is sound. It may be known to end in `failure`."""
+        self._train_step.calibrate(work.batch, work.slots)
         failure = failure or self._commit(work, work.batch)
         if failure is None:
             return

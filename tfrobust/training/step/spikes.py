@@ -73,6 +73,10 @@ class SpikeWatch:
         if is_greater or was_young:
             self._set_limits(levels, sizes)
 
+    def prime(self, reading: Reading) -> None:
+        """Sets the first limits from a trial of rows that are taken to be ordinary."""
+        self.observe(reading, _FEWEST_SAMPLES)
+
     def get_state(self) -> dict[str, Any]:
         """Returns what it remembers."""
         return {name: value for name, value in vars(self).items() if name != "factor"}

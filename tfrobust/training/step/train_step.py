@@ -19,6 +19,8 @@ from tfrobust.training.step.guarded import Outcome, Step
 from tfrobust.training.step.spikes import SpikeWatch
 from tfrobust.training.step.transaction import Task
 
+_FEWEST_ROWS = 4  # Among fewer, none can be said to stand out.
+
 
 class PeerFailed(StepFailed):
     """The step was rolled back for a fault that another worker records."""
@@ -110,6 +112,17 @@ class TrainStep:
         except StepFailed as failure:
             return failure
         return None
+
+    def calibrate(self, batch: Batch, slots: int) -> None:
+        """Before there are recent steps, lets a batch's ordinary rows show what is usual."""
+        spikes = self.spikes
+        if spikes.factor is None or spikes.limits is not None or batch.size < _FEWEST_ROWS:
+            return
+        if 0 < len(rows := batch.ordinary_rows(spikes.factor)) < batch.size:
+            with contextlib.suppress(StepFailed):
+                shards = self.shards_of(batch.take(rows).filled(batch.size), slots)
+                if reading := self._probe(shards, commit=False).reading:
+                    spikes.prime(reading)
 
     def get_state(self) -> dict[str, Any]:
         """Returns what a restart needs, to take the same decisions and trace the same graphs."""
