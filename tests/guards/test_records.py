@@ -97,6 +97,12 @@ def test_a_shard_that_is_cut_short_or_missing_is_named(tmp_path, name):
     assert "3 records were read" in faults[1].message
 
 
+def test_a_file_of_fixed_records_that_is_cut_short_loses_the_last(tmp_path):
+    (path := tmp_path / "a.bin").write_bytes(b"head0001020")
+    batches, (fault,), _ = parsed(tf.data.FixedLengthRecordDataset(str(path), 2, header_bytes=4))
+    assert (numbers(batches), fault.code, fault.item) == ([0, 1, 2], "truncated", 3)
+
+
 def test_the_loss_in_a_compressed_shard_is_estimated(tmp_path):
     random = np.random.default_rng(0)
     path = shard(tmp_path / "a.rec", [random.bytes(2000) for _ in range(200)], "GZIP")

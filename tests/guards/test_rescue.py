@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 from tests.guards.files import (
     decode,
@@ -258,6 +259,15 @@ def test_a_generator_that_raises_is_recorded_and_its_samples_are_kept():
     batches, (fault,), _ = read(dataset.batch(3))
     assert numbers(batches) == [0, 1, 2, 3, 4]
     assert "what it had left to give is lost: OSError: planted" in fault.message
+
+
+def test_the_file_that_ended_a_generator_is_named(pairs):
+    empty(pairs[0][2])
+    images = (np.asarray(Image.open(path)) for path in pairs[0])
+    dataset = Dataset.from_generator(
+        lambda: images, output_signature=tf.TensorSpec((4, 4), "uint8")
+    )
+    assert [fault.path for fault in read(dataset.batch(3))[1]] == [pairs[0][2]]
 
 
 def test_a_source_that_fails_for_ever_ends(tmp_path):

@@ -37,6 +37,9 @@ STEPS = {
     "_WindowDataset": lambda d: d.window(2),
     "DatasetV1Adapter": lambda d: tf.compat.v1.data.Dataset.range(4),
     "_CopyToDeviceDataset": lambda d: d.apply(tf.data.experimental.copy_to_device("/cpu:0")),
+    "_ParseExampleDataset": lambda d: Dataset.from_tensors([b""]).apply(
+        tf.data.experimental.parse_example_dataset({"n": tf.io.FixedLenFeature([], tf.int64, 7)})
+    ),
     "_RebatchDataset": lambda d: d.batch(3).rebatch(2),
     "_MapDataset": lambda d: d.map(tf.abs),
     "_ParallelMapDataset": lambda d: d.map(tf.abs, 2),
@@ -73,9 +76,8 @@ def test_each_step_is_recognised_and_rebuilt_to_give_the_same(name):
     )
     assert type(dataset).__name__ == name
     assert steps.describe(dataset).kind != "opaque"
-    if not any(
-        part in name for part in ("Random", "Record", "Csv", "_Window")
-    ):  # See tests/guards.
+    has_own_tests = any(part in name for part in ("Record", "Csv", "_Window"))
+    if not (has_own_tests or "Random" in name):
         rebuilt = [repr(batch.data) for batch in read(dataset.batch(1))[0]]
         assert rebuilt == [repr(batch) for batch in dataset.batch(1)]
 

@@ -389,6 +389,7 @@ def test_a_second_call_with_the_same_model_extends_its_run(tmp_path):
 def test_a_pipeline_resumes_exactly_after_its_files_have_moved(tmp_path, capsys):
     def data(name):
         paths = [str(tmp_path / name / f"{n:02}.png") for n in range(12)]
+        tf.random.set_seed(0)  # A shuffle's order rests on this too.
         loaded = Dataset.from_tensor_slices(paths).shuffle(12, seed=1).map(decode)
         return lambda: {"x": loaded.map(lambda x: (1 / tf.cast(x, tf.float32), 0)).batch(3)}
 

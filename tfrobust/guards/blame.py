@@ -16,6 +16,7 @@ from tfrobust.guards.causes import cause_of, explained, is_library
 from tfrobust.guards.tfdata.keys import files_named
 
 _MOST_VALUES_SHOWN = 4
+_PATH = re.compile(r"(?<=')[^']+(?=')|[^\s';]*/[^\s';]+")
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
@@ -64,6 +65,8 @@ def input_fault(
 
 def file_in_use(error: BaseException) -> str | None:
     """Returns the file that `error` names, or that the library which raised it had in hand."""
+    if isinstance(error, tf.errors.OpError):
+        return next(filter(os.path.isfile, _PATH.findall(cause_of(error))), None)
     if isinstance(error, OSError) and isinstance(error.filename, (str, bytes, os.PathLike)):
         return os.fsdecode(error.filename)
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):

@@ -122,6 +122,24 @@ def test_state_is_replayed_and_the_reason_is_given(capsys):
     assert "of 120. They cannot be skipped, since a function in it draws" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("has_state", [False, True])
+def test_python_is_replayed_only_if_its_samples_change_from_lap_to_lap(has_state, capsys):
+    calls = []
+
+    def load(number):
+        calls.append(number)
+        return number + np.int64(has_state and len(calls) // 400)
+
+    def build():
+        calls.clear()
+        loaded = Dataset.range(9).shuffle(9, seed=1).repeat()
+        return loaded.map(lambda n: tf.numpy_function(load, [n], tf.int64)).batch(4)
+
+    seen, position, _ = run(build(), epochs=7, steps=20)
+    assert run(build(), 1, 20, position)[::2] == (seen[-1:], True)
+    assert (len(calls) > 480) == ("it calls Python" in capsys.readouterr().err) == has_state
+
+
 def test_the_fingerprint_survives_a_move_of_the_folder(tmp_path):
     def fingerprint(folder):
         files = Dataset.list_files(str(tmp_path / folder / "*.png"))

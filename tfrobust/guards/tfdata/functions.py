@@ -17,7 +17,7 @@ _UNARY = frozenset(
 _BINARY = frozenset(["AddV2", "Maximum", "Minimum", "Mul", "RealDiv", "Sub"])
 _SHAPING = frozenset(["ExpandDims", "OneHot", "Pack", "Reshape", "Squeeze"])
 _STATEFUL_BUT_PURE = frozenset({"Assert", "ReadFile"})
-DRAWS = "draws random numbers"
+DRAWS, CALLS_PYTHON = "draws random numbers", "calls Python"
 _FAILED_NODE = re.compile(r"\{\{node ([^}]+)\}\}")
 
 
@@ -48,17 +48,19 @@ def reads_files(function: Traced) -> bool:
     return any(re.search("ReadFile|PyFunc|IO>|Dataset", node.op) for node in function.nodes)
 
 
-def state_in(function: Traced) -> str | None:
-    """Says what the results of `function` rest on that earlier calls have changed, if anything."""
+def states_of(function: Traced) -> list[str]:
+    """Says what the results of `function` rest on that earlier calls have changed."""
     graph = function.function.graph
     nodes = [each.node_def for each in _needed_for([output.op for output in graph.outputs])]
     nodes += function.nodes[len(graph.get_operations()) :]  # Those of the functions that it calls.
     kinds = {node.op for node in nodes}
-    if kinds & {"PyFunc", "EagerPyFunc"}:
-        return "calls Python"
-    if "ReadVariableOp" in kinds and any(node.op.startswith("Assign") for node in function.nodes):
-        return "changes a variable"
-    return DRAWS if any(map(_seeds, nodes)) else None
+    assigns = any(node.op.startswith("Assign") for node in function.nodes)
+    found = {
+        CALLS_PYTHON: kinds & {"PyFunc", "EagerPyFunc"},
+        DRAWS: any(map(_seeds, nodes)),
+        "changes a variable": assigns and "ReadVariableOp" in kinds,
+    }
+    return [state for state, is_found in found.items() if is_found]
 
 
 def is_unseeded(function: Traced) -> bool:

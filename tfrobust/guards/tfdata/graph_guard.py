@@ -136,6 +136,7 @@ class _Guard:
         self.journalled = watch.supervised() and reads and not stream.batched
         # Finding the cause is slow, and a file that fails again in each epoch has the same one.
         self._known: dict[SampleId, Finding] = {}
+        self._has_stable_ids = stream.stable
         self._tokens: dict[SampleId, list[int]] = {}
 
     def attempts(self, keys: tf.Tensor, *rest: Any) -> Dataset:
@@ -242,7 +243,7 @@ class _Guard:
             return [], result
         if result.error is not None:
             native_log.handled(result.error)
-        if sample.path:
+        if sample.path or self._has_stable_ids:
             self._known[sample] = result
         return [result], None
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfrobust.guards.batch_loader import SampleSource
 from tfrobust.guards.python_function import PythonFunction
 from tfrobust.guards.tf_private import Traced
-from tfrobust.guards.tfdata.functions import DRAWS, is_infallible, is_unseeded, state_in
+from tfrobust.guards.tfdata.functions import CALLS_PYTHON, is_infallible, is_unseeded, states_of
 from tfrobust.guards.tfdata.keys import is_path
 from tfrobust.guards.tfdata.steps import Step, describe, parents
 
@@ -55,12 +55,15 @@ def functions_in(dataset: Dataset) -> list[Any]:
     return list(filter(None, functions))
 
 
-def remembers(dataset: Dataset) -> bool:
-    """Returns whether a function in a pipeline may keep state from one pass to the next."""
-    return any(
-        isinstance(function, PythonFunction) or state_in(function) not in (None, DRAWS)
+def states_in(dataset: Dataset) -> set[str]:
+    """Says what the functions in a pipeline do that may depend on their earlier calls."""
+    return {
+        state
         for function in functions_in(dataset)
-    )
+        for state in (
+            [CALLS_PYTHON] if isinstance(function, PythonFunction) else states_of(function)
+        )
+    }
 
 
 def draws_unseeded(dataset: Dataset) -> bool:
@@ -91,9 +94,8 @@ def why_read_again(dataset: Dataset) -> str | None:
         )
     if kinds_in(describe(repeat).inputs[0]) & {"opaque", "choose", "loader", "repeat"}:
         return "a step before its repeat() keeps state"
-    for function in [] if draws_unseeded(dataset) else functions_in(dataset):
-        if state := "calls Python" if isinstance(function, PythonFunction) else state_in(function):
-            return f"a function in it {state}, and so may depend on all its earlier calls"
+    if (states := states_in(dataset) - {CALLS_PYTHON}) and not draws_unseeded(dataset):
+        return f"a function in it {min(states)}, and so may depend on all its earlier calls"
     return None
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import bisect
 import csv
 import dataclasses
+import functools
 import itertools
 import re
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -37,6 +38,7 @@ class Format:
         compression: The type that the user has declared.
         header: Whether the first line of a table is passed over.
         delimiter: What separates the fields of a table that may quote line breaks.
+        sizes: The bytes of each record, of the header and of the footer, where they are fixed.
     """
 
     kind: str
@@ -44,6 +46,7 @@ class Format:
     compression: str
     header: bool = False
     delimiter: str | None = None
+    sizes: Sequence[int] = ()
 
 
 class Loss(NamedTuple):
@@ -92,7 +95,27 @@ class RecordFile:
                     raise self._misdeclared(compression)
         if self._format.kind == "tfrecord" and not self._format.compression:
             return self._resynchronised(count)
+        if self._format.kind == "fixed" and not self._format.compression:
+            return self._whole_records(count)
         return self._read_on(count)
+
+    def _whole_records(self, count: int) -> Iterator[Any]:
+        """TensorFlow reads none of a file that does not end where a record does."""
+        (length, header, footer), outages = self._format.sizes, self._ledger.outages
+        index = count
+        try:
+            size = outages.read(lambda: tf.io.gfile.stat(self.path).length)
+            whole, rest = divmod(max(size - header - footer, 0), length)
+            for index in range(count, whole):
+                yield outages.read(functools.partial(self._bytes, header + index * length, length))
+        except tf.errors.OpError as error:
+            yield self._rest_lost(error, index)
+        else:
+            yield from [self._cut_short(whole)] if rest or not whole else ()
+
+    def _cut_short(self, count: int) -> Loss:
+        read = f"{count:,} records were read, and the rest of the file is lost"
+        return Loss(self._fault("truncated", f"the file ends inside a record; {read}"), 1, False)
 
     def _read_on(self, count: int) -> Iterator[Any]:
         index = count
@@ -188,10 +211,7 @@ class RecordFile:
         while offset < end and (length := int.from_bytes(self._bytes(offset, 8), "little")):
             offset, lost = offset + _FRAME + length, lost + 1
         if end == size < offset and lost == 1 and length < 2**32:
-            read = f"{index:,} records were read, and the rest of the file is lost"
-            return Loss(
-                self._fault("truncated", f"the file ends inside a record; {read}"), 1, False
-            )
+            return self._cut_short(index)
         if not (is_exact := offset == end):
             lost = max(round((end - start) / (start / index if index else next_length or size)), 1)
         amount = f"{'' if is_exact else 'about '}{counted(lost, 'record')}"

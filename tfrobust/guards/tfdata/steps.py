@@ -204,6 +204,17 @@ def _map_and_batch(dataset: Any) -> Step:
     return step
 
 
+def _parse_example(dataset: Any) -> Step:
+    """Describes the step with which `make_batched_features_dataset` parses, as a `map`."""
+    parsed = dataset._input_dataset.map(
+        lambda records: tf.io.parse_example(records, dataset._features),
+        dataset._num_parallel_calls,
+    )
+    if parsed.element_spec != dataset.element_spec:
+        return Step("opaque")
+    return describe(labelled(dataset, _map(parsed)))
+
+
 def _padded_batch(dataset: Any) -> Step:
     node = _batch(dataset)
     padding = dataset._padded_shapes, dataset._padding_values
@@ -240,6 +251,7 @@ def _reader(dataset: Any, kind: str, *names: str) -> Step:
         "open": opened,
         "compression": _value(dataset._compression_type).decode(),
         "header": given.get("header", False),
+        "sizes": [given[name] for name in _FIXED if name in given],
         "delimiter": given["field_delim"].decode() if given.get("use_quote_delim") else None,
     }
     return Step("reader", settings={"names": dataset._filenames, "format": form})
@@ -270,6 +282,7 @@ _READERS: dict[str, Callable[[Any], Step]] = {
     "CsvDatasetV2": lambda d: _reader(d, "csv", *_CSV),
     "_MapDataset": _map,
     "_ParallelMapDataset": _map,
+    "_ParseExampleDataset": _parse_example,
     "_FilterDataset": _filter,
     "_TakeWhileDataset": lambda d: _filter(d, "take_while"),
     "_FlatMapDataset": _flat_map,

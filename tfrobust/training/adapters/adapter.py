@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tfrobust.faults import Account
+from tfrobust.faults import Account, SampleId
 from tfrobust.guards.batch_loader import Share
 from tfrobust.training.batches import Batch
 
@@ -50,6 +50,10 @@ class Adapter(abc.ABC):
     def files(self) -> Sequence[str]:
         """Returns the files that the input lists."""
         return ()
+
+    def locate(self, sample: SampleId, row: Batch) -> SampleId:
+        """Returns the fullest name of a `row` that has failed a step. This may take a read."""
+        return sample
 
     def fingerprint(self) -> str:
         """Returns a text that changes when the data does, and survives a move of its folder."""

@@ -15,10 +15,12 @@ import tensorflow as tf
 from tfrobust.faults import Account, Fault, SampleId, Stage, UsageError
 from tfrobust.guards import native_log
 from tfrobust.guards.batch_loader import Share
+from tfrobust.guards.blame import file_in_use
 from tfrobust.guards.causes import explained, is_bug, is_slip, python_error_name
 from tfrobust.guards.ledger import Ledger
 from tfrobust.guards.tf_private import reader_of
 from tfrobust.guards.tfdata import inspection
+from tfrobust.guards.tfdata.functions import CALLS_PYTHON, DRAWS
 from tfrobust.guards.tfdata.joins import ZIP_ADVICE
 from tfrobust.guards.tfdata.laps import Laps, use_orders
 from tfrobust.guards.tfdata.rescue import Rescue
@@ -26,6 +28,7 @@ from tfrobust.guards.tfdata.stream import Stream, length_of
 from tfrobust.liveness import watch
 from tfrobust.storage import fingerprint_files
 from tfrobust.training.adapters.adapter import Adapter
+from tfrobust.training.adapters.recurrence import Recurrence
 from tfrobust.training.batches import Batch, size_of
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -44,6 +47,8 @@ class DatasetAdapter(Adapter):
         self.batch_size = next(iter(inspection.settings_in(dataset, "size")), None)
         self._dataset = dataset
         self._kinds = inspection.kinds_in(dataset)
+        self._states = inspection.states_in(dataset)
+        self._recurrence: Recurrence | None = None
         self._sources = inspection.sample_sources(dataset)
 
     @contextlib.contextmanager
@@ -58,6 +63,11 @@ class DatasetAdapter(Adapter):
         if seed is not None:
             why = inspection.why_read_again(self._dataset) if "repeat" in self._kinds else None
             self.why_read_again = why or "a step in it keeps state"
+        if rescue.laps and CALLS_PYTHON in self._states:
+            self._recurrence = Recurrence()
+            self.why_read_again = (
+                "it calls Python, and its samples were not seen to recur unchanged"
+            )
         with contextlib.ExitStack() as stack:
             files = self.files()
             for ledger in rescue.ledgers:
@@ -81,7 +91,10 @@ class DatasetAdapter(Adapter):
                 keys, data = element
                 data = without_absent(data) if has_absent_parts else data
                 if (size := size_of(data)) and keyed and len(keys) == size:
-                    yield Batch(data, keys, identify)
+                    batch = Batch(data, keys, identify)
+                    if self._recurrence:
+                        self._recurrence.see(batch)
+                    yield batch
                 elif size:
                     self.has_stable_ids = False
                     yield Batch(data, range(samples, samples + size))
@@ -118,7 +131,7 @@ class DatasetAdapter(Adapter):
     def skip(self, number: int) -> bool:
         if self._sources:
             return True
-        if self._kinds & {"opaque", "choose"} or inspection.remembers(self._dataset):
+        if self._kinds & {"opaque", "choose"} or self._states - {DRAWS}:
             return False
         if self._rescue.shuffles and "repeat" in self._kinds:
             return False
@@ -130,11 +143,13 @@ class DatasetAdapter(Adapter):
 
     def place_after(self, batch: Batch) -> list[int] | None:
         is_known = self._rescue.laps and not isinstance(batch.keys, range)
-        return Laps.place_of(batch.keys) if is_known else None
+        has_state = self._recurrence and not self._recurrence.is_unchanged
+        return Laps.place_of(batch.keys) if is_known and not has_state else None
 
     def go_to(self, place: list[int]) -> bool | None:
         if self._rescue.laps is None:
             return None
+        self._recurrence = self._recurrence and Recurrence(is_known=True)
         # A worker takes every so-manyth element, and the first that it takes must be its next.
         worker, workers = self._share if self.divided else Share()
         self._rescue.laps.start_at(place[0], place[1] + workers - worker, self._rescue.shuffles)
@@ -180,7 +195,8 @@ class DatasetAdapter(Adapter):
             lost = "a sample is lost" if keyed else "a batch is lost"
         place = f"after {tried:,} {'samples' if keyed else 'batches'}"
         stage: Stage = "read" if keyed else "batch"
-        fault = Fault(code="input_error", stage=stage, message=f"{place}, {lost}: {cause}")
+        path, message = file_in_use(error), f"{place}, {lost}: {cause}"
+        fault = Fault(code="input_error", stage=stage, path=path, message=message)
         self.account.lose(fault, keyed)
         if rescue.fragile_zip:
             raise UsageError(f"One side of a zip has failed: {cause}\n{ZIP_ADVICE}") from None

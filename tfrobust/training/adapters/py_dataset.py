@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import random
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -22,10 +23,12 @@ from tfrobust.guards.read_ahead import read_ahead
 from tfrobust.liveness import watch
 from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.adapters.generator import first_batches, spec_of_most
-from tfrobust.training.adapters.single_rows import files_shown, is_flow, read_singly
+from tfrobust.training.adapters.single_rows import files_shown, is_flow, read_singly, row_readers
 from tfrobust.training.batches import Batch, as_tensors, size_of
+from tfrobust.training.step.diagnosis import holds_non_finite
 
 _FIRST_BATCHES_TRIED = 100
+_LONGEST_TURN = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +55,7 @@ class PythonBatches(Adapter):
         super().__init__(account)
         self._ledger, self._files = Ledger(), files
         self._bad: set[SampleId] = set()
+        self._starts: list[tuple[int, int]] = []  # The first position and index of each batch.
 
     def opened(self, *, seed: int | None, share: Share | None) -> AbstractContextManager[None]:
         return self._ledger.reporting_to(self.account, self._files)
@@ -95,8 +99,10 @@ class PythonBatches(Adapter):
         """Enters the findings of each numbered batch of a pass, and yields what is left of it."""
         batches, bad = self.account.beside("batches", self.length), set()
         start = size = 0
+        self._starts = []
         for position, (index, loaded) in enumerate(loads):
             watch.beat()
+            self._starts.append((start, index))
             if whole := loaded.findings.get(None):
                 # Its size is not known, so it is taken to be like its neighbour.
                 lost = dataclasses.replace(whole, together=size or self.batch_size or 1)
@@ -136,6 +142,7 @@ class PyDatasetAdapter(PythonBatches):
     def __init__(self, dataset: keras.utils.PyDataset, account: Account, *, shuffle: bool) -> None:
         super().__init__(account, files_shown(dataset))
         self._dataset, self._shuffle = dataset, shuffle
+        self._turn = threading.Lock()
         self.length = dataset.num_batches
         if self.length == 0:
             raise UsageError("The PyDataset has no batches. Check that it finds its files.")
@@ -150,12 +157,35 @@ class PyDatasetAdapter(PythonBatches):
             indices = list(indices)
             random.Random(self._epochs_ended).shuffle(indices)  # The order of `Model.fit`.
         workers, depth = self._dataset.workers, self._dataset.max_queue_size
-        loads: Iterator[Loaded] = map(self._load, indices)
+        loads: Iterator[Loaded] = map(self._load_in_turn, indices)
         if workers > 1:
             loads = read_ahead(
                 self._ledger.callback(self._load), indices, threads=workers, depth=depth
             )
         return self._accepted(zip(indices, loads, strict=True))
+
+    def locate(self, sample: SampleId, row: Batch) -> SampleId:
+        """Reads the sample at that position alone, and takes its files if the values agree."""
+        if self.has_stable_ids or sample.item is None or not self._files:
+            return sample
+        if not self._turn.acquire(timeout=_LONGEST_TURN):
+            return sample
+        states, files = (random.getstate(), np.random.get_state()), list[str]()
+        try:
+            start, index = max(each for each in self._starts if each[0] <= sample.item)
+            read = row_readers(self._dataset, index)[sample.item - start][1]
+            again = Batch(read(files), range(1))
+        except Exception:  # It cannot be read singly, so its position must do.
+            return sample
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            self._turn.release()
+        is_same = again.digests([0]) == row.digests([0]) or (
+            holds_non_finite(again.data) and holds_non_finite(row.data)
+        )
+        first, *related = dict.fromkeys(files or [""])
+        return SampleId(first, None, (*related,)) if is_same and first else sample
 
     def begin_epoch(self) -> None:
         self._dataset.on_epoch_begin()
@@ -166,6 +196,10 @@ class PyDatasetAdapter(PythonBatches):
 
     def _identify(self, numbers: Any) -> list[SampleId]:
         return samples_of_flows([self._dataset], np.asarray(numbers)[:, None])
+
+    def _load_in_turn(self, index: int) -> Loaded:
+        with self._turn:  # `locate` must not draw from the random numbers of a batch.
+            return self._load(index)
 
     def _load(self, index: int) -> Loaded:
         dataset, findings = self._dataset, dict[int | None, Finding]()

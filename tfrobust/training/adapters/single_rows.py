@@ -1,14 +1,17 @@
 """Reads one batch of a `PyDataset` sample by sample, to find those that fail.
 
-Nearly every `PyDataset` cuts its samples into batches by an attribute `batch_size`, so a shallow
-copy in which that is 1 gives them singly. The lists of files in the copy note what is taken from
-them, which tells the files of a sample in whatever way they are shuffled.
+Nearly every `PyDataset` cuts its samples into batches by an attribute such as `batch_size`, so a
+shallow copy in which that is 1 gives them singly. The lists of files in the copy note what is taken
+from them, which tells the files of a sample in whatever way they are shuffled.
 """
 
 from __future__ import annotations
 
 import copy
+import functools
 import os
+import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,8 @@ from tfrobust.guards.causes import is_bug
 from tfrobust.guards.ledger import Finding
 from tfrobust.guards.tfdata.keys import is_path
 from tfrobust.training.batches import as_tensors, size_of
+
+_BATCH_SIZE = re.compile(r"_*(batch_?(size|sz)?|bs)", re.IGNORECASE)
 
 
 def is_flow(source: Any) -> bool:
@@ -36,28 +41,45 @@ def read_singly(dataset: Any, index: int) -> tuple[list[Any], dict[Any, Finding]
 
     Both are empty if the data set cannot be read in this way.
     """
-    size = vars(dataset).get("batch_size")
-    if not isinstance(size, (int, np.integer)):
-        return [], {}
-    single, taken = copy.copy(dataset), list[str]()
-    single.batch_size = 1
-    for name, paths in _file_lists(dataset).items():
-        vars(single)[name] = _noting(paths, taken)
-    end = (index + 1) * size
-    if dataset.num_batches is not None:
-        if not dataset.num_batches <= -(-single.num_batches // size) <= dataset.num_batches + 1:
-            return [], {}
-        end = min(end, single.num_batches)
     rows, findings = [], {}
-    for row, number in enumerate(range(index * size, end)):
-        taken.clear()
+    for row, (number, read) in enumerate(row_readers(dataset, index)):
+        taken: list[str] = []
         try:
-            rows.append(as_tensors(single[number]))
+            rows.append(read(taken))
         except Exception as error:
             if is_bug(error):
                 raise
             findings[row] = finding_of(error, taken, number)
     return (rows, findings) if all(size_of(each) == 1 for each in rows) else ([], {})
+
+
+def row_readers(dataset: Any, index: int) -> list[tuple[int, Callable[[list[str]], Any]]]:
+    """Returns each sample's number, and what reads it and adds its files to a list."""
+    sizes = {
+        name: int(value)
+        for name, value in vars(dataset).items()
+        if _BATCH_SIZE.fullmatch(name) and isinstance(value, (int, np.integer))
+    }
+    if len(set(sizes.values())) != 1 or (size := max(sizes.values())) < 1:
+        return []
+    single, lists = copy.copy(dataset), _file_lists(dataset)
+    vars(single).update(dict.fromkeys(sizes, 1))
+    end = (index + 1) * size
+    if dataset.num_batches is not None:
+        if not dataset.num_batches <= -(-single.num_batches // size) <= dataset.num_batches + 1:
+            return []
+        end = min(end, single.num_batches)
+    taken: list[str] = []
+    vars(single).update({name: _noting(paths, taken) for name, paths in lists.items()})
+
+    def read(number: int, files: list[str]) -> Any:
+        taken.clear()
+        try:
+            return as_tensors(single[number])
+        finally:
+            files += taken
+
+    return [(number, functools.partial(read, number)) for number in range(index * size, end)]
 
 
 def finding_of(error: Exception, files: list[str], number: int) -> Finding:

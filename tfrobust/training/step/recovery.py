@@ -32,6 +32,7 @@ class Recovery:
         self.quarantine = Quarantine(has_stable_ids=adapter.has_stable_ids)
         self._train_step, self._tally = train_step, tally
         self._account, self._accountant = adapter.account, adapter.account.accountant
+        self._locate = adapter.locate
         self._cluster = train_step.replicas.cluster
         self._held: list[tuple[Work, StepFailed]] = []
         self._spikes_in_a_row = 0
@@ -177,7 +178,8 @@ class Recovery:
         try:
             for row, culprit in culprits.items():
                 fault = dataclasses.replace(culprit.fault, step=work.step)
-                self._account.blame(culprit.sample, fault, work.batch.start + row)
+                sample = self._locate(culprit.sample, work.batch.take([row]))
+                self._account.blame(sample, fault, work.batch.start + row)
         except TooManyFaults as error:
             stop = error
         self._cluster.share_faults(self._accountant, stop)
