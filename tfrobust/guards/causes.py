@@ -29,6 +29,8 @@ _NOISE = re.compile(
     r"\{\{function_node [^}]*\}\}|\[\[.*?\]\]|\[Op:\w+\]( name: ?)?|Graph execution error:"
     r"|Error in user-defined function passed to \S+ transformation with iterator: \S+"
     r"|^Detected at node .*|^<stack traces unavailable>|^  File \".*|^    .*"
+    r"|\d+ root error\(s\) found\.|^ +\(\d+\) [A-Z_]+:|\d+ successful operations\."
+    r"|\d+ derived errors ignored\."
     r"|^Exception encountered when calling .*|\x1b\[\d*m",
     re.MULTILINE,
 )
