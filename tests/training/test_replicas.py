@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tests.training import builders
 from tests.training.test_resume import assert_identical, crash, train
-from tfrobust import UsageError, evaluate_robust, fit_robust, predict_robust
+from tfrobust import FaultPolicy, UsageError, evaluate_robust, fit_robust, predict_robust
 from tfrobust.training import create_strategy
 from tfrobust.training.distribute import replicas
 
@@ -47,6 +47,20 @@ def test_two_replicas_match_one_device(mirrored, count, size):
     builders.assert_same_state(model, single, tolerance=1e-5)
     for weight in model.weights:
         np.testing.assert_array_equal(*mirrored.experimental_local_results(weight.value))
+
+
+def test_a_replica_that_raises_finds_the_snapshot_whole_every_time(mirrored, monkeypatch):
+    monkeypatch.setattr(replicas, "works_apart_from_host", lambda _: True)
+    with mirrored.scope():
+        model = builders.dense()
+    x, y = builders.rows(400)
+    y[2::8] = 9
+    policy = FaultPolicy(max_fault_fraction=1.0)
+    history = fit_robust(model, x, y, batch_size=8, shuffle=False, policy=policy, verbose=0)
+    assert [fault.item for fault in history.faults] == list(range(2, 400, 8))
+    assert "root error" not in history.faults[0].message
+    iterations = mirrored.experimental_local_results(model.optimizer.iterations.value)
+    assert [int(each) for each in iterations] == [50, 50]
 
 
 def test_evaluation_and_prediction_take_each_sample_once(mirrored):

@@ -19,12 +19,15 @@ _LONGEST_PACKET = 2**18
 _LONGEST_CAUSE = 48
 _ABOUT_AN_ERROR = re.compile(
     rb"^(?:[IWE]\d{4} |[\d:. -]+ [IWE] )[^\n]*?"
-    rb"(?:OP_REQUIRES|[A-Z]{2}[A-Z_]+: |(?P<decoder>png|jpeg|gif)\w*\.cc)"
+    rb"(?:OP_REQUIRES|item cancelled|[A-Z]{2}[A-Z_]+: |(?P<decoder>png|jpeg|gif)\w*\.cc)"
 )
 # What differs between two errors of one kind: numbers, addresses and the names of files.
 _PARTICULARS = re.compile(rb"(?<!\S)\S*/\S*|0x[0-9a-f]+|-?\d+|\s+")
-# A guard meets this in each sample that an earlier guard has dropped.
-_ALWAYS_HANDLED = b"The given optional does not have a value"
+_ALWAYS_HANDLED = (
+    b"The given optional does not have a value",  # A sample that an earlier guard has dropped.
+    b"item cancelled. Key hash",  # A replica that waited for one which has raised.
+    b"Operation was cancelled for BufRendezvous",  # The same, inside a reduction.
+)
 
 
 class Filter:
@@ -32,7 +35,7 @@ class Filter:
 
     def __init__(self) -> None:
         self.held: collections.deque[tuple[float, bytes]] = collections.deque()
-        self._causes = {_PARTICULARS.sub(b"", _ALWAYS_HANDLED)}
+        self._causes = {_PARTICULARS.sub(b"", each) for each in _ALWAYS_HANDLED}
 
     def take(self, packet: bytes) -> None:
         """Deals with one write to the log."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -153,6 +154,24 @@ def ops_are_deterministic() -> bool:
 def call_flat(function: Any, tensors: list[tf.Tensor]) -> Any:
     """Calls a concrete function of plain tensors, without checking each against its signature."""
     return function._call_flat(tensors, function.captured_inputs)
+
+
+@contextlib.contextmanager
+def strictly_after(operations: Sequence[tf.Operation]) -> Iterator[None]:
+    """Makes every operation that is traced in the block wait for `operations`.
+
+    `tf.control_dependencies` leaves the edge off an operation with an input from inside the block.
+    If that is a call, it is inlined, and the parts of it that do not use that input then run early.
+    """
+    if tf.executing_eagerly():
+        yield
+        return
+    graph = tf.compat.v1.get_default_graph()
+    count = len(graph.get_operations())
+    yield
+    for operation in graph.get_operations()[count:]:
+        if operation.type != "Placeholder":
+            operation._add_control_inputs(operations)
 
 
 def local_variable(like: tf.Variable | tf.Tensor) -> tf.Variable:

@@ -177,7 +177,7 @@ class _Guard:
         if key is None:
             return row, self._packed(_run(self._functions, value))
         begin, end = map(self._ledger.callback, (self._begin_read, self._end_read))
-        with tf.control_dependencies([tf.numpy_function(begin, [key], tf.bool)]):
+        with tf_private.strictly_after([tf.numpy_function(begin, [key], tf.bool).op]):
             result = self._packed(_run(self._functions, value))
         with tf.control_dependencies(tf.nest.flatten(result)):
             tf.numpy_function(end, [key], tf.bool)

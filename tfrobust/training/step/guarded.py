@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.guards import tf_private
+from tfrobust.guards import native_log, tf_private
 from tfrobust.liveness import watch
 from tfrobust.training import variables
 from tfrobust.training.batches import fits
@@ -113,6 +113,7 @@ class Step:
             call.failure = diagnosis.failure_of_error(error, is_usual_batch=is_usual)
             if call.failure is None:
                 raise
+            native_log.handled(error)
             return call
         if self._fetcher is None:
             call.fetch = lambda: (outputs, rows.numpy())

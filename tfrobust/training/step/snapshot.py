@@ -40,7 +40,7 @@ class Snapshot:
         for part, saved in self._pairs.values():
             with tf.device(part.device):
                 done.append(saved.assign(part, read_value=False))
-        with tf.control_dependencies(None if tf.executing_eagerly() else done):
+        with tf_private.strictly_after(done):
             return [self._saves.assign_add(1, read_value=False)]
 
     def value_of(self, part: tf.Variable) -> tf.Variable:

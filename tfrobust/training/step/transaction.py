@@ -13,6 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfrobust.guards import tf_private
 from tfrobust.training import variables as model_variables
 from tfrobust.training.distribute.replicas import Replicas
 from tfrobust.training.step import measures
@@ -130,7 +131,7 @@ class Transaction:
         self, snapshot: Snapshot, layout: Layout, steps: Callable[[], tuple[Any, ...]]
     ) -> tuple[Any, tf.Tensor, tf.Tensor]:
         """Runs `steps` once `snapshot` is whole, and measures the variables if they have not."""
-        with tf.control_dependencies(snapshot.save()):
+        with tf_private.strictly_after(snapshot.save()):
             outputs, rows, commit = steps()
         if not self.selects:
             rows = tf.concat([rows, self.measure(snapshot, layout)], 1)
