@@ -6,7 +6,7 @@ export TFROBUST_DATA ?= $(abspath ../shared/data)
 BENCHMARKS = fit_overhead step_speed save_stall unet_step input_speed audit_speed onnx_prediction
 LONG_BENCHMARKS = recovery resume_time soak clean_runs audit_scaling coco_index large_image backend_counts
 
-.PHONY: demo test test-io lint bench bench-long
+.PHONY: demo test test-io lint bench bench-long bench-gpu
 
 demo: $(VENV)/.installed
 	rm -rf runs/demo
@@ -33,6 +33,16 @@ bench: $(VENV)/.installed
 
 bench-long: $(VENV)/.installed
 	for name in $(LONG_BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# PyTorch brings a CUDA of its own, which would take the place of TensorFlow's.
+bench-gpu: $(VENV)/.installed .venv-torch/.installed
+	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pip install --quiet -e ".[gpu]"; fi
+	$(BIN)/python -m benchmarks.gpu --torch-python .venv-torch/bin/python
+
+.venv-torch/.installed: setup.cfg
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/pip install --quiet -e ".[bench-gpu]"
+	touch $@
 
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
