@@ -33,6 +33,7 @@ bench: $(VENV)/.installed
 
 bench-long: $(VENV)/.installed
 	for name in $(LONG_BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+	TFROBUST_FULL_GRID=1 $(BIN)/python -m pytest tests/models/test_contract.py
 
 # PyTorch brings a CUDA of its own, which would take the place of TensorFlow's.
 bench-gpu: $(VENV)/.installed .venv-torch/.installed

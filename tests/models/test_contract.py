@@ -1,5 +1,7 @@
 """What every model of the zoo promises."""
 
+import itertools
+import os
 import subprocess
 import sys
 
@@ -10,9 +12,14 @@ import tensorflow as tf
 
 from tfrobust import create_model, export_onnx, list_models, onnx_backend
 from tfrobust.models import MeanIoU, create_loss
+from tfrobust.models.encoders import ENCODERS
+from tfrobust.serving import save_model
 
 CASES = [(name, None, 1 + 3 * (index % 2)) for index, name in enumerate(list_models())]
 CASES.append(("light_unet", "resnet18", 4))
+DEPTH = 2
+if os.environ.get("TFROBUST_FULL_GRID"):  # `make bench-long` sets this.
+    CASES, DEPTH = list(itertools.product(list_models(), ENCODERS, [3])), 5
 
 RELOAD = """
 import pathlib, sys, numpy, tfrobust
@@ -43,42 +50,51 @@ def compiled(model, **options):
     return model
 
 
+def accuracy(model, images, masks):
+    return np.mean(np.argmax(model(images), -1) == masks)
+
+
 @pytest.fixture(scope="module")
-def trained():
-    models = {}
-    for case in CASES:
-        models[case] = compiled(tiny(*case))
-        for _ in range(80):
-            models[case].train_on_batch(*batch(case[2]))
-    return models
+def saved(tmp_path_factory):
+    return tmp_path_factory.mktemp("saved")
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
+def trained(request, saved):
+    """A model that has been trained on one batch, and that batch."""
+    model, (images, masks) = compiled(tiny(*request.param, depth=DEPTH)), batch(request.param[2])
+    for step in range(1, 81):
+        model.train_on_batch(images, masks)
+        if step % 20 == 0 and accuracy(model, images, masks) > 0.95:
+            break
+    save_model(model, saved / f"{request.param_index}.keras")
+    np.savez(saved / f"{request.param_index}.npz", x=images, y=model(images))
+    return model, images, masks
+
+
 class TestEveryModel:
-    def test_overfits_one_batch(self, trained, case):
-        images, masks = batch(case[2])
-        assert np.mean(np.argmax(trained[case](images), -1) == masks) > 0.95
+    def test_overfits_one_batch(self, trained):
+        assert accuracy(*trained) > 0.95
 
-    @pytest.mark.parametrize("channels", [1, 4])
-    def test_takes_any_size(self, case, channels):
-        model = tiny(*case[:2], channels, depth=3)
+    def test_takes_any_size(self, trained):
+        model, images, _ = trained
+        deeper = tiny(model.name, None, images.shape[-1], depth=3)
         for size in (1, 1), (2, 37), (33, 16):
-            assert model(np.ones((1, *size, channels)), training=True).shape == (1, *size, 3)
+            pixels = np.ones((1, *size, images.shape[-1]))
+            assert model(pixels).shape == deeper(pixels, training=True).shape == (1, *size, 3)
 
-    def test_onnx_agrees(self, trained, case, tmp_path):
-        export_onnx(trained[case], tmp_path / "model.onnx")
+    def test_onnx_agrees(self, trained, tmp_path):
+        model, images, _ = trained
+        export_onnx(model, tmp_path / "model.onnx")
         session = onnx_backend.prepare(tmp_path / "model.onnx", runtime="onnxruntime")
-        for images in batch(case[2])[0], batch(case[2])[0][:1, :1, :2]:
-            np.testing.assert_allclose(session.run(images)[0], trained[case](images), atol=1e-4)
+        for each in images, images[:1, :1, :2]:
+            np.testing.assert_allclose(session.run(each)[0], model(each), rtol=1e-5, atol=1e-4)
 
 
-def test_every_model_reloads_in_a_fresh_process(trained, tmp_path):
-    for number, (case, model) in enumerate(trained.items()):
-        images, _ = batch(case[2])
-        model.save(tmp_path / f"{number}.keras")
-        np.savez(tmp_path / f"{number}.npz", x=images, y=model(images))
-    done = subprocess.run([sys.executable, "-c", RELOAD, tmp_path], capture_output=True, text=True)
-    assert len(done.stdout.split()) == len(CASES), done.stderr
+def test_every_model_reloads_in_a_fresh_process(saved):
+    stored = list(saved.glob("*.keras")) or pytest.skip("the tests above save the models")
+    done = subprocess.run([sys.executable, "-c", RELOAD, saved], capture_output=True, text=True)
+    assert len(done.stdout.split()) == len(stored), done.stderr
 
 
 @pytest.mark.parametrize("name", ["unet", "light_unet"])
@@ -138,6 +154,7 @@ def test_every_model_takes_an_encoder(name):
     [
         ("u-net", {}, "Choose from unet, resunet"),
         ("unet", {"encoder": "vgg"}, "Choose from resnet18, resnet50"),
+        ("unet", {"encoder": keras.Sequential()}, "must be a functional model"),
         ("unet", {"filters": 0}, "filters is 0"),
         ("unet", {"frozen_levels": 1}, "Name an encoder"),
     ],

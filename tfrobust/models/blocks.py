@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import keras
 
 from tfrobust.models.layers.convolution import FastConv2D
 from tfrobust.models.layers.normalization import FusedBatchNormalization
-from tfrobust.models.layers.resampling import MaxPool
+from tfrobust.models.layers.resampling import MaxPool, Upsample
 
 Tensor: TypeAlias = keras.KerasTensor
 Block = Callable[[Tensor, int], Tensor]
 
 # Runs may last only a few hundred steps. Under Keras's default of 0.99 the moving statistics
 # would lag far behind the weights, and validation would score a model that never existed.
-_MOMENTUM = 0.9
+MOMENTUM = 0.9
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ def convolve(
 
 def normalize(inputs: Tensor, *, name: str | None = None) -> Tensor:
     """Applies batch normalisation."""
-    return FusedBatchNormalization(momentum=_MOMENTUM, epsilon=1e-5, name=name)(inputs)
+    return FusedBatchNormalization(momentum=MOMENTUM, epsilon=1e-5, name=name)(inputs)
 
 
 def activate(inputs: Tensor) -> Tensor:
@@ -79,6 +79,30 @@ def encode(images: Tensor, design: Design, block: Block) -> list[Tensor]:
         for level in range(1, design.depth + 1):
             levels.append(block(MaxPool(2, padding="same")(levels[-1]), design.width(level)))
     return [*levels[:-1], keras.layers.Dropout(design.dropout)(levels[-1])]
+
+
+def encode_strided(images: Tensor, design: Design) -> list[Tensor]:
+    """Returns the features of levels 1 to `design.depth`, with dropout on the last."""
+    if design.encoder is not None:
+        levels = list(design.encoder(images))
+    else:
+        levels = [images]
+        for width in map(design.width, range(design.depth)):
+            levels.append(single_block(single_block(levels[-1], width, stride=2), width))
+        del levels[0]
+    return [*levels[:-1], keras.layers.Dropout(design.dropout)(levels[-1])]
+
+
+def enlarge(features: Tensor, through: Sequence[Tensor], **layer_options: Any) -> Tensor:
+    """Doubles `features` bilinearly to the size of each of `through`, from last to first."""
+    for like in reversed(through):
+        features = Upsample(interpolation="bilinear", **layer_options)([features, like])
+    return features
+
+
+def classify_and_enlarge(features: Tensor, design: Design, through: Sequence[Tensor]) -> Tensor:
+    """Returns float32 logits at the size of the first of `through`."""
+    return enlarge(classify(features, design), through, dtype="float32", autocast=False)
 
 
 def classify(features: Tensor, design: Design) -> Tensor:

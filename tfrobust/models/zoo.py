@@ -9,12 +9,17 @@ import keras
 
 from tfrobust.models.blocks import Design, Tensor
 from tfrobust.models.decoders.attention_unet import attention_unet
+from tfrobust.models.decoders.deeplab_v3_plus import deeplab_v3_plus
+from tfrobust.models.decoders.fpn import fpn
 from tfrobust.models.decoders.light_unet import light_unet
+from tfrobust.models.decoders.linknet import linknet
 from tfrobust.models.decoders.resunet import resunet
 from tfrobust.models.decoders.unet import unet
+from tfrobust.models.decoders.unet_3_plus import unet_3_plus
 from tfrobust.models.decoders.unet_plus_plus import unet_plus_plus
+from tfrobust.models.encoders import DEEPEST, ENCODERS, Encoder, OwnEncoder
 from tfrobust.models.encoders.pretrained import IMAGENET
-from tfrobust.models.encoders.resnet import DEEPEST, ENCODERS, create_encoder
+from tfrobust.models.layers.resampling import PadToMultiple, Trim
 
 _ARCHITECTURES: dict[str, Callable[[Tensor, Design], Tensor]] = {
     "unet": unet,
@@ -22,6 +27,10 @@ _ARCHITECTURES: dict[str, Callable[[Tensor, Design], Tensor]] = {
     "attention_unet": attention_unet,
     "unet_plus_plus": unet_plus_plus,
     "light_unet": light_unet,
+    "linknet": linknet,
+    "fpn": fpn,
+    "deeplab_v3_plus": deeplab_v3_plus,
+    "unet_3_plus": unet_3_plus,
 }
 
 
@@ -35,7 +44,7 @@ def create_model(
     *,
     num_classes: int,
     in_channels: int = 3,
-    encoder: str | None = None,
+    encoder: str | keras.Model | None = None,
     encoder_weights: str | os.PathLike[str] | None = IMAGENET,
     frozen_levels: int = 0,
     filters: int = 16,
@@ -52,29 +61,29 @@ def create_model(
         name: One of `list_models()`.
         num_classes: How many logits each pixel gets.
         in_channels: How many bands an image has.
-        encoder: `resnet18` or `resnet50`, in place of the architecture's own encoder. It is the
-            layer named `encoder`. Pretrained weights expect inputs of mean 0 and deviation 1.
-        encoder_weights: `imagenet` for timm's weights from the Hugging Face Hub, the path of
-            such a `.safetensors` file, or `None` for random weights.
+        encoder: A name such as `resnet18` or `mobilenet_v2`, in place of the architecture's own
+            encoder, or your own functional model whose outputs are features at strides 2, 4, 8
+            and so on. It becomes the layer `encoder`. Pretrained weights expect inputs of mean 0
+            and deviation 1.
+        encoder_weights: `imagenet` to download a named encoder's weights, the path of that file,
+            or `None` for random weights.
         frozen_levels: How many of the encoder's first levels keep their weights. The first two
             are the most general, and the dearest to train.
         filters: The width of the first level. It doubles at each level below.
-        depth: How many times the image is halved: by default 4, or 5 with an encoder.
+        depth: How many times the image is halved: by default 4, or an encoder's every level.
         dropout: The rate of dropout at the deepest level.
     """
     if name not in _ARCHITECTURES:
         raise ValueError(f"There is no model {name!r}. Choose from {', '.join(_ARCHITECTURES)}.")
-    if encoder is not None and encoder not in ENCODERS:
-        raise ValueError(f"There is no encoder {encoder!r}. Choose from {', '.join(ENCODERS)}.")
-    if depth is None:
-        depth = 4 if encoder is None else DEEPEST
+    recipe, levels = (None, 4) if encoder is None else _recipe_of(encoder)
+    depth = levels if depth is None else depth
     counts = {"num_classes": num_classes, "in_channels": in_channels, "filters": filters}
     for option, count in {**counts, "depth": depth}.items():
         if count < 1:
             raise ValueError(f"{option} is {count}. Give 1 or more.")
-    if encoder is not None and not 2 <= depth <= DEEPEST:
-        raise ValueError(f"depth is {depth}. With an encoder, give 2 to {DEEPEST}.")
-    if not 0 <= frozen_levels <= (depth if encoder else 0):
+    if recipe and not 2 <= depth <= levels:
+        raise ValueError(f"depth is {depth}. With an encoder, give 2 to {levels}.")
+    if not 0 <= frozen_levels <= (depth if recipe else 0):
         raise ValueError(
             f"frozen_levels is {frozen_levels}. Name an encoder, and give 0 to {depth}."
         )
@@ -84,15 +93,9 @@ def create_model(
         raise ValueError(
             'The models take NHWC images. Call keras.config.set_image_data_format("channels_last").'
         )
-    backbone = None
-    if encoder is not None:
-        backbone = create_encoder(
-            encoder,
-            in_channels=int(in_channels),
-            depth=depth,
-            weights=encoder_weights,
-            frozen=frozen_levels,
-        )
+    backbone = recipe and recipe.build(
+        in_channels=int(in_channels), depth=depth, weights=encoder_weights, frozen=frozen_levels
+    )
     design = Design(
         num_classes=int(num_classes),
         filters=filters,
@@ -101,4 +104,21 @@ def create_model(
         encoder=backbone,
     )
     images = keras.Input((None, None, int(in_channels)), name="image")
-    return keras.Model(images, _ARCHITECTURES[name](images, design), name=name)
+    if recipe is None or recipe.rounds_up:
+        return keras.Model(images, _ARCHITECTURES[name](images, design), name=name)
+    logits = _ARCHITECTURES[name](PadToMultiple(2**depth)(images), design)
+    return keras.Model(images, Trim(dtype="float32", autocast=False)([logits, images]), name=name)
+
+
+def _recipe_of(encoder: str | keras.Model) -> tuple[Encoder, int]:
+    """Returns what builds an encoder, and how many levels it has."""
+    if isinstance(encoder, keras.Function) and len(encoder.outputs) > 1:
+        return OwnEncoder(encoder), len(encoder.outputs)
+    if not isinstance(encoder, str):
+        raise ValueError(
+            "Your own encoder must be a functional model with two or more outputs: "
+            "keras.Model(images, [features at stride 2, at stride 4, ...])."
+        )
+    if encoder not in ENCODERS:
+        raise ValueError(f"There is no encoder {encoder!r}. Choose from {', '.join(ENCODERS)}.")
+    return ENCODERS[encoder], DEEPEST

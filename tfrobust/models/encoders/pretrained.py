@@ -34,7 +34,7 @@ def load_timm_weights(
             if isinstance(layer, keras.layers.Conv2D):
                 kernel = stored[f"{name}.weight"].transpose(2, 3, 1, 0)
                 values = [
-                    _for_channels(kernel, layer.kernel.shape[2]) if name == "conv1" else kernel
+                    for_channels(kernel, layer.kernel.shape[2]) if name == "conv1" else kernel
                 ]
             else:
                 values = [stored[f"{name}.{part}"] for part in _NORMALIZATION_PARTS]
@@ -59,7 +59,7 @@ def _download(repository: str) -> Path:
         ) from error
 
 
-def _for_channels(kernel: np.ndarray, channels: int) -> np.ndarray:
+def for_channels(kernel: np.ndarray, channels: int) -> np.ndarray:
     """Adapts the first kernel, so that a grey image gives the response that it gives as RGB."""
     stored = kernel.shape[2]
     if channels == stored:

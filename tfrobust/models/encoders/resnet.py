@@ -3,57 +3,48 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 
 import keras
 
 from tfrobust.models.blocks import Tensor, activate, convolve, normalize
+from tfrobust.models.encoders.interface import Weights, freeze_levels
 from tfrobust.models.encoders.pretrained import load_timm_weights
-
-DEEPEST = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class _Variant:
+class ResNet:
+    """One depth of ResNet, and the repository of its weights."""
+
     repository: str
     blocks: tuple[int, ...]
     bottleneck: bool
+    rounds_up: bool = True
+
+    def build(self, *, in_channels: int, depth: int, weights: Weights, frozen: int) -> keras.Model:
+        images = keras.Input((None, None, in_channels))
+        levels = [activate(normalize(convolve(images, 64, 7, stride=2, name="conv1"), name="bn1"))]
+        features = keras.layers.MaxPooling2D(3, 2)(keras.layers.ZeroPadding2D(1)(levels[0]))
+        for stage, count in enumerate(self.blocks[: depth - 1]):
+            for index in range(count):
+                stride = 2 if stage and not index else 1
+                width = 64 * 2**stage
+                plan = [(width, 3, stride), (width, 3, 1)]
+                if self.bottleneck:
+                    plan = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+                features = _block(features, f"layer{stage + 1}.{index}", plan, stride)
+            levels.append(features)
+        model = keras.Model(images, levels, name="encoder")
+        freeze_levels(model, frozen)
+        if weights is not None:
+            weighted = [layer for layer in model.layers if layer.weights]
+            load_timm_weights(weighted, weights, repository=self.repository)
+        return model
 
 
-ENCODERS = {
-    "resnet18": _Variant("timm/resnet18.a1_in1k", (2, 2, 2, 2), bottleneck=False),
-    "resnet50": _Variant("timm/resnet50.a1_in1k", (3, 4, 6, 3), bottleneck=True),
+RESNETS = {
+    "resnet18": ResNet("timm/resnet18.a1_in1k", (2, 2, 2, 2), bottleneck=False),
+    "resnet50": ResNet("timm/resnet50.a1_in1k", (3, 4, 6, 3), bottleneck=True),
 }
-
-
-def create_encoder(
-    name: str, *, in_channels: int, depth: int, weights: str | os.PathLike[str] | None, frozen: int
-) -> keras.Model:
-    """Returns a model from images to their features at strides 2, 4, ... 2**depth.
-
-    The first `frozen` of these levels are not trained.
-    """
-    variant = ENCODERS[name]
-    images = keras.Input((None, None, in_channels))
-    levels = [activate(normalize(convolve(images, 64, 7, stride=2, name="conv1"), name="bn1"))]
-    features = keras.layers.MaxPooling2D(3, strides=2)(keras.layers.ZeroPadding2D(1)(levels[0]))
-    for stage, count in enumerate(variant.blocks[: depth - 1]):
-        for index in range(count):
-            stride = 2 if stage and not index else 1
-            width = 64 * 2**stage
-            plan = [(width, 3, stride), (width, 3, 1)]
-            if variant.bottleneck:
-                plan = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-            features = _block(features, f"layer{stage + 1}.{index}", plan, stride)
-        levels.append(features)
-    model = keras.Model(images, levels, name="encoder")
-    weighted = [layer for layer in model.layers if layer.weights]
-    for layer in weighted:
-        level = int(layer.name[len("layer")]) + 1 if layer.name.startswith("layer") else 1
-        layer.trainable = level > frozen
-    if weights is not None:
-        load_timm_weights(weighted, weights, repository=variant.repository)
-    return model
 
 
 def _block(inputs: Tensor, name: str, plan: list[tuple[int, int, int]], stride: int) -> Tensor:

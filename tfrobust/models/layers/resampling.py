@@ -1,4 +1,4 @@
-"""Layers that halve and double images of any height and width."""
+"""Layers that halve, double, pad and trim images of any height and width."""
 
 from __future__ import annotations
 
@@ -51,6 +51,41 @@ class Upsample(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "interpolation": self.interpolation}
+
+
+@keras.saving.register_keras_serializable("tfrobust")
+class PadToMultiple(keras.layers.Layer):
+    """Adds zeros below and to the right of images, until each side is a multiple of `multiple`."""
+
+    def __init__(self, multiple: int, **layer_options: Any) -> None:
+        super().__init__(**layer_options)
+        self.multiple = multiple
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        sides = (inputs.shape[axis] or tf.shape(inputs)[axis] for axis in (1, 2))
+        below, right = (self.multiple - 1 - (side - 1) % self.multiple for side in sides)
+        padded = tf.pad(inputs, [[0, 0], [0, below], [0, right], [0, 0]])
+        padded.set_shape(self.compute_output_shape(tuple(inputs.shape)))
+        return padded
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        batch, *sides, channels = input_shape
+        return batch, *(side and side + -side % self.multiple for side in sides), channels
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "multiple": self.multiple}
+
+
+@keras.saving.register_keras_serializable("tfrobust")
+class Trim(keras.layers.Layer):
+    """Cuts the first of two inputs to the height and width of the second."""
+
+    def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        return _trimmed(*inputs)
+
+    def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
+        images, like = input_shape
+        return (*like[:3], images[3])
 
 
 def _doubled(images: tf.Tensor, method: str) -> tf.Tensor:
