@@ -2,6 +2,7 @@ import keras
 import numpy as np
 import pytest
 
+from tfrobust import export_onnx, onnx_backend
 from tfrobust.models import input_scaling, with_input_scaling
 
 RAW = np.random.default_rng(0).uniform(0, 65535, (1, 4, 6, 2)).astype("float32")
@@ -50,3 +51,14 @@ def test_the_outputs_are_listed_when_none_is_chosen(output):
 def test_other_channels_are_refused():
     with pytest.raises(ValueError, match="takes 2 channels, and the images have 1"):
         with_input_scaling(two_outputs(), mean=[0], std=[1])
+
+
+def test_flips_are_averaged_in_prediction_and_in_onnx_but_not_in_training(tmp_path):
+    network = keras.Sequential([keras.Input((None, None, 1)), keras.layers.Conv2D(2, 3, 1, "same")])
+    model = with_input_scaling(network, mean=[0], std=[1], average_flips=True)
+    images = np.random.default_rng(0).normal(size=(3, 4, 5, 1)).astype("float32")
+    mean = (network(images) + network(images[:, :, ::-1])[:, :, ::-1]) / 2
+    export_onnx(model, tmp_path / "model.onnx")
+    for logits in model(images), onnx_backend.run_model(tmp_path / "model.onnx", images)[0]:
+        np.testing.assert_allclose(logits, mean, atol=1e-5)
+    np.testing.assert_array_equal(model(images, training=True), network(images))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -38,11 +39,12 @@ def train(
     fold: shared.Fold = None,
     regions: shared.Regions = None,
     config: Annotated[str | None, _option("FILE.toml", "Settings, which flags override.")] = None,
-    model: Annotated[str | None, _option("NAME", "The architecture. Default: unet.")] = None,
+    plan: Annotated[bool, typer.Option("--plan", help="Print the plan, and stop.")] = False,
+    model: Annotated[str | None, _option("NAME", "The architecture. Default: planned.")] = None,
     encoder: Annotated[str | None, _option("NAME", "Pretrained, such as resnet18.")] = None,
     epochs: Annotated[int | None, _option("N", "How many epochs. Default: 30.")] = None,
     minutes: Annotated[float | None, _option("M", "How long, in place of --epochs.")] = None,
-    batch_size: Annotated[int | None, _option("N", "The samples in a step. Default: 8.")] = None,
+    batch_size: Annotated[int | None, _option("N", "The samples in a step.")] = None,
     learning_rate: Annotated[float | None, _option("X", "The peak of the schedule.")] = None,
     resize: Annotated[str | None, _option("HxW", "Resize every pair first.")] = None,
     crop_size: Annotated[int | None, _option("N", "The side of the training crops.")] = None,
@@ -84,7 +86,10 @@ def train(
     from tfrobust.learner import LearnerConfig
 
     base = LearnerConfig() if config is None else LearnerConfig.from_toml(config)
-    settings = base.replace(**{key: flags[key] for key in flags.keys() - {"config"}})
+    settings = base.replace(**{key: flags[key] for key in flags.keys() - {"config", "plan"}})
+    if plan:
+        _print_plan(settings)
+        return
     if settings.out is None:
         raise UsageError("No run folder was given. Pass --out RUN.")
     if watch.supervised() or sys.platform == "win32":
@@ -93,11 +98,19 @@ def train(
         raise typer.Exit(_supervise(settings.with_absolute_paths(), flags))
 
 
+def _print_plan(config: LearnerConfig) -> None:
+    from tfrobust.learner import Learner
+
+    with tempfile.TemporaryDirectory() as empty:  # With a run folder, data is split for training.
+        print(Learner(config.replace(out=config.out or empty)).plan())
+
+
 def _supervise(config: LearnerConfig, flags: dict[str, Any]) -> int:
     """Refuses what it can without loading TensorFlow, then runs this command in a child."""
     from tfrobust import supervisor
     from tfrobust.learner import folders, run_folder
     from tfrobust.learner.config import DATA_KEYS
+    from tfrobust.learner.planning.plan import open_keys
     from tfrobust.storage import is_remote
 
     assert config.out is not None
@@ -105,7 +118,7 @@ def _supervise(config: LearnerConfig, flags: dict[str, Any]) -> int:
     if is_new and not any(is_remote(getattr(config, key) or "") for key in DATA_KEYS):
         folders.find_corpus(config)
     if not is_remote(config.out):
-        run_folder.check(Path(config.out), config)
+        run_folder.check(Path(config.out), config, open_keys(config))
     words = [
         f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}")
         for key, value in flags.items()

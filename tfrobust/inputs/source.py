@@ -13,6 +13,7 @@ from tfrobust.faults import Fault, FaultError, SampleId
 from tfrobust.guards import Warned
 from tfrobust.inputs.augmentation import Augmentation, Size, cut_window
 from tfrobust.inputs.loader import Loader, as_given, class_pixels
+from tfrobust.inputs.own_augmentation import Augment, augmented
 from tfrobust.inputs.sampling import ANY_CLASS, Sampler
 
 
@@ -27,6 +28,7 @@ class Recipe:
         rare_share: The share of windows that go to rare classes.
         multiple: Extra windows round the length of an epoch up to a multiple of this.
         augmentation: The random changes.
+        augment: The user's own changes, which come after those. They need `widened`.
         shuffle: Whether each epoch has an order of its own.
         seed: Where all randomness comes from.
         widened: Whether images are float32 and masks int32. If not, bytes stay bytes, which leaves
@@ -39,6 +41,7 @@ class Recipe:
     rare_share: float = 0.0
     multiple: int = 1
     augmentation: Augmentation = dataclasses.field(default_factory=Augmentation)
+    augment: Augment | None = None
     shuffle: bool = True
     seed: int = 0
     widened: bool = True
@@ -68,7 +71,7 @@ class WindowSource:
         self._loader = loader
         self._pairs = [*(each.pair for each in pairs), *rejected]
         self._rejected = rejected
-        self._is_plain = recipe.augmentation == Augmentation()
+        self._is_plain = recipe.augmentation == Augmentation() and recipe.augment is None
         survey = loader.survey
         channels, depth = survey.image_format.channels, survey.image_format.dtype
         is_bytes = depth == "uint8" and not recipe.widened
@@ -127,12 +130,15 @@ class WindowSource:
         loaded = self._loader.load(pair, self.recipe.resize)
         if self._is_plain and loaded.mask.shape == self.recipe.window:
             return Warned((loaded.image, loaded.mask), loaded.warnings)
+        random = np.random.default_rng(seed)
         window = cut_window(
             loaded.image,
             loaded.mask,
             size=self.recipe.window,
             augmentation=self.recipe.augmentation,
-            random=np.random.default_rng(seed),
+            random=random,
             wanted_class=None if wanted_class == ANY_CLASS else wanted_class,
         )
+        if self.recipe.augment is not None:
+            window = augmented(self.recipe.augment, *window, random)
         return Warned(window, loaded.warnings)

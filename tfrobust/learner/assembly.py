@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
 
-from tfrobust.faults import UsageError, counted, say
-from tfrobust.inputs import Augmentation, Recipe, WindowSource, typical_size
+from tfrobust.faults import FaultError, UsageError, counted, say
+from tfrobust.inputs import Augment, Augmentation, Recipe, WindowSource, typical_size
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.learner.data import Data, DataProfile
+from tfrobust.liveness import watch
 from tfrobust.models import create_loss, create_model, input_scaling, with_input_scaling
+from tfrobust.models.heads import ClassLogits, final_activation, without_activation
 from tfrobust.serving import load_model
 from tfrobust.serving.keras_file import CustomObjects
 from tfrobust.storage import local_copy
 
 _SMALLEST_CROP, _LARGEST_CROP, _CROP_STEP = 128, 256, 32
 _LEAST_SHARE = 0.001
+_WINDOWS_TRIED = 8
 
 
 def build_model(
@@ -41,11 +45,14 @@ def build_model(
         scaling = {"mean": [0.0] * channels, "std": [1.0] * channels}
     with _as_usage_error():
         inner = own if own is not None else _from_zoo(config, classes, channels)
-        model = inner
-        if input_scaling(inner) is None:
-            model = with_input_scaling(
-                inner, mean=scaling["mean"], std=scaling["std"], logits_output=config.logits_output
-            )
+        scaled = functools.partial(
+            with_input_scaling,
+            mean=scaling["mean"],
+            std=scaling["std"],
+            logits_output=config.logits_output,
+            average_flips=config.average_flips,
+        )
+        model = scaled(inner) if own is None else _with_class_logits(own, scaled, classes)
     if model.output.shape[-1] not in (None, classes):
         raise UsageError(
             f"The model gives {counted(model.output.shape[-1], 'logit')} for each pixel, and the "
@@ -77,7 +84,9 @@ def build_loss(config: LearnerConfig, data: Data) -> keras.losses.Loss:
         )
 
 
-def build_source(config: LearnerConfig, data: Data, model: keras.Model) -> WindowSource:
+def build_source(
+    config: LearnerConfig, data: Data, model: keras.Model, augment: Augment | None = None
+) -> WindowSource:
     """Returns the training samples of the folder, at a size that `model` takes."""
     data.require("train")
     assert data.loader is not None
@@ -98,10 +107,55 @@ def build_source(config: LearnerConfig, data: Data, model: keras.Model) -> Windo
             colour=config.colour,
         ),
         seed=config.seed,
-        widened=False,
+        augment=augment,
+        widened=augment is not None,
     )
     rejected = {pair: fault for pair, fault in data.rejected.items() if pair.split == "train"}
-    return WindowSource(data.loader, pairs, recipe, rejected)
+    source = WindowSource(data.loader, pairs, recipe, rejected)
+    if augment is not None:
+        _refuse_broken_augment(source)
+    return source
+
+
+def _refuse_broken_augment(source: WindowSource) -> None:
+    """A function that fails on every window is a bug, which must not be blamed on the files."""
+    failure = None
+    for draw in source.draws(0)[:_WINDOWS_TRIED]:
+        try:
+            with contextlib.suppress(FaultError), watch.reading(source.pair_of(draw).id.files):
+                source.sample(draw)
+                return
+        except Exception as error:
+            failure = error
+    if failure is not None:
+        raise UsageError(
+            f"augment fails on each crop ({type(failure).__name__}: {failure}). Give a function "
+            "from an (H, W, C) image and an (H, W) mask to the same two."
+        ) from failure
+
+
+def _with_class_logits(
+    own: keras.Model, scaled: Callable[..., keras.Model], classes: int
+) -> keras.Model:
+    """Returns a user's model, scaled, without a last activation and with a logit for each class."""
+
+    def whole(network: keras.Model, **options: bool) -> keras.Model:
+        return network if input_scaling(network) else scaled(network, **options)
+
+    if activation := final_activation(whole(own, average_flips=False)):
+        own = without_activation(own)
+        if final_activation(whole(own, average_flips=False)):
+            raise UsageError(
+                f"The model ends in a {activation} that cannot be taken off, and training needs "
+                "the logits. Remove it: predict(probabilities=True) gives the probabilities."
+            )
+        say(f"The model ends in a {activation}: the logits are taken from before it")
+    model = whole(own)
+    is_single = (model.output.shape[-1], classes) == (1, 2)
+    if not (activation or is_single):
+        return model
+    head = ClassLogits(activation=activation, is_single=is_single, dtype="float32", name="logits")
+    return keras.Model(model.input, head(model.layers[-1].input), name=model.name)
 
 
 def _default_window(size: tuple[int, int]) -> tuple[int, int]:

@@ -116,6 +116,7 @@ class LearnerConfig(pydantic.BaseModel):
     initial_weights: Location | None = None
     logits_output: str | int | None = None
     standardize: bool = True
+    average_flips: bool = False
 
     epochs: Count | None = None
     minutes: Positive | None = None

@@ -12,6 +12,7 @@ from tfrobust.supervisor.gpus import installed_gpus, visible_gpus
 
 # The compute capabilities from which a GPU has tensor cores for each type: Volta, and Ampere.
 _FLOAT16_FROM, _BFLOAT16_FROM = (7, 0), (8, 0)
+_SMALLEST_TPU_CORE = 8 * 2**30
 
 
 def fastest_precision(strategy: tf.distribute.Strategy) -> str:
@@ -20,6 +21,17 @@ def fastest_precision(strategy: tf.distribute.Strategy) -> str:
     if oldest >= _BFLOAT16_FROM:
         return "bfloat16"
     return "float16" if oldest >= _FLOAT16_FROM else "float32"
+
+
+def accelerator_memory(strategy: tf.distribute.Strategy) -> int | None:
+    """Returns the bytes of the smallest GPU or TPU core of `strategy`, or `None` on the CPU."""
+    if isinstance(strategy, tf.distribute.TPUStrategy):
+        return _SMALLEST_TPU_CORE
+    if not _gpus(strategy):
+        return None
+    with tf.compat.v1.Session(graph=tf.Graph()) as session:  # Nothing else tells a device's size.
+        found = session.list_devices()
+    return min(each.memory_limit_bytes for each in found if each.device_type == "GPU")
 
 
 def announce(strategy: tf.distribute.Strategy, dtype: str, workers: int) -> None:

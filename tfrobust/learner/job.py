@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import math
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,10 @@ from tfrobust.learner import assembly, optimizers, run_folder
 from tfrobust.learner.callbacks.best_model import BestModel
 from tfrobust.learner.callbacks.history_writer import HistoryWriter
 from tfrobust.learner.callbacks.progress_bar import ProgressBar
-from tfrobust.learner.callbacks.schedule import Decay, RunClock, Schedule
+from tfrobust.learner.callbacks.schedule import RunClock, Schedule
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.learner.data import Data
+from tfrobust.learner.own_parts import OwnParts
 from tfrobust.learner.run_folder import RunFolder
 from tfrobust.learner.samples import training_examples
 from tfrobust.learner.scoring import Loss, TiledScoring, accountant_without_limits
@@ -37,17 +37,6 @@ from tfrobust.training import RobustHistory
 from tfrobust.training.distribute.cluster import Cluster
 from tfrobust.training.distribute.replicas import Replicas
 from tfrobust.training.run import batches_of, train
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class OwnParts:
-    """What the user gives in place of the configured parts."""
-
-    model: keras.Model | None
-    loss: Loss | None
-    optimizer: keras.optimizers.Optimizer | None
-    schedule: Decay | LearningRateSchedule | None
-    callbacks: Sequence[keras.callbacks.Callback]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -68,13 +57,13 @@ class Job:
     def run(self) -> tuple[RobustHistory, dict[str, Any]]:
         """Returns the history and the final metrics, and leaves `model` with its best weights."""
         config, data = self.config, self.data
-        loss = self.own.loss or assembly.build_loss(config, data)
+        loss = self.own.loss_for(self.model) or assembly.build_loss(config, data)
         if self.own.model is not None:  # Better to learn now that it cannot be saved.
             with tempfile.TemporaryDirectory(prefix="tfrobust-") as scratch:
                 save_model(self.model, Path(scratch, run_folder.MODEL))
-        source = (
-            None if "train" in data.datasets else assembly.build_source(config, data, self.model)
-        )
+        source = None
+        if "train" not in data.datasets:
+            source = assembly.build_source(config, data, self.model, self.own.augment)
         history = self._fit(loss, source)
         if self._best_model.best_weights:
             self.model.set_weights(self._best_model.best_weights)
@@ -151,13 +140,15 @@ class Job:
             if self.dtype == "float16" and not isinstance(optimizer, LossScaleOptimizer):
                 optimizer = LossScaleOptimizer(optimizer)
             metric = MeanIoU(data.profile.scheme.num_classes, ignore_index=data.ignore_index)
-            trainer.compile(optimizer=optimizer, loss=loss, metrics=[metric])
+            metrics = [metric, *own.metrics_for(self.model, data.ignore_index)]
+            trainer.compile(optimizer=optimizer, loss=loss, metrics=metrics)
             if not trainer.optimizer.built:  # Else the step would be traced once more, to build it.
                 trainer.optimizer.build(trainer.trainable_variables)
         return trainer, [] if is_scheduled else [Schedule(self.config, clock, peak, own.schedule)]
 
     def _scoring(self, split: str, loss: Loss | None = None) -> TiledScoring:
-        return TiledScoring(self.model, self.predictor, self.data, split, loss)
+        metrics = self.own.metrics_for(self.model, self.data.ignore_index)
+        return TiledScoring(self.model, self.predictor, self.data, split, loss, metrics=metrics)
 
     def _announce(self, source: WindowSource, steps: int) -> None:
         if self.cluster.is_chief:

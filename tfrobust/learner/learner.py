@@ -18,12 +18,16 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from tfrobust.corpus import read_image
 from tfrobust.faults import FaultError, FaultLog, UsageError, say
+from tfrobust.inputs import Augment
 from tfrobust.learner import assembly, devices, folders, run_folder
 from tfrobust.learner.callbacks.schedule import Decay
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.learner.data import Data, check_dataset
 from tfrobust.learner.inheritance import inherited_config, is_same_data
-from tfrobust.learner.job import Job, OwnParts
+from tfrobust.learner.job import Job
+from tfrobust.learner.own_parts import Measure, OwnParts
+from tfrobust.learner.planning.plan import SURVEYED_KEYS, Plan
+from tfrobust.learner.planning.planner import Planner
 from tfrobust.learner.samples import training_examples
 from tfrobust.learner.scoring import Loss, Prediction, TiledScoring, accountant_without_limits
 from tfrobust.models import list_models
@@ -54,8 +58,12 @@ class Learner:
 
     Args:
         config: The settings.
-        model: From NHWC images to logits. It is given standardised pixels.
-        loss: Of int32 (N, H, W) class numbers, where ignored pixels hold 255, and logits.
+        model: From NHWC images to logits or probabilities: one for each class, or one in all for
+            two classes. It is given standardised pixels, unless it rescales them itself.
+        loss: Of int32 (N, H, W) class numbers, where ignored pixels hold 255, and the outputs.
+        metrics: Keras metrics, or functions that take what a loss takes. They add to the scores.
+        augment: A function from the NumPy image and mask of a crop to the same two. If it has a
+            parameter `random`, that is given a seeded `numpy.random.Generator`.
         optimizer: Its learning rate is the peak of the schedule, unless it is a schedule itself.
         schedule: A function from the share of the run that is done to a factor of the learning
             rate, or a Keras `LearningRateSchedule`.
@@ -67,7 +75,6 @@ class Learner:
         custom_objects: Your own layers, to load `initial_weights` or a bundle.
 
     Attributes:
-        config: The settings.
         faults: Every fault so far.
         metrics: The document of `metrics.json`, after training or from a bundle.
     """
@@ -78,6 +85,8 @@ class Learner:
         *,
         model: keras.Model | None = None,
         loss: Loss | None = None,
+        metrics: Sequence[keras.Metric | Measure] = (),
+        augment: Augment | None = None,
         optimizer: keras.optimizers.Optimizer | None = None,
         schedule: Decay | LearningRateSchedule | None = None,
         callbacks: Sequence[keras.callbacks.Callback] = (),
@@ -87,17 +96,22 @@ class Learner:
         class_names: Sequence[str] | None = None,
         custom_objects: CustomObjects = None,
     ) -> None:
-        if optimizer is not None and isinstance(schedule, LearningRateSchedule):
-            raise UsageError("Give the schedule to your optimizer, as its learning_rate.")
+        if augment is not None and train_data is not None:
+            raise UsageError("augment changes the crops of a folder. Map it over your train_data.")
         given = {"train": train_data, "val": validation_data, "test": test_data}
         self._datasets = {split: each for split, each in given.items() if each is not None}
         for split, dataset in self._datasets.items():
             check_dataset(dataset, f"The {split} data")
-        self.config = config.with_absolute_paths()
         self.faults = FaultLog()
         self.metrics: dict[str, Any] | None = None
         self._own = OwnParts(
-            model=model, loss=loss, optimizer=optimizer, schedule=schedule, callbacks=callbacks
+            model=model,
+            loss=loss,
+            metrics=metrics,
+            augment=augment,
+            optimizer=optimizer,
+            schedule=schedule,
+            callbacks=callbacks,
         )
         self._class_names = class_names
         self._custom_objects = custom_objects
@@ -105,6 +119,7 @@ class Learner:
         self._found: Data | None = None
         self._model: keras.Model | None = None
         self._predictors: dict[str, Predictor] = {}
+        self.config = config
 
     @classmethod
     def from_bundle(
@@ -113,6 +128,8 @@ class Learner:
         config: LearnerConfig | None = None,
         *,
         loss: Loss | None = None,
+        metrics: Sequence[keras.Metric | Measure] = (),
+        augment: Augment | None = None,
         callbacks: Sequence[keras.callbacks.Callback] = (),
         custom_objects: CustomObjects = None,
     ) -> Learner:
@@ -123,14 +140,33 @@ class Learner:
         """
         bundle = read_bundle(source)
         merged = inherited_config(bundle, config or LearnerConfig(), origin=os.fspath(source))
-        learner = cls(merged, loss=loss, callbacks=callbacks, custom_objects=custom_objects)
+        learner = cls(
+            merged,
+            loss=loss,
+            metrics=metrics,
+            augment=augment,
+            callbacks=callbacks,
+            custom_objects=custom_objects,
+        )
         learner._bundle, learner.metrics = bundle, bundle.metrics
         return learner
+
+    @property
+    def config(self) -> LearnerConfig:
+        """The settings. Once there is a model, those of the plan are among them."""
+        return self._config
+
+    @config.setter
+    def config(self, given: LearnerConfig) -> None:
+        self._config, is_folder = given.with_absolute_paths(), "train" not in self._datasets
+        self._planner = Planner(given=self._config, own=self._own, trains_on_folder=is_folder)
+        self._plan: Plan | None = None
 
     @property
     def model(self) -> keras.Model:
         """The model, from raw pixel values to logits. After `train` it has the best weights."""
         if self._model is None:
+            self._planned()
             with self._strategy.scope():
                 keras.utils.set_random_seed(self.config.seed)
                 if self._bundle is not None:
@@ -152,6 +188,12 @@ class Learner:
         """Whether this process writes the run folder. In a cluster, only one does."""
         return self._cluster.is_chief
 
+    def plan(self) -> str:
+        """Chooses the settings that were left open, sets them in `config`, and says why."""
+        given = self._planner.given
+        named = Plan.of(given, SURVEYED_KEYS, "none, since the model is your choice")
+        return "\n".join(self._planned().lines(given) or named.lines(given))
+
     def train(self) -> RobustHistory:
         """Trains, or goes on with the run in `config.out`, and writes its files.
 
@@ -159,7 +201,7 @@ class Learner:
             TooManyFaults: Past the fault limit.
             UsageError: If the data, the settings or the folder cannot be used.
         """
-        config, cluster = self.config, self._cluster
+        config, cluster = self._planner.given, self._cluster
         if config.out is None:
             raise UsageError("Training needs a folder to write in. Set out, or pass --out RUN.")
         if config.workers > 1 and cluster.size == 1:
@@ -167,18 +209,20 @@ class Learner:
         if config.deterministic:
             tf.config.experimental.enable_op_determinism()
         fastest = self._fastest_precision()
-        opened = run_folder.opened(config, fastest) if self.is_chief else contextlib.nullcontext()
-        with opened as folder:
+        opened = run_folder.opened(config, fastest, self._planner.keys)
+        with opened if self.is_chief else contextlib.nullcontext() as folder:
             self._enter(folder)
             accountant = cluster.accountant(config.policy(), self.faults)
             self._data.enforce_limit(accountant)
-            dtype = cluster.from_chief(folder.precision.encode() if folder else b"").decode()
+            self._agree_on_plan(folder)
+            held = folder.held(self.config).precision if folder else ""
+            dtype = cluster.from_chief(held.encode()).decode()
             if dtype == "auto":  # A run that did not begin in float16 cannot go on in it.
                 dtype = "bfloat16" if fastest == "bfloat16" else "float32"
             if self.is_chief:
                 devices.announce(self._strategy, dtype, cluster.size)
             history, self.metrics = Job(
-                config=config,
+                config=self.config,
                 own=self._own,
                 model=self.model,
                 is_trained=self._bundle is not None,
@@ -201,7 +245,10 @@ class Learner:
         the model has not been trained on, else everything.
         """
         chosen = split or self._default_split()
-        scoring = TiledScoring(self.model, self._predictor("keras"), self._data, chosen)
+        own = self._own.metrics_for(self.model, self._data.ignore_index)
+        scoring = TiledScoring(
+            self.model, self._predictor("keras"), self._data, chosen, metrics=own
+        )
         return scoring.score(accountant_without_limits(self.faults)).metrics
 
     def statistics(self) -> dict[str, Any]:
@@ -254,9 +301,10 @@ class Learner:
 
     def plot_batch(self, count: int = 8) -> Figure:
         """Returns a figure of augmented training samples and their masks."""
-        data = self._data
-        is_own = "train" in data.datasets
-        source = None if is_own else assembly.build_source(self.config, data, self.model)
+        data, source = self._data, None
+        if "train" not in data.datasets:
+            model = self.model
+            source = assembly.build_source(self.config, data, model, self._own.augment)
         examples = training_examples(data, source, count=count)
         return plots.examples_figure(examples, self.class_names, data.profile.scheme.colours)
 
@@ -286,6 +334,32 @@ class Learner:
         name = self.model.name.removeprefix("scaled_") if self._bundle else self.config.model
         is_safe = self._own.model is None and name in list_models() and self.config.standardize
         return devices.fastest_precision(self._strategy) if is_safe else "float32"
+
+    def _planned(self) -> Plan:
+        """Returns the plan: that of a run that goes on in a local folder, or else a new one."""
+        if self._bundle is not None:
+            return Plan()
+        if self._plan is None:
+            given, keys = self._planner.given, self._planner.keys
+            stored = given.out and run_folder.stored_plan(Path(given.out), given, keys)
+            self._plan = stored or self._planner.plan(self._data, self._strategy)
+            self._config = self._plan.applied_to(given)
+        return self._plan
+
+    def _agree_on_plan(self, folder: run_folder.RunFolder | None) -> None:
+        """Gives every worker the chief's plan, which the chief prints and stores."""
+        given, message = self._planner.given, b""
+        if folder is not None:
+            self._plan = plan = folder.plan or self._planned()
+            for line in plan.lines(given):
+                say(line)
+            if folder.plan is None:
+                folder.write_config(plan.applied_to(given), plan.lines(given))
+            message = plan.to_bytes()
+        self._plan = Plan.from_bytes(self._cluster.from_chief(message))
+        earlier, self._config = self.config, self._plan.applied_to(given)
+        if self._cluster.any(earlier.model_dump() != self.config.model_dump()):
+            self._model, self._predictors = None, {}
 
     def _find_data(self, stored: bytes) -> Data:
         is_chief, earlier = self.is_chief, self._found
@@ -329,6 +403,7 @@ class Learner:
         if runtime not in ("keras", "onnx"):
             raise UsageError(f"There is no runtime {runtime!r}. Choose keras or onnx.")
         if runtime not in self._predictors:
+            self._planned()
             resize, tile_size = self.config.resize, self.config.tile_size
             if runtime == "keras":
                 made = Predictor.from_keras(self.model, resize=resize, tile_size=tile_size)

@@ -7,12 +7,13 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from tfrobust.faults import FaultLog, UsageError, say
 from tfrobust.learner import toml_file
 from tfrobust.learner.config import DEFAULT_EPOCHS, PATH_KEYS, POLICY_KEYS, LearnerConfig
+from tfrobust.learner.planning.plan import HEADING, Plan
 from tfrobust.storage import (
     LOCK_NAME,
     PARTIAL_PREFIX,
@@ -53,9 +54,20 @@ class RunFolder(WorkingFolder):
 
     Attributes:
         precision: What the run is held to, or `auto` if each start may choose.
+        plan: The plan of the run that goes on here, or `None` if it begins.
     """
 
     precision: str = "auto"
+    plan: Plan | None = None
+
+    def write_config(self, config: LearnerConfig, reasons: Sequence[str]) -> None:
+        """Writes `config.toml`, with the `reasons` for its plan as comments."""
+        with self.writing(CONFIG) as path:
+            write_bytes(path, config_text(self.held(config), reasons).encode())
+
+    def held(self, config: LearnerConfig) -> LearnerConfig:
+        """Returns `config` in the precision that the run is held to, if there is one."""
+        return config if self.precision == "auto" else config.replace(precision=self.precision)
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -67,30 +79,53 @@ class RunFolder(WorkingFolder):
 
 
 @contextlib.contextmanager
-def opened(config: LearnerConfig, fastest: str = "float32") -> Iterator[RunFolder]:
+def opened(
+    config: LearnerConfig, fastest: str = "float32", planned: Collection[str] = ()
+) -> Iterator[RunFolder]:
     """Holds `config.out` for a new run or for the same run again, and writes `config.toml`.
 
-    `fastest` is the precision that `auto` would choose for a new run on this machine.
+    `fastest` is the precision that `auto` would choose for a new run on this machine. `planned` are
+    the keys that a plan may choose.
     """
     assert config.out is not None
     with explaining_full_disk(config.out), working_folder(config.out) as folder:
-        check(folder.path, config)
+        check(folder.path, config, planned)
         with FolderLock(folder.path):
             if (folder.path / CONFIG).exists() and not _has_progress(folder.path):
                 _clear(folder.path)
-            config = config.replace(precision=_precision(folder.path, config, fastest))
-            run = RunFolder(folder.path, folder.sync, config.precision)
-            with run.writing(CONFIG) as path:
-                write_bytes(path, config_text(config).encode())
+            plan = stored_plan(folder.path, config, planned)
+            run = RunFolder(
+                folder.path, folder.sync, _precision(folder.path, config, fastest), plan
+            )
+            if plan is None:
+                run.write_config(config, ())
+            else:
+                run.write_config(plan.applied_to(config), _comments(folder.path))
             yield run
 
 
-def config_text(config: LearnerConfig) -> str:
+def config_text(config: LearnerConfig, comments: Sequence[str] = ()) -> str:
     """Returns the content of `config.toml`."""
-    return (_HEADER + toml_file.render(config.to_settings())).decode()
+    notes = "".join(f"# {line}\n" for line in comments)
+    return _HEADER.decode() + notes + toml_file.render(config.to_settings()).decode()
 
 
-def check(path: Path, config: LearnerConfig) -> None:
+def stored_plan(path: Path, config: LearnerConfig, planned: Collection[str]) -> Plan | None:
+    """Returns the values of the keys `planned`, or `None` if no run has saved anything here."""
+    if not (_has_progress(path) and (path / CONFIG).is_file()):
+        return None
+    if not any(line.startswith(HEADING) for line in _comments(path)):
+        return Plan()
+    stored = _stored_config((path / CONFIG).read_bytes(), config)
+    return Plan.of(stored, planned, f"as stored in {config.out}/{CONFIG}")
+
+
+def _comments(path: Path) -> list[str]:
+    lines = (path / CONFIG).read_bytes().decode(errors="replace").splitlines()[1:]
+    return [line[2:] for line in lines if line.startswith("# ")]
+
+
+def check(path: Path, config: LearnerConfig, planned: Collection[str] = ()) -> None:
     """Refuses a folder that holds something else, or a run that was configured otherwise."""
     if not path.is_dir():
         return
@@ -101,7 +136,8 @@ def check(path: Path, config: LearnerConfig) -> None:
         raise UsageError(f"Cannot read {config.out}: {error.strerror}. Choose another.") from error
     is_run = stored.startswith(_HEADER.strip())
     if is_run and _has_progress(path):
-        _refuse_changes(path, stored, config)
+        plan = stored_plan(path, config, planned) or Plan()
+        _refuse_changes(path, stored, plan.applied_to(config))
     elif foreign := names - {*_HARMLESS, *((CONFIG, CHECKPOINTS, *_FIRST_FILES) if is_run else ())}:
         raise UsageError(
             f"{config.out} holds something other than a run ({min(foreign)}). "

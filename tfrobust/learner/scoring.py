@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -79,8 +79,11 @@ class TiledScoring(EvaluationStep):
         data: Data,
         split: str,
         loss: Loss | None = None,
+        *,
+        metrics: Sequence[keras.Metric] = (),
     ) -> None:
         data.require(split)
+        self._metrics = metrics
         self._predictor, self._data, self._split = predictor, data, split
         signature = tf.TensorSpec([1, None, None], tf.int32), tf.TensorSpec([1, None, None, None])
         self._loss = loss and tf.function(
@@ -117,6 +120,9 @@ class TiledScoring(EvaluationStep):
     def scores(self, dropped: int) -> Scores:
         """Returns what the last pass found."""
         metrics = {**self._matrix.to_metrics(dropped=dropped), "split": self._split}
+        if self._metrics:
+            own = self._own_scores().items()
+            metrics["own"] = {name: value if math.isfinite(value) else None for name, value in own}
         return Scores(metrics=metrics, first=self._first, ranked=self._ranked)
 
     def begin(self, *, is_counted: bool) -> None:
@@ -125,6 +131,8 @@ class TiledScoring(EvaluationStep):
         self._first: list[Example] = []
         self._ranked: list[Example] = []
         self._total_loss, self.logs = 0.0, {}
+        for metric in self._metrics:
+            metric.reset_state()
 
     def pieces(self, batch: Batch) -> list[Batch]:
         return [batch.take([row]) for row in range(batch.size)] if batch.size > 1 else [batch]
@@ -139,6 +147,8 @@ class TiledScoring(EvaluationStep):
                 if self._loss is not None:
                     mean = self._loss(part[None].astype(np.int32), logits[None].astype(np.float32))
                     loss += float(mean) * part.size / mask.size
+                for metric in self._metrics:
+                    metric.update_state(tf.constant(part[None]), tf.constant(logits[None]))
                 watch.beat()
         except FaultError:
             raise broken_outputs(tf.constant(image)) from None
@@ -154,7 +164,11 @@ class TiledScoring(EvaluationStep):
         metrics, samples = self._matrix.to_metrics(), self._matrix.samples
         logs = {"loss": self._total_loss / samples if samples else None}
         logs |= {name: metrics[name] for name in ("mean_iou", "pixel_accuracy")}
+        logs |= self._own_scores()
         return {name: math.nan if value is None else value for name, value in logs.items()}
+
+    def _own_scores(self) -> dict[str, float]:
+        return {metric.name: float(np.mean(metric.result())) for metric in self._metrics}
 
     def _checked(self, labels: np.ndarray) -> np.ndarray:
         """Returns the mask of a sample. The reader has checked those of a folder."""

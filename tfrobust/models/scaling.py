@@ -8,6 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfrobust.models.layers.mirroring import AddMirrorImages, AverageMirrorImages
+
 
 @keras.saving.register_keras_serializable("tfrobust")
 class InputScaling(keras.layers.Layer):
@@ -34,6 +36,7 @@ def with_input_scaling(
     mean: Sequence[float],
     std: Sequence[float],
     logits_output: str | int | None = None,
+    average_flips: bool = False,
 ) -> keras.Model:
     """Returns a model from raw pixel values to float32 logits, which shares `model`'s weights.
 
@@ -42,6 +45,7 @@ def with_input_scaling(
         mean: The training set's mean for each channel.
         std: Its standard deviation. A constant channel, where this is 0, is only shifted.
         logits_output: Where `model` has several outputs, the name or position of the logits.
+        average_flips: Whether predictions are the mean for an image and for its mirror image.
     """
     if len(mean) != len(std) or not np.isfinite([*mean, *std]).all():
         raise ValueError("mean and std need one finite number for each channel.")
@@ -59,6 +63,8 @@ def with_input_scaling(
         dtype="float32",
         name="input_scaling",
     )(images)
+    if average_flips:
+        scaled = AddMirrorImages(dtype="float32")(scaled)
     if isinstance(model, keras.Function):
         scaled = keras.tree.map_structure(lambda _: scaled, model.input)
     logits = _select(model, model(scaled), logits_output)
@@ -67,6 +73,8 @@ def with_input_scaling(
             f"The model gives the shape {logits.shape}, and segmentation needs "
             "(batch, height, width, classes)."
         )
+    if average_flips:
+        logits = AverageMirrorImages(dtype="float32")(logits)
     logits = keras.layers.Activation("linear", dtype="float32", name="logits")(logits)
     return keras.Model(images, logits, name=f"scaled_{model.name}")
 
@@ -77,6 +85,27 @@ def input_scaling(model: keras.Model) -> dict[str, list[float]] | None:
         if isinstance(layer, InputScaling):
             return {"mean": list(layer.mean), "std": list(layer.std)}
     return None
+
+
+def own_scaling(model: keras.Model) -> str | None:
+    """Returns the name of the step that rescales `model`'s input before any weight, if one does."""
+    for step in model.operations if isinstance(model, keras.Function) else model.layers:
+        if isinstance(step, keras.Model) and (name := own_scaling(step)):
+            return name
+        if _rescales(step):
+            return step.name
+        if getattr(step, "weights", None):
+            break
+    return None
+
+
+def _rescales(step: keras.Operation) -> bool:
+    if isinstance(step, keras.layers.Lambda) and step.built and hasattr(step.input, "shape"):
+        white = np.full([side or 8 for side in step.input.shape], 255, "float32")
+        return all(np.max(np.abs(each)) < 16 for each in keras.tree.flatten(step(white)))
+    if isinstance(step, keras.Layer):
+        return isinstance(step, keras.layers.Rescaling | keras.layers.Normalization)
+    return type(step).__name__ in ("Divide", "TrueDivide", "Multiply")
 
 
 def _input_shape(model: keras.Model) -> tuple[int | None, ...]:

@@ -22,7 +22,7 @@ def load_timm_weights(
     layers: Sequence[keras.Layer], weights: str | os.PathLike[str], *, repository: str
 ) -> None:
     """Fills `layers`, which have timm's names, from a file or from the Hub's `repository`."""
-    path = _download(repository) if weights == IMAGENET else Path(weights).expanduser()
+    path = download(repository) if weights == IMAGENET else Path(weights).expanduser()
     remedy = f"Give the {_FILE} of {repository} as encoder_weights."
     try:
         stored = safetensors.numpy.load_file(path / _FILE if path.is_dir() else path)
@@ -45,7 +45,8 @@ def load_timm_weights(
             ) from error
 
 
-def _download(repository: str) -> Path:
+def download(repository: str) -> Path:
+    """Returns the file of a repository's weights, from the cache or else from the Hub."""
     cached = huggingface_hub.try_to_load_from_cache(repository, _FILE)
     if isinstance(cached, str):
         return Path(cached)

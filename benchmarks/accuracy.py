@@ -1,0 +1,67 @@
+"""What `tfrobust train` scores with no flag but `--out`, `--minutes` and `--seed`."""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import dataclasses
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.timing import real_data
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One command. A target is named `mean_iou`, or by a class and one of its scores."""
+
+    data: str
+    minutes: int
+    targets: dict[str, float]
+    options: tuple[str, ...] = ()
+
+
+ROWS = {
+    "camvid3": Row("camvid", 3, {"mean_iou": 0.58}),
+    "camvid10": Row("camvid", 10, {"mean_iou": 0.71, "Pole iou": 0.20}),
+    "nuclei": Row("nuclei", 2, {"foreground iou": 0.82}),
+    "hippocampus": Row("hippocampus", 5, {"Anterior f1": 0.85, "Posterior f1": 0.83}),
+    "recipe": Row("camvid", 10, {"mean_iou": 0.68}, ("--config", "pipelines/camvid.toml")),
+}
+
+
+def measure(row: Row, seed: int, run: Path) -> str:
+    """Runs the command, and returns its scores beside their targets."""
+    options = ["--out", run, "--minutes", row.minutes, "--seed", seed, *row.options]
+    command = [sys.executable, "-m", "tfrobust", "train", real_data(row.data), *options]
+    subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+    metrics = json.loads((run / "metrics.json").read_text())
+    scores = {"mean_iou": metrics["mean_iou"]}
+    for each in metrics["classes"]:
+        scores |= {f"{each['name']} {score}": each[score] for score in ("iou", "f1")}
+    with (run / "history.csv").open() as history:
+        *_, last = csv.DictReader(history)
+    results = (f"{name} {scores[name]:.3f} (target {aim})" for name, aim in row.targets.items())
+    return f"{', '.join(results)}, in {int(last['step']):,} steps"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"Of {', '.join(ROWS)}.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--keep", help="A new folder to keep the runs in.")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"there is no row {min(unknown)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.rows or ROWS:
+            for seed in options.seeds:
+                run = Path(options.keep or scratch, f"{name}-{seed}")
+                print(f"{name}, seed {seed}: {measure(ROWS[name], seed, run)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Chooses the settings that the user left open. `rules.py` holds every rule."""
