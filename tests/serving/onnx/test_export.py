@@ -27,6 +27,11 @@ def shapes(values):
     return {value.name: dimensions(value) for value in values}
 
 
+def axes(proto):
+    values = [*proto.graph.input, *proto.graph.output]
+    return [[d.dim_param or d.dim_value for d in v.type.tensor_type.shape.dim] for v in values]
+
+
 class Subclassed(keras.Model):
     def __init__(self):
         super().__init__()
@@ -51,6 +56,18 @@ def test_sequential_with_class_names(tmp_path):
     assert list(shapes(proto.graph.input).values()) == [(None, None, None, 2)]
     entries = {entry.key: entry.value for entry in proto.metadata_props}
     assert json.loads(entries["class_names"]) == ["a", 'b, "é"', "c"]
+    assert axes(proto) == [["batch", "height", "width", 2], ["batch", "height", "width", 3]]
+
+
+def test_axes_share_a_name_only_where_they_share_a_length(tmp_path):
+    left, right = (keras.Input((None, None, 1), name=name) for name in ("left", "right"))
+    outputs = {"half": layers.MaxPool2D()(left), "mean": layers.GlobalAvgPool2D()(right)}
+    assert axes(exported(keras.Model([left, right], outputs), tmp_path)) == [
+        ["batch", "left_height", "left_width", 1],
+        ["batch", "right_height", "right_width", 1],
+        ["batch", "half_height", "half_width", 1],
+        ["batch", 1],
+    ]
 
 
 @pytest.mark.parametrize(

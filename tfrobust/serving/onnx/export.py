@@ -19,6 +19,7 @@ from tfrobust.faults import UsageError
 from tfrobust.models.precision import in_float32
 from tfrobust.serving.errors import ExportError, first_line
 from tfrobust.serving.onnx import signature
+from tfrobust.serving.onnx.axes import name_axes
 from tfrobust.serving.onnx.backend import Backend
 from tfrobust.serving.onnx.conversion import Forward, convert
 from tfrobust.storage import output_file
@@ -40,8 +41,8 @@ def export_onnx(
     export_onnx(model, "model.onnx", class_names=["background", "nucleus"])
     ```
 
-    Dimensions that the model leaves open stay open. Mixed precision is exported as float32, and
-    the outputs are compared in full float32 on any device.
+    Axes that the model leaves open stay open, with names such as `batch` and `height`. Mixed
+    precision is exported as float32, and the outputs are compared in full float32 on any device.
 
     Args:
         model: A functional, Sequential or subclassed Keras model.
@@ -68,7 +69,10 @@ def export_onnx(
         if class_names is not None:
             entries["class_names"] = json.dumps(list(class_names))
         onnx.helper.set_model_props(converted, entries)
-        _verify(converted, _trials(model, forward, specs), tolerance)
+        trials = _trials(model, forward, specs)
+        shapes = [([x.shape for x in xs], [y.shape for y in ys.values()]) for xs, ys in trials]
+        name_axes(converted.graph, shapes)
+        _verify(converted, trials, tolerance)
     with output_file(path) as scratch:
         scratch.write_bytes(converted.SerializeToString())
 
