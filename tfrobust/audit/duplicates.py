@@ -1,12 +1,13 @@
-"""Finds images that have the same pixels."""
+"""Finds images that have the same pixels, or nearly."""
 
 from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from tfrobust.corpus import Pair, Verdict
+from tfrobust.corpus.likeness import near_copies
 from tfrobust.faults import Fault, SampleId
 
 _MOST_RELATED = 20
@@ -38,3 +39,30 @@ def find_duplicates(verdicts: Iterable[Verdict]) -> Iterator[Fault]:
                 related=tuple(path for path in some if path != copy.image),
                 message=f"the same pixels as {name}" + f", which is in {original.split}" * leaks,
             )
+
+
+def find_near_duplicates(verdicts: Sequence[Verdict], placed: Iterable[Pair]) -> Iterator[Fault]:
+    """Yields a warning for each picture that is nearly another, and has no exact original.
+
+    `placed` has the pairs in the splits that training would give them.
+    """
+    split_of = {pair.id: pair.split for pair in placed}
+    ordered = sorted(verdicts, key=lambda each: _SPLIT_ORDER[each.pair.split])
+    originals = {each.found.digest: each for each in reversed(ordered)}
+    kept = [each for each in verdicts if originals[each.found.digest] is each]
+    pairs = [each.pair for each in kept]
+    splits = [split_of.get(pair.id, pair.split) for pair in pairs]
+    sketches = [each.found.sketch for each in kept]
+    for copy, original in near_copies(sketches, splits, [pair.image for pair in pairs]).items():
+        name = SampleId(os.path.basename(pairs[original].image), pairs[original].slice)
+        sides = f", which is in {splits[original]} while this is in {splits[copy]}"
+        yield Fault(
+            code="near_duplicate",
+            severity="warning",
+            stage="check",
+            path=pairs[copy].image,
+            item=pairs[copy].slice,
+            related=(pairs[original].image,),
+            message=f"nearly the same picture as {name}"
+            + sides * (splits[copy] != splits[original]),
+        )

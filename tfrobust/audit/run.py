@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 
-from tfrobust.audit.duplicates import find_duplicates
+from tfrobust.audit.duplicates import find_duplicates, find_near_duplicates
 from tfrobust.audit.outliers import find_outliers
 from tfrobust.audit.progress import progress_bar
 from tfrobust.audit.report import AuditReport, ClassCount
@@ -99,6 +99,7 @@ def audit_dataset(
     elif any(each.found.image for each in result.verdicts):
         lines.append(result.lines[0])
     findings = [*result.faults, *division.faults, *find_duplicates(result.verdicts)]
+    findings += find_near_duplicates(result.verdicts, [*division.usable, *division.unusable])
     findings += find_outliers(result.verdicts, result.image_format)
     splits_of = collections.Counter(pair.split for pair in division.usable)
     counts = enumerate(zip(scheme.names, scheme.sources, strict=True))

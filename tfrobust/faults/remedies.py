@@ -39,6 +39,7 @@ REMEDIES = {
     "mixed_depth": "Save every image at the same depth, or check that this scaling is right.",
     "constant_image": "Remove the pair if the image is blank by mistake.",
     "duplicate": "Remove the copies, unless they are meant to weigh more.",
+    "near_duplicate": "Keep such pictures in one split, as --group-by does, or remove the copies.",
     "split_leak": "Remove the image from one split, or the scores will flatter the model.",
     "lossy_mask": "Save masks as PNG to keep their edges exact.",
     "rare_label": "Check that the value is a class and not a slip.",

@@ -16,6 +16,7 @@ from tfrobust.corpus.decoding import aligned, decode_image, decode_mask, size_of
 from tfrobust.corpus.files import file_stamp
 from tfrobust.corpus.images import ImageFacts, Picture, as_picture, with_moments
 from tfrobust.corpus.labels.masks import Mask, MaskSummary
+from tfrobust.corpus.likeness import sketch_of
 from tfrobust.corpus.pairs import Pair
 from tfrobust.corpus.reader import KeptMask, as_warnings, fault_of, lone_picture
 from tfrobust.corpus.refusal import Refusal
@@ -50,6 +51,7 @@ class Inspection:
         size: The height and width of the mask.
         image: The facts of the image, if it was decoded.
         digest: A hash of its pixels.
+        sketch: What a picture that is nearly the same has in common with it.
         mask: The summary of the mask, if it was decoded.
         measured: Where the image has nodata, the mask's labels that lie on other pixels.
         kept: The decoded mask, if it was wanted.
@@ -61,6 +63,7 @@ class Inspection:
     size: Size = (0, 0)
     image: ImageFacts | None = None
     digest: bytes = b""
+    sketch: bytes = b""
     mask: MaskSummary | None = None
     measured: tuple[int, ...] | None = None
     kept: KeptMask | None = None
@@ -120,7 +123,7 @@ def inspect(request: Request) -> Inspection:
             found.faults += tuple(as_warnings(pair, pair.image, notes))
             is_measured = picture.facts.dtype != "uint8" or pair.slice is not None
             found.image = with_moments(picture) if is_measured else picture.facts
-            found.digest = _digest(picture)
+            found.digest, found.sketch = _digest(picture), sketch_of(picture.pixels)
     if mask is not None:
         with noting(pair.mask):
             labels = Mask(mask)

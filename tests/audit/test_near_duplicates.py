@@ -1,0 +1,76 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.conftest import REPOSITORY
+from tests.corpus.builders import disc, photo, save
+from tfrobust.audit import audit_dataset
+from tfrobust.corpus.likeness import near_copies, sketch_of
+
+NUCLEI = REPOSITORY / "samples/nuclei/images"
+
+
+def near(report):
+    found = [fault for fault in report.findings if fault.code == "near_duplicate"]
+    assert {fault.severity for fault in found} <= {"warning"}
+    return {os.path.basename(fault.path): fault for fault in found}
+
+
+def test_resized_recompressed_and_shifted_copies_are_found_across_the_split(tmp_path):
+    images = [Image.open(NUCLEI / f"nuclei_{number:02}.png") for number in (0, 1, 2, 4, 5, 6)]
+    files = {f"train/{number}.png": image for number, image in enumerate(images[:5])} | {
+        "val/resized.png": images[0].resize((100, 100)),
+        "val/recompressed.jpg": images[1],
+        "val/shifted.png": images[2].crop((2, 1, 256, 255)),
+        "val/brighter.png": images[3].point(lambda value: value * 1.2 + 5),
+        "val/exact.png": images[4],
+        "val/other.png": images[5],
+    }
+    for name, image in files.items():
+        save(tmp_path / "images" / name, image, quality=40)
+        save((tmp_path / "masks" / name).with_suffix(".png"), disc(size=image.size[::-1]))
+    found = near(audit_dataset(tmp_path))
+    assert {name: os.path.basename(fault.related[0]) for name, fault in found.items()} == {
+        "resized.png": "0.png",
+        "recompressed.jpg": "1.png",
+        "shifted.png": "2.png",
+        "brighter.png": "3.png",
+    }
+    assert all("in train while this is in val" in fault.message for fault in found.values())
+
+
+def test_a_likeness_to_another_split_is_preferred_and_slices_are_not_compared():
+    image = np.asarray(Image.open(NUCLEI / "nuclei_00.png"))[..., None]
+    sketches = [sketch_of(each) for each in (image[2:], image[2:, 1:], image, image * 0)]
+    assert near_copies(sketches, ["val", "val", "train", "val"], "abcd") == {0: 2, 1: 2}
+    assert near_copies(sketches, ["train"] * 4, "aaaa") == {}
+
+
+def test_a_large_set_is_searched_by_hash():
+    random = np.random.default_rng(0)
+    table = random.normal(0, 30, (9000, 256))
+    table[-100:] = table[:100] + random.normal(0, 12, (100, 256))
+    sketches = [row.tobytes() for row in table.clip(-127, 127).astype(np.int8)]
+    found = near_copies(sketches, ["train"] * 9000, range(9000))
+    assert found == {8900 + number: number for number in range(100)}
+
+
+def test_a_shared_frame_is_no_likeness():
+    frame = disc(size=(64, 64))[..., None] * 0.7
+    sketches = [sketch_of(frame + photo(size=(64, 64), top=40, seed=n)) for n in range(20)]
+    assert near_copies(sketches, ["train"] * 20, range(20)) == {}
+
+
+@pytest.mark.parametrize("name", ["nuclei", "idrid", "kvasir"])
+def test_different_real_pictures_are_not_alike(shared_data, name):
+    assert near(audit_dataset(shared_data / name)) == {}
+
+
+def test_neighbouring_frames_of_a_video_are_alike(shared_data, tmp_path):
+    frames = sorted((shared_data / "camvid/val").iterdir())[:6]
+    for path in [*frames, *sorted((shared_data / "camvid/train").iterdir())[::60]]:
+        shutil.copy(path, tmp_path)
+    assert set(near(audit_dataset(tmp_path))) == {path.name for path in frames[1:]}
