@@ -11,7 +11,9 @@ from tests.conftest import REPOSITORY
 from tests.corpus.builders import disc, make_set, paletted, photo, save, stripes
 from tfrobust.audit import audit_dataset
 from tfrobust.corpus import (
+    ImageFormat,
     LabelScheme,
+    Pair,
     Survey,
     discover,
     read_exclusions,
@@ -120,7 +122,23 @@ def test_masks_are_written_as_they_were_read(tmp_path, mask):
     assert path.name == "a.1.png"
     with Image.open(path) as written, Image.open(pair.mask) as original:
         np.testing.assert_array_equal(written, original)
-        np.testing.assert_array_equal(written.convert("RGB"), original.convert("RGB"))
+        assert written.mode == original.mode or (original.mode, written.mode) == ("L", "P")
+        if written.mode == original.mode:
+            np.testing.assert_array_equal(written.convert("RGB"), original.convert("RGB"))
+
+
+@pytest.mark.parametrize(("labels", "ignored"), [((0, 1), (255,)), ((1, 2, 3), (11,))])
+def test_dark_values_get_a_palette_and_read_back_the_same(tmp_path, labels, ignored):
+    scheme = LabelScheme(names=tuple(map(str, labels)), labels=labels, ignored=ignored)
+    image = str(save(tmp_path / "image.png", photo()))
+    for indices in stripes(0, 1), stripes(0, 255):
+        path = write_mask(tmp_path / "mask", indices, scheme)
+        with Image.open(path) as written:
+            values = [labels[0], labels[1] if indices.max() == 1 else ignored[0]]
+            np.testing.assert_array_equal(written, stripes(*values))
+            assert np.ptp(np.asarray(written.convert("L"))) > 64
+        sample = read_pair(Pair("", image, str(path)), scheme, ImageFormat(channels=3))
+        np.testing.assert_array_equal(sample.mask, indices)
 
 
 @pytest.mark.parametrize("order", "<>")

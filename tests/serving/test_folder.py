@@ -122,3 +122,48 @@ def test_the_channels_of_a_case_are_one_image(tmp_path):
     result = predict_folder(predictor, images, tmp_path / "out", **options)
     np.testing.assert_array_equal(Image.open(tmp_path / "out/a.png"), MASK)
     assert [fault.code for fault in result.faults] == ["channel_mismatch"]
+
+
+def test_an_overlay_tints_what_was_found_and_takes_no_masks_name(tmp_path):
+    result = predict(folder_of(tmp_path / "in", "a.png", "a.overlay.png"), tmp_path, overlay=True)
+    assert len([*tmp_path.glob("*.png")]) == 4
+    for path in result.written:
+        np.testing.assert_array_equal(Image.open(path), MASK)
+        drawn = np.asarray(Image.open(path.removesuffix("png") + "overlay.png"))
+        np.testing.assert_array_equal((drawn != IMAGE[..., None]).any(axis=-1), MASK > 0)
+
+
+def test_a_stack_gets_a_page_of_overlay_for_each_slice(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.stack([IMAGE, 255 - IMAGE]).astype("uint16"))
+    predict(tmp_path / "a.tif", tmp_path / "out", ImageFormat(channels=1), overlay=True)
+    pages = tifffile.imread(tmp_path / "out/a.overlay.tif")
+    np.testing.assert_array_equal(np.ptp(pages, axis=-1) > 0, [MASK > 0, MASK == 0])
+
+
+@pytest.mark.parametrize(
+    ("images", "masks"),
+    [
+        ("images/a images/b images/unlabelled", "masks/a masks/b masks/orphan"),
+        ("train/a val/b test/c", "trainannot/a valannot/b"),
+        ("a b", "a_mask b_mask"),
+        ("a b", "a_L b_L"),
+        ("a a_left b b_left", ""),
+        ("images/a images/b", "masks/a masks/b labels/a labels/b"),
+        ("JPEGImages/a", "SegmentationClass/a SegmentationObject/a"),
+        ("2020/a 2021/a", ""),
+        ("masks/a", ""),
+    ],
+)
+def test_of_a_data_set_only_the_images_are_predicted(tmp_path, images, masks):
+    root = folder_of(tmp_path / "in", *(f"{name}.png" for name in f"{images} {masks}".split()))
+    for name in masks.split():
+        Image.fromarray(MASK.astype("uint8")).save(root / f"{name}.png")
+    predict(root, tmp_path / "out")
+    assert set(contents(tmp_path / "out")) == {f"{name}.png" for name in images.split()}
+
+
+def test_the_masks_of_a_data_set_are_never_overwritten(tmp_path):
+    before = contents(folder_of(tmp_path, "images/a.png", "masks/a.png"))
+    with pytest.raises(UsageError, match="Choose another folder"):
+        predict(tmp_path, tmp_path / "masks")
+    assert contents(tmp_path) == before

@@ -13,7 +13,9 @@ from tfrobust.faults import counted, printable
 
 def predict(
     model: Model,
-    images: Annotated[str, typer.Argument(metavar="IMAGES", help="An image, or a folder of them.")],
+    images: Annotated[
+        str, typer.Argument(metavar="IMAGES", help="An image, a folder of them, or a data set.")
+    ],
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder or URL for the masks.")],
     runtime: Annotated[
         Literal["keras", "onnx"], typer.Option(help="onnx is faster, and never loads TensorFlow.")
@@ -22,6 +24,9 @@ def predict(
         bool, typer.Option("--probabilities", help="Also write each class's, as a .npy file.")
     ] = False,
     max_pixels: shared.MaxPixels = None,
+    overlay: Annotated[
+        bool, typer.Option("--overlay", help="Also write each image with its prediction on it.")
+    ] = False,
 ) -> None:
     """Write a mask for each image."""
     from tfrobust.audit import progress_bar
@@ -40,6 +45,7 @@ def predict(
             labels=bundle.labels,
             image_format=bundle.image_format,
             probabilities=probabilities,
+            overlay=overlay,
             limits=None if max_pixels is None else ReadLimits(max_pixels=max_pixels),
             progress=progress,
         )

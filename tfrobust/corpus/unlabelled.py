@@ -3,17 +3,67 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from typing import BinaryIO
 
 from tfrobust.corpus.decoders import decode_file
 from tfrobust.corpus.decoders.formats import HEAD_SIZE, identify
-from tfrobust.corpus.files import read_bytes, read_file
+from tfrobust.corpus.discovery import NO_LISTS, discover
+from tfrobust.corpus.files import read_bytes, read_file, relative
 from tfrobust.corpus.images import ImageFormat
+from tfrobust.corpus.labels.masks import Mask
 from tfrobust.corpus.layouts.nnunet import by_case, case_of
-from tfrobust.corpus.options import ReadLimits
+from tfrobust.corpus.layouts.vocabulary import meaning_of, names_a_mask
+from tfrobust.corpus.options import DEFAULT_MAX_PIXELS, PathLike, ReadLimits
 from tfrobust.corpus.pairs import Pair
 from tfrobust.corpus.refusal import Refusal
-from tfrobust.faults import Fault
+from tfrobust.faults import Fault, UsageError
+
+_MASKS_OPENED = 3
+_MOST_LABELS = 64
+
+
+def without_masks(root: PathLike, found: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Returns what `list_images` found, less the masks if `root` is a data set.
+
+    Images that have no mask stay. Where the layout is unclear, the names of the folders decide.
+    """
+    top = os.path.abspath(root)
+    try:
+        corpus = discover(top, splits=NO_LISTS) if os.path.isdir(top) else None
+    except UsageError:
+        corpus = None
+    pairs, faults = (corpus.pairs, corpus.faults) if corpus else ((), ())
+    images = {path for pair in pairs for path in (pair.image, *pair.channels)}
+    images |= {fault.path for fault in faults if fault.code == "missing_mask" and fault.path}
+    masks = {path for pair in pairs for path in pair.files} - images
+    mixed = set(map(os.path.dirname, images))
+    # Among the images, "a.png" or "a_left.png" beside "a.jpg" may be one more photograph.
+    doubtful = [p for p in masks if os.path.dirname(p) in mixed]
+    if not all(map(_holds_labels, sorted(doubtful)[:_MASKS_OPENED])):
+        masks.difference_update(doubtful)
+    beside = set(map(os.path.dirname, masks)) - mixed
+
+    def is_mask(path: str) -> bool:
+        is_named = _role_of(path, top) in ("mask", "preview")
+        return path not in images and (path in masks or is_named or os.path.dirname(path) in beside)
+
+    return [(stem, path) for stem, path in found if not is_mask(path)] or found
+
+
+def _holds_labels(path: str) -> bool:
+    """Returns whether a file is named as a mask, or has as few values as one."""
+    if names_a_mask(os.path.basename(path)):
+        return True
+    with contextlib.suppress(Refusal):
+        return len(Mask(decode_file(path, max_pixels=DEFAULT_MAX_PIXELS)).labels) <= _MOST_LABELS
+    return False
+
+
+def _role_of(path: str, top: str) -> str | None:
+    """Returns what the deepest folder that says so holds: images, masks or previews."""
+    roles = (meaning_of(name).role for name in reversed(relative(path, top).split(os.sep)[:-1]))
+    return next(filter(None, roles), None)
 
 
 def as_cases(

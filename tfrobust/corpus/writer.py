@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,10 +13,12 @@ from tfrobust.corpus.decoders.formats import GZIP, HEAD_SIZE, identify
 from tfrobust.corpus.labels.colours import unpack
 from tfrobust.corpus.labels.scheme import LabelScheme
 from tfrobust.corpus.options import PathLike
+from tfrobust.corpus.pictures import IGNORED_COLOUR
 from tfrobust.storage import atomic_path, write_bytes
 
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
 _NODATA_TAG = 42113
+_DARKEST_VISIBLE = 64
 
 
 def write_mask(
@@ -28,16 +31,14 @@ def write_mask(
             that PNG cannot hold.
         indices: Height x width class indices. `scheme.ignore_index` becomes the ignored label, or
             the first class where the scheme has none.
-        scheme: The values, palette or colours to write.
+        scheme: The values, palette or colours to write. Values that would all look black in a
+            viewer get a palette.
         like: The image that was predicted on, whose georeferencing is kept.
     """
     from PIL import Image
 
     pixels = _label_pixels(indices, scheme)
-    indexed = bool(scheme.palette) and pixels.dtype == np.uint8 and pixels.ndim == 2
-    palette = np.zeros((256, 3), np.uint8)
-    if indexed:
-        palette[: len(scheme.palette)] = [unpack(colour) for colour in scheme.palette[:256]]
+    palette = _palette(scheme) if pixels.dtype == np.uint8 and pixels.ndim == 2 else None
     tags = [] if like is None else _georeferencing(like)
     as_tiff = bool(tags) or pixels.dtype.kind == "i"
     path = Path(f"{stem}.tif" if as_tiff else f"{stem}.png")
@@ -47,18 +48,19 @@ def write_mask(
 
             if tags and scheme.ignored and pixels.ndim == 2:
                 tags.append((_NODATA_TAG, "s", 0, str(scheme.ignored[0]), True))
+            plain = "rgb" if pixels.ndim == 3 else "minisblack"
             tifffile.imwrite(
                 scratch,
                 pixels,
-                photometric="palette" if indexed else "rgb" if pixels.ndim == 3 else "minisblack",
-                colormap=palette.T.astype(np.uint16) * 257 if indexed else None,
+                photometric=plain if palette is None else "palette",
+                colormap=None if palette is None else palette.T.astype(np.uint16) * 257,
                 compression="zlib",
                 metadata=None,
                 extratags=tags,
             )
         else:
             image = Image.fromarray(pixels)
-            if indexed:
+            if palette is not None:
                 image.putpalette(palette.tobytes())
             image.save(scratch, "PNG", compress_level=3)
     return path
@@ -88,6 +90,18 @@ def write_volume(stem: PathLike, slices: np.ndarray, scheme: LabelScheme, *, lik
     return path
 
 
+def write_pictures(stem: PathLike, pictures: Sequence[np.ndarray], *, is_stack: bool) -> None:
+    """Writes one RGB picture as a PNG file, or those of a stack as the pages of a TIFF file."""
+    import tifffile
+    from PIL import Image
+
+    with atomic_path(Path(f"{stem}.tif" if is_stack else f"{stem}.png")) as scratch:
+        if is_stack:
+            tifffile.imwrite(scratch, np.stack(pictures), photometric="rgb", compression="zlib")
+        else:
+            Image.fromarray(pictures[0]).save(scratch, "PNG", compress_level=3)
+
+
 def _write_stack(path: Path, pixels: np.ndarray, source: BinaryIO, head: bytes) -> Path:
     import tifffile
 
@@ -107,6 +121,22 @@ def _write_stack(path: Path, pixels: np.ndarray, source: BinaryIO, head: bytes) 
     with atomic_path(path) as scratch:
         tifffile.imwrite(scratch, pixels, photometric=photometric, compression="zlib", **geometry)
     return path
+
+
+def _palette(scheme: LabelScheme) -> np.ndarray | None:
+    """Returns the colour of each 8-bit value, or `None` where the values can be seen as grey."""
+    if scheme.palette:
+        own = [unpack(colour) for colour in scheme.palette[:256]]
+        return np.array(own + [(0, 0, 0)] * (256 - len(own)), np.uint8)
+    if sorted(scheme.labels)[:2][-1] >= _DARKEST_VISIBLE:
+        return None
+    palette = np.arange(256, dtype=np.uint8).repeat(3).reshape(256, 3)
+    colours = dict(zip(scheme.labels, scheme.colours, strict=True))
+    for value, colour in (colours | dict.fromkeys(scheme.ignored[:1], IGNORED_COLOUR)).items():
+        palette[value] = colour
+        # A file that shows only greys is read by those, so no other value may be exactly grey.
+        palette[value, 2] ^= min(colour) == max(colour) != value
+    return palette
 
 
 def _label_pixels(indices: np.ndarray, scheme: LabelScheme) -> np.ndarray:

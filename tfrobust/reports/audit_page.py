@@ -8,11 +8,10 @@ import functools
 import numpy as np
 
 from tfrobust.audit import AuditReport, group_findings
-from tfrobust.corpus import Crash, LabelScheme, Pair, map_isolated, read_preview
+from tfrobust.corpus import Crash, LabelScheme, Pair, map_isolated, pictures, read_preview
 from tfrobust.corpus.resizing import resize_nearest
 from tfrobust.faults import Fault
-from tfrobust.reports import pictures
-from tfrobust.reports.pages import render
+from tfrobust.reports.pages import data_uri, render
 from tfrobust.storage import original_path
 
 _CARDS_IN_A_GROUP = 12
@@ -90,16 +89,17 @@ def _draw(pair: Pair, *, scheme: LabelScheme, max_pixels: int) -> _Thumbnails:
     """Draws the image, and the mask over it. A mask that does not fit its image stands alone."""
     preview = read_preview(pair, scheme, max_pixels)
     picture = None if preview.image is None else pictures.displayable(_small(preview.image))
-    image = None if picture is None else pictures.data_uri(picture)
+    image = None if picture is None else data_uri(picture)
     if preview.mask is None:
         return _Thumbnails(image)
-    painted = pictures.coloured(_small(preview.mask), scheme.colours)
-    if picture is not None and preview.image is not None:
-        fits = preview.image.shape[:2] == preview.mask.shape
-        painted = pictures.overlay(picture, painted) if fits else painted
+    fits = preview.image is not None and preview.image.shape[:2] == preview.mask.shape
+    if picture is not None and fits:
+        painted = pictures.overlay(picture, _small(preview.mask), scheme.colours)
+    else:
+        painted = pictures.coloured(_small(preview.mask), scheme.colours)
     if preview.unknown is not None:
         painted[_small(preview.unknown)] = _UNKNOWN_COLOUR
-    return _Thumbnails(image, pictures.data_uri(painted))
+    return _Thumbnails(image, data_uri(painted))
 
 
 def _small(array: np.ndarray) -> np.ndarray:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tfrobust.corpus.pictures import coloured, displayable
 from tfrobust.corpus.resizing import resize_nearest
-from tfrobust.reports.pictures import coloured, displayable
 
 Colours = Sequence[tuple[int, int, int]]
 

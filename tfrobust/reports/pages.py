@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import base64
+import io
 from collections.abc import Mapping
 from typing import Any
 
 import jinja2
 import markupsafe
+import numpy as np
+from PIL import Image
 
 from tfrobust.faults import printable
 
@@ -23,6 +27,13 @@ def render(template: str, context: Mapping[str, Any]) -> str:
     )
     environment.filters["thousands"] = "{:,}".format
     return environment.get_template(template).render(context)
+
+
+def data_uri(picture: np.ndarray) -> str:
+    """Returns a picture as JPEG text for the `src` of an `img`."""
+    buffer = io.BytesIO()
+    Image.fromarray(picture).save(buffer, "JPEG", quality=85, subsampling=0)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
 def _as_text(value: object) -> object:

@@ -10,8 +10,7 @@ from typing import Any
 from tfrobust.faults import Fault, remedy_for
 from tfrobust.reports import plots
 from tfrobust.reports.examples import Colours, Example
-from tfrobust.reports.pages import render
-from tfrobust.reports.pictures import data_uri
+from tfrobust.reports.pages import data_uri, render
 
 _MOST_FAULTS = 200
 

@@ -15,15 +15,16 @@ from tfrobust.corpus import (
     ReadLimits,
     list_images,
 )
-from tfrobust.corpus.unlabelled import as_cases
-from tfrobust.faults import Fault, FaultError, FaultLog, UsageError
+from tfrobust.corpus.unlabelled import as_cases, without_masks
+from tfrobust.faults import Fault, FaultError, FaultLog, UsageError, counted, say
 from tfrobust.serving.mask_writer import MaskWriter
 from tfrobust.serving.predictor import Predictor
 from tfrobust.storage import cannot_write, local_copy, working_folder
 
 _FAULTS = "faults.jsonl"
 _MARKER = ".tfrobust-predictions"
-_SUFFIXES = (".png", ".tif", ".npy", ".nii", ".nii.gz")
+_OVERLAY = ".overlay"
+_SUFFIXES = (".png", ".tif", ".npy", ".nii", ".nii.gz", f"{_OVERLAY}.png", f"{_OVERLAY}.tif")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,7 @@ def predict_folder(
     labels: LabelScheme,
     image_format: ImageFormat,
     probabilities: bool = False,
+    overlay: bool = False,
     limits: ReadLimits | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> FolderPrediction:
@@ -62,11 +64,13 @@ def predict_folder(
 
     Args:
         predictor: What predicts.
-        images: An image or a folder of them, at a path or URL.
+        images: An image or a folder of them, at a path or URL. If the folder is a data set, its
+            masks are passed over.
         out: The folder to write, at a path or URL.
         labels: The values or colours to write. Pixels with no data get the ignored label.
         image_format: What the images are converted to.
         probabilities: Whether each image also gets a `.npy` of float32 (height, width, classes).
+        overlay: Whether each image also gets an `.overlay.png`, with its prediction drawn on it.
         limits: The most that one file may cost.
         progress: Called after each image, with the number done and the number in all.
     """
@@ -80,8 +84,9 @@ def predict_folder(
         writer.record(*incomplete)
         for done, (stem, image) in enumerate(plan.items(), 1):
             scores = Path(f"{folder / stem}.npy") if probabilities else None
+            drawing = Path(f"{folder / stem}{_OVERLAY}") if overlay else None
             try:
-                mask = writer.write(image, folder / stem, scores)
+                mask = writer.write(image, folder / stem, scores, drawing)
                 written.append(os.path.join(out, mask.relative_to(folder)))
             except FaultError as error:
                 writer.record(error.fault)
@@ -107,19 +112,25 @@ def _plan(
     inputs = {os.path.realpath(path).casefold(): path for _, path in found}
     inputs |= {_entry(Path(path)): path for _, path in found}
     plan: dict[str, Pair] = {}
-    cases, incomplete = as_cases(found, image_format)
+    images = without_masks(source, found)
+    cases, incomplete = as_cases(images, image_format)
     for image in cases:
         stem, path = image.name, image.image
-        while stem in plan:
+        while not plan.keys().isdisjoint({stem, stem + _OVERLAY, stem.removesuffix(_OVERLAY)}):
             stem += Path(path).suffix or "_"
         plan[stem] = image
-        targets = [Path(f"{out / stem}{suffix}") for suffix in _SUFFIXES]
-        clashes = any(target.exists() and _entry(target) in inputs for target in targets)
-        if clashes or (is_inside and _is_within(path, out)):
-            raise UsageError(
-                f"The masks would overwrite or mix with the images in {out}. "
-                "Choose another folder for --out."
-            )
+    targets = (Path(f"{out / stem}{suffix}") for stem in plan for suffix in _SUFFIXES)
+    clashes = any(target.exists() and _entry(target) in inputs for target in targets)
+    if clashes or (is_inside and any(_is_within(path, out) for _, path in found)):
+        raise UsageError(
+            f"The masks would overwrite or mix with the images in {out}. "
+            "Choose another folder for --out."
+        )
+    if others := len(found) - len(images):
+        say(
+            f"Chosen: the images of this data set, and not its {counted(others, 'mask')}. "
+            "Name a folder or a file within it to predict on that"
+        )
     try:
         out.mkdir(parents=True, exist_ok=True)
         if is_inside:

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from tfrobust.corpus import ImageFormat, LabelScheme, LoneImage, Pair, ReadLimits, write_mask
+from tfrobust.corpus.pictures import displayable, overlay
 from tfrobust.corpus.reader import read_unlabelled
 from tfrobust.corpus.unlabelled import slices_in
-from tfrobust.corpus.writer import write_volume
+from tfrobust.corpus.writer import write_pictures, write_volume
 from tfrobust.faults import Fault, FaultError, FaultLog, UsageError, with_paths
 from tfrobust.serving.predictor import Predictor, most_likely, softmax
 from tfrobust.storage import atomic_path, original_path
@@ -31,8 +32,14 @@ class MaskWriter:
     limits: ReadLimits
     log: FaultLog
 
-    def write(self, image: Pair, stem: Path, scores: Path | None) -> Path:
-        """Writes the mask, and the probabilities if `scores` is given. Returns the mask's path.
+    def write(self, image: Pair, stem: Path, scores: Path | None, drawing: Path | None) -> Path:
+        """Writes the mask, and returns its path.
+
+        Args:
+            image: What to predict on.
+            stem: The mask's path, without an extension.
+            scores: The file for the probabilities, if they are wanted.
+            drawing: The stem for the image with its prediction drawn on it, if that is wanted.
 
         Raises:
             FaultError: Nothing of the image can be used.
@@ -40,6 +47,7 @@ class MaskWriter:
         count = slices_in(image.image, self.limits)
         parts = [dataclasses.replace(image, slice=index) for index in range(count)] or [image]
         masks: dict[int, np.ndarray] = {}
+        drawn: dict[int, np.ndarray] = {}
         errors: list[Fault] = []
         with contextlib.ExitStack() as stack:
             store = None
@@ -56,6 +64,9 @@ class MaskWriter:
                         shape = (count, *size, max(self.labels.num_classes, 2))
                         store = stack.enter_context(_probabilities(scores, shape))
                     masks[index] = self._classes(lone, index, store)
+                    if drawing is not None:
+                        colours = self.labels.colours
+                        drawn[index] = overlay(displayable(lone.image), masks[index], colours)
                     self.record(*lone.warnings)
                     del lone  # A large image and its encoded mask need not be in memory together.
                 except FaultError as error:
@@ -63,6 +74,10 @@ class MaskWriter:
             if not masks:
                 raise FaultError(errors[0])
         self.record(*errors)
+        if drawing is not None:
+            black = np.zeros_like(next(iter(drawn.values())))
+            pages = [drawn.get(index, black) for index in range(len(parts))]
+            write_pictures(drawing, pages, is_stack=bool(count))
         if not count:
             return write_mask(stem, masks[0], self.labels, like=image.image)
         blank = np.full_like(next(iter(masks.values())), self.labels.ignore_index)
