@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 export TFROBUST_DATA ?= $(abspath ../shared/data)
 
 BENCHMARKS = fit_overhead step_speed save_stall unet_step input_speed audit_speed onnx_prediction
-LONG_BENCHMARKS = recovery resume_time soak clean_runs audit_scaling coco_index large_image backend_counts accuracy
+LONG_BENCHMARKS = recovery resume_time soak clean_runs audit_scaling coco_index large_image backend_counts accuracy wrong_masks
 
 .PHONY: demo test test-io lint bench bench-long bench-gpu
 

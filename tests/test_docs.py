@@ -1,29 +1,132 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and its links lead somewhere.
 
+The examples of a page run in order, in one folder. A `python` block is whole, and a `py` block is
+a part of the reader's script, whose `model` and `dataset` are supplied here. Commands run as they
+are written, but that training is cut down to one epoch of a tiny model.
+"""
+
+import csv
+import json
 import re
+import shlex
 import shutil
+import signal
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.conftest import REPOSITORY
+from tfrobust import LearnerConfig
+from tfrobust.cli.main import main
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+FIRST_COMMAND = "tfrobust train samples/nuclei --out runs/nuclei --minutes 2"
+TINY = "filters = 2\ndepth = 1\ncrop_size = 32\ncrops_per_image = 1\nepochs = 1\n"
+# These install something, or start processes or need machines that have tests of their own.
+NOT_RUN = re.compile(r"^(pip|make|sbatch|srun|tfrobust supervise|#SBATCH) |\bDATA\b", re.MULTILINE)
 
 
 def examples_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    found = re.findall(r"^```(python|py|sh|toml)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return [(kind, text) for kind, text in found if not (kind == "sh" and NOT_RUN.search(text))]
+
+
+class Terminal:
+    """Runs commands in this process. A run that was already trained is copied."""
+
+    def __init__(self, folder):
+        self.tiny = folder / "tiny.toml"
+        self.tiny.write_text(TINY)
+        self.runs = {}
+
+    def run(self, line):
+        program, *words = shlex.split(line, comments=True) or ["true"]
+        if program != "tfrobust":
+            subprocess.run(line, shell=True, check=True)
+        elif words[0] == "train":
+            self.train(words)
+        else:  # The sample has damaged files, which is status 1 for these two.
+            assert self.status_of(words) == (words[0] in ("audit", "predict")), line
+
+    def train(self, words):
+        options = dict(zip(words[2::2], words[3::2], strict=True))
+        out = Path(options.pop("--out")).absolute()
+        kept = [f"{key}={value}" for key, value in options.items() if key != "--minutes"]
+        earlier = self.runs.setdefault((words[1], *kept), out)
+        if earlier != out:
+            shutil.copytree(earlier, out)
+        elif not out.exists():
+            assert self.status_of([*words[:2], *kept, f"--out={out}", f"--config={self.tiny}"]) == 0
+
+    def status_of(self, words):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+            patch.setattr("tfrobust.liveness.watch.supervised", lambda: True)
+            patch.setattr(signal, "signal", lambda *_: signal.SIG_DFL)
+            main(words)
+        return ending.value.code
+
+
+@pytest.fixture(scope="module")
+def terminal(tmp_path_factory):
+    return Terminal(tmp_path_factory.mktemp("terminal"))
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    """The first third of the sample, with some of its damaged files."""
+    folder = tmp_path_factory.mktemp("manual") / "samples"
+    rest = shutil.ignore_patterns("nuclei_1[6-9].png", "nuclei_[2-4]?.png")
+    return shutil.copytree(REPOSITORY / "samples", folder, ignore=rest)
+
+
+def readers_script():
+    import keras
+    import tensorflow as tf
+
+    from tfrobust import fit_robust
+
+    def build_and_compile():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    dataset = tf.data.Dataset.from_tensors(([[0.0], [1.0]], [0.0, 1.0]))
+    names = {"keras": keras, "tf": tf, "fit_robust": fit_robust, "dataset": dataset}
+    return names | {"build_and_compile": build_and_compile, "model": build_and_compile()}
 
 
 @pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    shutil.copytree(REPOSITORY / "samples", tmp_path / "samples")
+def test_the_examples_run(page, terminal, samples, tmp_path, monkeypatch):
+    (tmp_path / "samples").symlink_to(samples)
     monkeypatch.chdir(tmp_path)
+    if "runs/nuclei" in page.read_text():
+        terminal.run(FIRST_COMMAND)
     names = {}
-    for example in examples_of(page):
-        exec(compile(example, page.name, "exec"), names)
-    assert any(
-        str(getattr(value, "__module__", "")).startswith("tfrobust") for value in names.values()
-    )
+    for kind, text in examples_of(page):
+        if kind == "sh":
+            for line in text.replace("\\\n", " ").splitlines():
+                terminal.run(line)
+        elif kind == "toml":
+            Path("example.toml").write_text(text)
+            assert LearnerConfig.from_toml("example.toml").model_fields_set
+        else:
+            exec(compile(text, page.name, "exec"), names if kind == "python" else readers_script())
+    if page.name == "results.md":
+        assert_the_listed_samples_were_left_out()
+    if page.name == "tutorial.md":
+        assert {path.parent.name for path in Path("predicted").rglob("*.png")} == {"images"}
+        assert Path("predicted/images/nuclei_01.overlay.png").exists()
+
+
+def assert_the_listed_samples_were_left_out():
+    def images(path):
+        return {Path(row["image"]).name for row in csv.DictReader(path.read_text().splitlines())}
+
+    listed, run = images(Path("leave-out.csv")), Path("runs/cleaned")
+    faults = map(json.loads, (run / "faults.jsonl").read_text().splitlines())
+    assert {Path(each["path"]).name for each in faults if each["code"] == "excluded"} == listed
+    assert (len(listed), images(run / "samples.csv")) == (2, images(Path("all.csv")) - listed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -60,7 +60,9 @@ def test_a_large_set_is_searched_by_hash():
 
 def test_a_shared_frame_is_no_likeness():
     frame = disc(size=(64, 64))[..., None] * 0.7
-    sketches = [sketch_of(frame + photo(size=(64, 64), top=40, seed=n)) for n in range(20)]
+    details = [photo(size=(16, 16), top=60, seed=n).repeat(4, 0).repeat(4, 1) for n in range(20)]
+    sketches = [sketch_of(frame + each * (frame > 0)) for each in details]
+    assert near_copies(sketches[:2], ["train"] * 2, range(2)) == {1: 0}  # Two tell no frame.
     assert near_copies(sketches, ["train"] * 20, range(20)) == {}
 
 

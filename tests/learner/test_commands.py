@@ -36,7 +36,7 @@ def test_train_saves_on_sigterm_and_the_same_command_finishes(trained, tmp_path)
     assert second.returncode == 0, second.stderr
     assert "resuming" in second.stderr
     assert all(line.startswith("tfrobust: ") for line in second.stderr.splitlines())
-    assert second.stdout.startswith("Scores on the val split")
+    assert 0 < second.stdout.index("too small to trust") < second.stdout.index("Scores on the val")
     assert load_model(tmp_path).output.shape[-1] == 3
 
 
@@ -46,6 +46,7 @@ def test_train_refuses_mistakes_in_one_line(trained, tmp_path, capsys):
         ([tmp_path, "--out", tmp_path / "run"], "no images"),
         ([trained.data], "--out"),
         ([trained.data, "--out", trained.data], "something other than a run"),
+        ([trained.data, "--out", trained.out, "--exclude", trained.out / "samples.csv"], "a copy"),
         ([trained.data, "--out", trained.out], "filters was 4 and is 16"),
         ([trained.data, "--out", tmp_path / "run", "--epochs", 1, "--minutes", 1], "one of"),
     ]:
@@ -63,6 +64,14 @@ def test_evaluate_repeats_the_runs_scores_and_names_the_split(trained, tmp_path,
     assert status_of("evaluate", trained.out, trained.data, "--split", "all") == 0
     assert "14 samples, 2 dropped" in capsys.readouterr().out
     assert status_of("evaluate", trained.out, trained.data, "--split", "test") == 2
+
+
+def test_evaluate_finds_the_runs_own_data_and_repeats_its_samples(trained, tmp_path, capsys):
+    assert status_of("evaluate", trained.out, "--samples", tmp_path / "all.csv") == 0
+    assert "the val split" in capsys.readouterr().out
+    assert (tmp_path / "all.csv").read_text() == (trained.out / "samples.csv").read_text()
+    assert status_of("evaluate", REPOSITORY / "tests/released/version_1/run") == 2
+    assert "/example/data, which is not there now" in capsys.readouterr().err
 
 
 def test_predict_through_onnx_goes_past_a_bad_image_without_tensorflow(trained, tmp_path):

@@ -11,6 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.inputs.folders import LEVELS, write_folder
 from tfrobust import FaultLog, Learner, LearnerConfig, UsageError, load_model
+from tfrobust.faults import Accountant
+from tfrobust.learner.reviewing import Reviewing
 
 
 def test_the_log_names_exactly_the_damaged_files(trained):
@@ -48,7 +50,40 @@ def test_the_report_and_tensorboard_show_the_run(trained):
     assert wanted <= set(tags)
 
 
-def test_both_runtimes_predict_an_image_a_file_and_a_batch(trained):
+def test_each_sample_has_a_row_with_its_own_scores(trained):
+    rows = list(csv.DictReader((trained.out / "samples.csv").read_text().splitlines()))
+    suspicions = [float(row["suspicion"]) for row in rows]
+    assert (
+        suspicions == sorted(suspicions, reverse=True) and 0 <= suspicions[-1] < suspicions[0] <= 1
+    )
+    by_image = {row["image"]: row for row in rows}
+    for split in "train", "val":
+        for each in trained.learner.predict_dataset(split):
+            row, same = by_image.pop(each.key), each.mask == each.classes
+            either = [(each.mask == n) | (each.classes == n) for n in range(3)]
+            iou = np.mean([same[region].mean() for region in either if region.any()])
+            assert (row["mask"], row["split"]) == (each.key.replace("images/", "masks/"), split)
+            scores = float(row["mean_iou"]), float(row["pixel_accuracy"])
+            assert scores == pytest.approx((iou, same.mean()), abs=1e-6)
+    assert (len(rows), by_image) == (14, {})
+
+
+def test_a_run_opens_with_its_findings(trained):
+    findings = {finding.code: finding for finding in trained.learner.findings}
+    assert findings["many_dropped"].title == "2 of 16 samples (12%) were left out."
+    page = (trained.out / "report.html").read_text()
+    assert 0 < page.index(findings["small_validation"].evidence) < page.index("<h2>")
+
+
+def test_without_time_for_every_sample_each_split_gets_some_and_the_share_is_stated(trained):
+    learner = trained.learner
+    reviewing = Reviewing(learner.model, learner._predictor("keras"), learner._data)
+    reviewing.go_over(("val", "train"), Accountant(), seconds=0)
+    assert sorted(row.split for row in reviewing.reviewer.review().rows) == ["train", "val"]
+    assert "2 of 14 samples (14%)" in reviewing.coverage(2)
+
+
+def test_both_runtimes_predict_an_image_a_file_and_a_batch(trained, tmp_path):
     learner, path = trained.learner, trained.data / "images/000.png"
     image = np.asarray(Image.open(path))
     np.testing.assert_array_equal(learner.predict(path), learner.predict(image))
@@ -56,6 +91,9 @@ def test_both_runtimes_predict_an_image_a_file_and_a_batch(trained):
     keras, onnx = (learner.predict([image] * 2, runtime=r, **options) for r in ("keras", "onnx"))
     assert keras.shape == (2, 10, 20, 3)
     np.testing.assert_allclose(keras, onnx, atol=1e-4)
+    other = write_folder(tmp_path, 1, [(20, 24)]) / "images/000.png"
+    first, second = learner.predict([path, str(other)])
+    assert (first.tolist(), second.shape) == (learner.predict(path).tolist(), (20, 24))
     with pytest.raises(UsageError, match="truncated"):
         learner.predict(trained.data / "images/002.png")
 

@@ -9,7 +9,7 @@ import typer
 
 from tfrobust.cli import label_options as shared
 from tfrobust.cli.scores import print_scores
-from tfrobust.faults import UsageError
+from tfrobust.faults import printable
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder or a bundle.")]
 
@@ -33,13 +33,20 @@ def evaluate(
     splits: shared.Splits = None,
     regions: shared.Regions = None,
     max_pixels: shared.MaxPixels = None,
+    samples: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.csv",
+            help="Write a row for each sample of --split, or of every split, suspect masks first.",
+        ),
+    ] = None,
 ) -> None:
-    """Score a trained model on a data set."""
+    """Score a trained model on a data set, or without DATA on the one that it was trained on."""
     from tfrobust.learner import LearnerConfig
+    from tfrobust.learner.inheritance import own_data
+    from tfrobust.serving import read_bundle
     from tfrobust.storage import output_file, write_json
 
-    if data is None and images is None and masks is None:
-        raise UsageError("No data was given. Name a folder, or pass --images DIR --masks DIR.")
     given = {
         "data": data,
         "images": images,
@@ -53,11 +60,15 @@ def evaluate(
         "max_pixels": max_pixels,
     }
     settings = {key: value for key, value in given.items() if value is not None}
+    if data is None and images is None and masks is None:
+        settings |= own_data(read_bundle(model), origin=model)
     config = LearnerConfig(**settings, strategy="one")
     with contextlib.nullcontext() if json_file is None else output_file(json_file) as scratch:
         from tfrobust.learner import Learner
 
-        metrics = Learner.from_bundle(model, config).validate(split)
+        metrics = Learner.from_bundle(model, config).validate(split, samples=samples)
         print_scores(metrics)
+        if samples is not None:
+            print(printable(f"A row for each sample, the most suspicious first: {samples}"))
         if scratch is not None:
             write_json(scratch, metrics)

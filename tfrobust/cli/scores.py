@@ -1,13 +1,30 @@
-"""Prints the table of scores."""
+"""Prints the findings and the table of scores."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from tfrobust.faults import counted, printable
 
+if TYPE_CHECKING:
+    from tfrobust.reports.findings import Finding
+
+_WIDTH = 100
 _COLUMNS = {"iou": "IoU", "precision": "Precision", "recall": "Recall", "f1": "F1"}
+
+
+def print_findings(findings: Sequence[Finding]) -> None:
+    """Writes a paragraph for each finding to standard output."""
+    wrapper = textwrap.TextWrapper(
+        _WIDTH, "  ", "  ", break_long_words=False, break_on_hyphens=False
+    )
+    for finding in findings:
+        print(printable(finding.title))
+        for text in finding.evidence, f"Next: {finding.advice}":
+            print(wrapper.fill(printable(text)))
+        print()
 
 
 def print_scores(metrics: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from tfrobust.cli import label_options as shared
-from tfrobust.cli.scores import print_scores
+from tfrobust.cli.scores import print_findings, print_scores
 from tfrobust.faults import UsageError, counted, printable
 from tfrobust.liveness import watch
 
@@ -58,7 +58,9 @@ def train(
     checkpoint_every: Annotated[
         int | None, _option("STEPS", "Default: each minute, and after each epoch.")
     ] = None,
-    exclude: Annotated[str | None, _option("AUDIT.json", "Leave out what an audit found.")] = None,
+    exclude: Annotated[
+        str | None, _option("FILE", "Leave out an audit's errors, or these rows of samples.csv.")
+    ] = None,
     strategy: Annotated[
         str | None, _option("NAME", "auto (the default), one, mirrored, multi-worker or tpu.")
     ] = None,
@@ -143,6 +145,7 @@ def _train_here(config: LearnerConfig) -> None:
     learner.train()
     if not learner.is_chief or learner.metrics is None:
         return
+    print_findings(learner.findings)
     for metrics in filter(None, (learner.metrics, learner.metrics.get("test"))):
         print_scores(metrics)
         print()

@@ -26,6 +26,7 @@ from tfrobust.corpus.splits.holdout import SplitOptions, describe_splits, hold_o
 from tfrobust.corpus.surveying.exclusions import Exclusions, read_exclusions
 from tfrobust.corpus.surveying.inspection import Verdict
 from tfrobust.corpus.surveying.inspector import Progress
+from tfrobust.corpus.surveying.listed import read_listed
 from tfrobust.corpus.surveying.scan import scan_corpus
 from tfrobust.corpus.surveying.survey import Survey, SurveyedPair, survey_corpus
 from tfrobust.corpus.workers import Crash, map_isolated
@@ -58,6 +59,7 @@ __all__ = [
     "map_isolated",
     "read_exclusions",
     "read_image",
+    "read_listed",
     "read_pair",
     "read_preview",
     "scan_corpus",

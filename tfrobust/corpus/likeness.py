@@ -13,7 +13,7 @@ _SIDE = 16
 _SAMPLED_SIDE = 96
 # Correlations of two sketches. In the real sets that were tried, a resized or recompressed copy
 # has over 0.95 and unrelated pictures under 0.5, unless they share a frame, as retinas do.
-_COPY = 0.97
+_COPY = 0.99
 _ALIKE = 0.75
 _ALIKE_BEYOND_THE_FRAME = 0.7
 _COMPARED_IN_FULL = 8192
@@ -54,7 +54,7 @@ def near_copies(
     side = np.array([ranks[n] for n in order])
     numbers: dict[object, int] = {}
     file = np.array([numbers.setdefault(files[n], len(numbers)) for n in order])
-    total = sum(_unit(part).sum(axis=0) for part in _parts(table))
+    total = np.sum([_unit(part).sum(axis=0) for part in _parts(table)], axis=0)
     best, partner = np.zeros(len(order)), np.zeros(len(order), np.intp)
     for members in _buckets(table, total / len(order)):
         vectors = _unit(table[members])

@@ -81,3 +81,8 @@ def parse_json(data: bytes, object_hook: Callable[[dict[str, Any]], Any] | None 
         raise bad_annotation(f"the JSON {TOO_DEEP}") from None
     except ValueError as error:
         raise bad_annotation(f"the JSON does not parse: {error}") from None
+
+
+def as_cell(text: str) -> str:
+    """Returns a name for a CSV file, so that a spreadsheet does not take it for a formula."""
+    return "'" * text.lstrip(" ").startswith(("=", "+", "-", "@", "#", "\t", "\r")) + text

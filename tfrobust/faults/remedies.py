@@ -6,6 +6,7 @@ REMEDIES = {
     "missing_mask": "Add the mask, or pass --mask-suffix if masks are named by another rule.",
     "missing_image": "Add the image, or remove the mask.",
     "ambiguous_pair": "Keep one file for each name.",
+    "excluded": "The file that --exclude names should have only the rows to leave out.",
     "unreadable": "Check that the file exists, is a regular file, and may be read.",
     "empty": "Copy or download the file again.",
     "not_an_image": "Copy or download the file again.",

@@ -99,6 +99,12 @@ class Data:
         found = self.loader.survey.pairs if self.loader else ()
         return [each for each in found if split in ("all", each.pair.split)]
 
+    def usable(self, *, per_epoch: int) -> int:
+        """Returns how many samples could be read. Of the user's data set, an epoch tells."""
+        failures = self.loader.failures if self.loader else {}
+        pairs = sum(each.pair not in failures for each in self.pairs("all"))
+        return pairs + per_epoch * ("train" in self.datasets)
+
     def has(self, split: str) -> bool:
         """Returns whether `split` has any sample."""
         return split in self.datasets or bool(self.pairs(split))

@@ -13,6 +13,7 @@ from pathlib import Path
 from tfrobust.corpus import (
     DEFAULT_MAX_PIXELS,
     Corpus,
+    Exclusions,
     ImageFormat,
     LabelOptions,
     LabelScheme,
@@ -20,10 +21,13 @@ from tfrobust.corpus import (
     Survey,
     discover,
     read_exclusions,
+    read_listed,
     survey_corpus,
 )
-from tfrobust.corpus.files import relative
+from tfrobust.corpus.files import read_bytes, relative
 from tfrobust.corpus.options import EDITION
+from tfrobust.corpus.refusal import Refusal
+from tfrobust.corpus.text import as_cell
 from tfrobust.faults import with_paths
 from tfrobust.learner.config import DATA_KEYS, LearnerConfig
 from tfrobust.liveness import watch
@@ -65,8 +69,7 @@ def splits_table(survey: Survey) -> bytes:
     writer = csv.writer(table)
     writer.writerow(("name", "split", "item", "usable"))
     for pair, usable in sorted(rows, key=lambda row: (row[0].name, row[0].slice or 0)):
-        is_formula = pair.name.startswith(("=", "+", "-", "@", "#", "\t", "\r"))
-        writer.writerow(("'" * is_formula + pair.name, pair.split, pair.slice, usable))
+        writer.writerow((as_cell(pair.name), pair.split, pair.slice, usable))
     return table.getvalue().encode(errors="replace")
 
 
@@ -77,20 +80,29 @@ def run_survey(
     scheme: LabelScheme | None,
     image_format: ImageFormat | None,
 ) -> Survey:
-    """Surveys `corpus`. A pair that `config.exclude` names is rejected, as the audit says."""
-    audit = _local(config.exclude)
+    """Surveys `corpus`. A pair that `config.exclude` names is rejected."""
     return survey_corpus(
         corpus,
         labels=LabelOptions(
             classes=_local(config.classes), ignore_label=config.ignore_label, binary=config.binary
         ),
         limits=limits_of(config),
-        exclude=None if audit is None else read_exclusions(audit),
+        exclude=_exclusions(_local(config.exclude), corpus),
         split_options=config.split_options(),
         scheme=scheme,
         image_format=image_format,
         progress=lambda _done, _total: watch.beat(),
     )
+
+
+def _exclusions(path: Path | None, corpus: Corpus) -> Exclusions | None:
+    """Reads an audit, or else a list of samples."""
+    if path is None:
+        return None
+    is_audit = path.suffix.lower() == ".json"
+    with contextlib.suppress(Refusal):  # Either reader says why.
+        is_audit |= read_bytes(str(path), 16).lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{")
+    return read_exclusions(path) if is_audit else read_listed(str(path), corpus)
 
 
 def _local(location: str | None) -> Path | None:

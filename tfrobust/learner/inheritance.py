@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 
+from tfrobust.faults import UsageError, say
 from tfrobust.learner import toml_file
 from tfrobust.learner.config import DATA_KEYS, LABEL_KEYS, SPLIT_KEYS, LearnerConfig
 from tfrobust.serving import Bundle
+from tfrobust.storage import is_remote
 
 # These belong to the run that made the bundle, and to its machine.
 _LEFT_BEHIND = (
@@ -34,6 +36,21 @@ def inherited_config(bundle: Bundle, given: LearnerConfig, *, origin: str) -> Le
         changes = {key: stored[key] for key in keys if key in stored} | changes
     config = LearnerConfig.from_settings({**kept, "resize": bundle.resize}, origin=origin)
     return config.replace(**changes)
+
+
+def own_data(bundle: Bundle, *, origin: str) -> dict[str, str]:
+    """Returns the settings that name the data of the bundle's own run."""
+    stored = toml_file.parse(bundle.config.encode(), origin=origin)
+    named = {key: path for key, path in stored.items() if key in ("data", "images", "exclude")}
+    place = named.get("images") or named.get("data")
+    if place is None or not (is_remote(place) or os.path.exists(place)):
+        reason = f"{place}, which is not there now" if place else "data sets, and not on a folder"
+        raise UsageError(
+            f"{origin} was trained on {reason}. Name a folder, or pass --images DIR --masks DIR."
+        )
+    if "exclude" in named and not (is_remote(named["exclude"]) or os.path.exists(named["exclude"])):
+        say(f"warning: {named.pop('exclude')} is gone, so the samples that it lists are scored too")
+    return named
 
 
 def is_same_data(bundle: Bundle, config: LearnerConfig) -> bool:

@@ -24,12 +24,16 @@ from tfrobust.learner.callbacks.schedule import RunClock, Schedule
 from tfrobust.learner.config import LearnerConfig
 from tfrobust.learner.data import Data
 from tfrobust.learner.own_parts import OwnParts
+from tfrobust.learner.reviewing import Reviewing, time_to_review
 from tfrobust.learner.run_folder import RunFolder
 from tfrobust.learner.samples import training_examples
 from tfrobust.learner.scoring import Loss, TiledScoring, accountant_without_limits
 from tfrobust.models import MeanIoU
 from tfrobust.models.precision import call_in_mixed_precision
-from tfrobust.reports.run_page import RunFacts, run_page
+from tfrobust.reports.findings import Finding, findings_of
+from tfrobust.reports.run_facts import RunFacts
+from tfrobust.reports.run_page import run_page
+from tfrobust.reports.sample_scores import samples_table
 from tfrobust.serving import Predictor, save_model, write_bundle
 from tfrobust.storage import write_bytes, write_json
 from tfrobust.supervisor import read_restarts
@@ -53,6 +57,7 @@ class Job:
     folder: RunFolder | None
     accountant: Accountant
     dtype: str
+    findings: list[Finding] = dataclasses.field(default_factory=list, init=False)
 
     def run(self) -> tuple[RobustHistory, dict[str, Any]]:
         """Returns the history and the final metrics, and leaves `model` with its best weights."""
@@ -78,7 +83,7 @@ class Job:
             batches = guarded_batches(source, config.batch_size, fault_log=FaultLog(echo=False))
             steps = math.ceil(len(source) / config.batch_size)
             self._announce(source, steps)
-        clock = RunClock(config, self.cluster, steps)
+        self._clock = clock = RunClock(config, self.cluster, steps)
         trainer, schedules = self._compiled(loss, clock)
         by_clock = clock.budget and not self.own.callbacks  # Theirs may watch every epoch's scores.
         scoring = self._scoring("val", loss) if data.has("val") else None
@@ -161,46 +166,69 @@ class Job:
             )
 
     def _finish(self, source: WindowSource | None) -> dict[str, Any]:
-        config, data, profile = self.config, self.data, self.data.profile
+        data = self.data
         split = "val" if data.has("val") else "train"
         if split == "train" and self.cluster.is_chief:
             say("there is no validation data: these scores are of the training data, and flatter")
         unlimited = accountant_without_limits(self.accountant.log)
         scores = self._best_model.best or self._scoring(split).score(unlimited)
         metrics = {**scores.metrics, "best_epoch": self._best_model.best_epoch}
+        reviewing = Reviewing(self.model, self.predictor, data, split)
         if data.has("test"):
-            metrics["test"] = self._scoring("test").score(unlimited).metrics
-        if self.folder is None:
-            return metrics
-        path = self.folder.path
-        save_model(self.model, path / run_folder.MODEL)
-        write_json(path / run_folder.METRICS, metrics)
+            own = self.own.metrics_for(self.model, data.ignore_index)
+            metrics["test"] = reviewing.score("test", unlimited, own)
+        if self.folder is not None:  # First what a user could not do without.
+            self._write_model(self.folder, metrics)
+        # Every worker does this, since one that only waited would look hung.
+        unlogged = accountant_without_limits(FaultLog(echo=False))
+        reviewing.go_over(("val", "train"), unlogged, time_to_review(self._clock.seconds))
+        if self.folder is not None:
+            self._write_report(self.folder, metrics, reviewing, source)
+        return metrics
+
+    def _write_model(self, folder: RunFolder, metrics: dict[str, Any]) -> None:
+        save_model(self.model, folder.path / run_folder.MODEL)
+        write_json(folder.path / run_folder.METRICS, metrics)
         self._history.write_history()
-        self.folder.sync()
+        folder.sync()
+        write_bundle(
+            folder.path / run_folder.BUNDLE,
+            self.model,
+            labels=self.data.profile.scheme,
+            image_format=self.data.profile.image_format,
+            config=run_folder.config_text(self.config),
+            resize=self.config.resize,
+            metrics=metrics,
+        )
+
+    def _write_report(
+        self,
+        folder: RunFolder,
+        metrics: dict[str, Any],
+        reviewing: Reviewing,
+        source: WindowSource | None,
+    ) -> None:
+        config, data, rows = self.config, self.data, self._history.rows
+        review, restarts = reviewing.reviewer.review(), read_restarts(folder.path)
         facts = RunFacts(
             name=str(config.out),
             config=run_folder.config_text(config),
+            measured_in="minutes" if config.minutes else "epochs",
             lines=data.loader.survey.lines if data.loader else (),
-            colours=profile.scheme.colours,
+            colours=data.profile.scheme.colours,
+            class_pixels=data.profile.class_pixels,
+            usable=data.usable(per_epoch=max((int(row["samples"]) for row in rows), default=0)),
             metrics=metrics,
-            rows=self._history.rows,
+            rows=rows,
             points=self._history.points,
             faults=list(self.accountant.log),
-            restarts=[
-                (each.step or each.saved_step or 0, each.cause) for each in read_restarts(path)
-            ],
+            restarts=[(each.step or each.saved_step or 0, each.cause) for each in restarts],
             resumes=self._history.resumes,
             samples=training_examples(data, source, count=8),
-            ranked=scores.ranked,
+            review=review,
+            coverage=reviewing.coverage(len(review.rows)),
         )
-        write_bytes(path / run_folder.REPORT, run_page(facts).encode())
-        write_bundle(
-            path / run_folder.BUNDLE,
-            self.model,
-            labels=profile.scheme,
-            image_format=profile.image_format,
-            config=facts.config,
-            resize=config.resize,
-            metrics=metrics,
-        )
-        return metrics
+        self.findings = findings_of(facts)
+        write_bytes(folder.path / run_folder.SAMPLES, samples_table(review.rows, facts.names))
+        write_bytes(folder.path / run_folder.REPORT, run_page(facts, self.findings).encode())
+        say(f"{run_folder.SAMPLES} has {facts.coverage}")

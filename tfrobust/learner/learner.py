@@ -9,14 +9,14 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
-from tfrobust.corpus import read_image
+from tfrobust.corpus import PathLike, read_image
 from tfrobust.faults import FaultError, FaultLog, UsageError, say
 from tfrobust.inputs import Augment
 from tfrobust.learner import assembly, devices, folders, run_folder
@@ -28,11 +28,14 @@ from tfrobust.learner.job import Job
 from tfrobust.learner.own_parts import Measure, OwnParts
 from tfrobust.learner.planning.plan import SURVEYED_KEYS, Plan
 from tfrobust.learner.planning.planner import Planner
+from tfrobust.learner.reviewing import Reviewing
 from tfrobust.learner.samples import training_examples
 from tfrobust.learner.scoring import Loss, Prediction, TiledScoring, accountant_without_limits
 from tfrobust.models import list_models
 from tfrobust.reports import plots
 from tfrobust.reports.examples import Example
+from tfrobust.reports.findings import Finding
+from tfrobust.reports.sample_scores import samples_table
 from tfrobust.serving import Bundle, Predictor, export_onnx, read_bundle
 from tfrobust.serving.keras_file import CustomObjects
 from tfrobust.storage import local_copy, output_file, write_bytes
@@ -77,6 +80,7 @@ class Learner:
     Attributes:
         faults: Every fault so far.
         metrics: The document of `metrics.json`, after training or from a bundle.
+        findings: What is wrong with the run, after training. Each prints as a few sentences.
     """
 
     def __init__(
@@ -104,6 +108,7 @@ class Learner:
             check_dataset(dataset, f"The {split} data")
         self.faults = FaultLog()
         self.metrics: dict[str, Any] | None = None
+        self.findings: list[Finding] = []
         self._own = OwnParts(
             model=model,
             loss=loss,
@@ -221,7 +226,7 @@ class Learner:
                 dtype = "bfloat16" if fastest == "bfloat16" else "float32"
             if self.is_chief:
                 devices.announce(self._strategy, dtype, cluster.size)
-            history, self.metrics = Job(
+            job = Job(
                 config=self.config,
                 own=self._own,
                 model=self.model,
@@ -232,24 +237,37 @@ class Learner:
                 folder=folder,
                 accountant=accountant,
                 dtype=dtype,
-            ).run()
+            )
+            history, self.metrics = job.run()
+            self.findings = job.findings
         self._predictors.pop("onnx", None)
         cluster.gather(0)  # A worker that left before the chief had written would look lost.
         history.faults = list(self.faults)
         return history
 
-    def validate(self, split: Split | None = "val") -> dict[str, Any]:
+    def validate(
+        self, split: Split | None = "val", *, samples: str | os.PathLike[str] | None = None
+    ) -> dict[str, Any]:
         """Returns the metrics of a split, as `metrics.json` holds them.
 
-        `None` chooses as `tfrobust evaluate` does: the test split, else a validation split that
-        the model has not been trained on, else everything.
+        Args:
+            split: `None` chooses as `tfrobust evaluate` does: the test split, else a validation
+                split that the model has not been trained on, else everything.
+            samples: A file to write as `samples.csv`, with a row for each sample of `split`. With
+                `None` for a split, it has those of every split.
         """
-        chosen = split or self._default_split()
+        chosen, accountant = split or self._default_split(), accountant_without_limits(self.faults)
+        parts = self.model, self._predictor("keras"), self._data
         own = self._own.metrics_for(self.model, self._data.ignore_index)
-        scoring = TiledScoring(
-            self.model, self._predictor("keras"), self._data, chosen, metrics=own
-        )
-        return scoring.score(accountant_without_limits(self.faults)).metrics
+        if samples is None:
+            return TiledScoring(*parts, chosen, metrics=own).score(accountant).metrics
+        with output_file(samples) as scratch:
+            reviewing = Reviewing(*parts)
+            metrics = reviewing.score(chosen, accountant, own)
+            if split is None and chosen != "all":
+                reviewing.go_over([s for s in ("train", "val", "test") if s != chosen], accountant)
+            scratch.write_bytes(samples_table(reviewing.reviewer.review().rows, self.class_names))
+        return metrics
 
     def statistics(self) -> dict[str, Any]:
         """Returns the pairs in each split, and the training images' and classes' statistics."""
@@ -262,28 +280,56 @@ class Learner:
             "class_pixels": dict(zip(profile.scheme.names, profile.class_pixels, strict=True)),
         }
 
+    @overload
     def predict(
         self,
-        images: np.ndarray | str | os.PathLike[str],
+        images: np.ndarray | PathLike,
+        *,
+        probabilities: bool = ...,
+        output_size: tuple[int, int] | None = ...,
+        runtime: Literal["keras", "onnx"] = ...,
+    ) -> np.ndarray: ...
+
+    @overload
+    def predict(
+        self,
+        images: list[str] | list[Path],
+        *,
+        probabilities: bool = ...,
+        output_size: tuple[int, int] | None = ...,
+        runtime: Literal["keras", "onnx"] = ...,
+    ) -> list[np.ndarray]: ...
+
+    def predict(
+        self,
+        images: Any,
         *,
         probabilities: bool = False,
         output_size: tuple[int, int] | None = None,
         runtime: Literal["keras", "onnx"] = "keras",
-    ) -> np.ndarray:
+    ) -> np.ndarray | list[np.ndarray]:
         """Returns the class of each pixel, or the probability of each class along a last axis.
 
         Args:
-            images: An image file, or raw pixels: (H, W), (H, W, C) or a batch (N, H, W, C).
+            images: An image file, or raw pixels: (H, W), (H, W, C) or a batch (N, H, W, C). A
+                list of files, which may differ in size, gives a list.
             probabilities: Whether to return probabilities.
             output_size: The height and width of the result. By default, those of the image.
             runtime: What runs the model.
         """
-        try:
-            if isinstance(images, str | os.PathLike):
+        predictor = self._predictor(runtime)
+
+        def predict(image: Any) -> np.ndarray:
+            if isinstance(image, str | os.PathLike):
                 form = (self._bundle or self._data.profile).image_format
-                images = read_image(local_copy(images), form, folders.limits_of(self.config)).image
-            predictor = self._predictor(runtime)
-            return predictor.predict(images, probabilities=probabilities, output_size=output_size)
+                image = read_image(local_copy(image), form, folders.limits_of(self.config)).image
+            return predictor.predict(image, probabilities=probabilities, output_size=output_size)
+
+        try:
+            is_list = isinstance(images, list | tuple)
+            if is_list and all(isinstance(each, str | os.PathLike) for each in images):
+                return list(map(predict, images))
+            return predict(images)
         except FaultError as error:
             raise UsageError(f"Cannot predict: {error.fault}") from None
 

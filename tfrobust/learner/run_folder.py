@@ -29,6 +29,7 @@ from tfrobust.storage import (
 CONFIG = "config.toml"
 DATA = "data.json"
 SPLITS = "splits.csv"
+SAMPLES = "samples.csv"
 FAULTS = "faults.jsonl"
 HISTORY = "history.csv"
 METRICS = "metrics.json"
@@ -129,6 +130,11 @@ def check(path: Path, config: LearnerConfig, planned: Collection[str] = ()) -> N
     """Refuses a folder that holds something else, or a run that was configured otherwise."""
     if not path.is_dir():
         return
+    if config.exclude and os.path.realpath(config.exclude) == os.path.realpath(path / SAMPLES):
+        raise UsageError(
+            f"This run would overwrite {config.exclude}, which --exclude names. "
+            "Give it a copy under another name."
+        )
     try:
         names = {each.name for each in path.iterdir() if not each.name.startswith(PARTIAL_PREFIX)}
         stored = (path / CONFIG).read_bytes() if (path / CONFIG).is_file() else b""

@@ -20,6 +20,7 @@ from tfrobust.liveness import watch
 from tfrobust.reports.examples import Example
 from tfrobust.serving import ConfusionMatrix, Predictor
 from tfrobust.serving.predictor import most_likely
+from tfrobust.serving.tiling import Block
 from tfrobust.storage import original_path
 from tfrobust.training.adapters.epoch_iterator import EpochIterator
 from tfrobust.training.batches import Batch
@@ -61,12 +62,10 @@ class Scores:
     Attributes:
         metrics: The document of `metrics.json`.
         first: The first few samples.
-        ranked: The few best and the few worst, best first.
     """
 
     metrics: dict[str, Any]
     first: list[Example]
-    ranked: list[Example]
 
 
 class TiledScoring(EvaluationStep):
@@ -85,6 +84,7 @@ class TiledScoring(EvaluationStep):
         data.require(split)
         self._metrics = metrics
         self._predictor, self._data, self._split = predictor, data, split
+        self._pairs = [each.pair for each in data.pairs(split)]
         signature = tf.TensorSpec([1, None, None], tf.int32), tf.TensorSpec([1, None, None, None])
         self._loss = loss and tf.function(
             lambda mask, logits: tf.reduce_mean(
@@ -101,7 +101,7 @@ class TiledScoring(EvaluationStep):
         if split in self._data.datasets:
             batches = batches_of((self._data.datasets[split], None, None), account)
         else:
-            pairs = WholePairs(self._data, split, account)
+            pairs = WholePairs(self._data, split, self._pairs, account)
             batches = EpochIterator(pairs, steps=None, is_training=False)
         return Evaluator(self, batches, Cluster())
 
@@ -123,13 +123,12 @@ class TiledScoring(EvaluationStep):
         if self._metrics:
             own = self._own_scores().items()
             metrics["own"] = {name: value if math.isfinite(value) else None for name, value in own}
-        return Scores(metrics=metrics, first=self._first, ranked=self._ranked)
+        return Scores(metrics=metrics, first=self._first)
 
     def begin(self, *, is_counted: bool) -> None:
         names = self._data.profile.scheme.names
         self._matrix = ConfusionMatrix(names, ignore_index=self._data.ignore_index)
         self._first: list[Example] = []
-        self._ranked: list[Example] = []
         self._total_loss, self.logs = 0.0, {}
         for metric in self._metrics:
             metric.reset_state()
@@ -142,7 +141,7 @@ class TiledScoring(EvaluationStep):
         mask = self._checked(labels.reshape(labels.shape[:2]))
         classes, loss = np.empty_like(mask), 0.0
         try:
-            for rows, columns, logits in self._predictor.logits(image, output_size=mask.shape):
+            for rows, columns, logits in self._logits(image, mask):
                 classes[rows, columns], part = most_likely(logits), mask[rows, columns]
                 if self._loss is not None:
                     mean = self._loss(part[None].astype(np.int32), logits[None].astype(np.float32))
@@ -152,11 +151,10 @@ class TiledScoring(EvaluationStep):
                 watch.beat()
         except FaultError:
             raise broken_outputs(tf.constant(image)) from None
-        key, score = key_of(batch.samples[0]), self._matrix.add(mask, classes)
-        example = Example.of(str(key), image, mask, classes, score)
-        self._first = [*self._first, example][:_EXAMPLES]
-        self._ranked = sorted([*self._ranked, example], key=lambda one: -(one.score or 0))
-        del self._ranked[_EXAMPLES:-_EXAMPLES]
+        key = key_of(batch.samples[0])
+        self._matrix.add(mask, classes)
+        if len(self._first) < _EXAMPLES:
+            self._first.append(Example.of(str(key), image, mask, classes))
         self._total_loss += loss
         return Prediction(key, image, mask, classes, self._loss and loss)
 
@@ -169,6 +167,9 @@ class TiledScoring(EvaluationStep):
 
     def _own_scores(self) -> dict[str, float]:
         return {metric.name: float(np.mean(metric.result())) for metric in self._metrics}
+
+    def _logits(self, image: np.ndarray, mask: np.ndarray) -> Iterator[Block]:
+        return self._predictor.logits(image, output_size=mask.shape)
 
     def _checked(self, labels: np.ndarray) -> np.ndarray:
         """Returns the mask of a sample. The reader has checked those of a folder."""

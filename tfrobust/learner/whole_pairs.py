@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tfrobust.corpus import Pair
 from tfrobust.faults import Account, FaultError, SampleId
 from tfrobust.learner.data import Data
 from tfrobust.liveness import watch
@@ -17,11 +18,11 @@ class WholePairs(Adapter):
 
     has_stable_ids = True
 
-    def __init__(self, data: Data, split: str, account: Account) -> None:
+    def __init__(self, data: Data, split: str, pairs: Sequence[Pair], account: Account) -> None:
         super().__init__(account)
         assert data.loader is not None
         self._loader = data.loader
-        self._pairs = [each.pair for each in data.pairs(split)]
+        self._pairs = pairs
         self._rejected = {p: f for p, f in data.rejected.items() if split in ("all", p.split)}
         self.length = len(self._pairs)
         account.total = len(self._pairs) + len(self._rejected)

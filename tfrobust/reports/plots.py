@@ -8,6 +8,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -21,22 +22,28 @@ Curve = tuple[Sequence[float], Sequence[float]]
 
 _PANELS = ("image", "mask", "prediction")
 _MOST_NAMED = 30
-_MARK_STYLES = {"fault": ("#b42318", ":"), "restart": ("#8a5a00", "--")}
+_PAGE_DPI = 160
+# The colour, the dashes, and the share of the height.
+_MARK_STYLES: dict[str, tuple[str, Literal["-", "--", ":"], float]] = {
+    "fault": ("#b42318", "-", 0.08),
+    "restart": ("#59626d", "--", 1),
+    "rewind": ("#7a3eb1", ":", 1),
+}
 
 
 class NotebookFigure(Figure):
     """A figure that a notebook can show, though pyplot has never been imported."""
 
-    def _repr_png_(self) -> bytes:
+    def _repr_png_(self, dpi: int = 110) -> bytes:
         buffer = io.BytesIO()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            self.savefig(buffer, format="png", dpi=110)
+            self.savefig(buffer, format="png", dpi=dpi)
         return buffer.getvalue()
 
     def data_uri(self) -> str:
         """Returns the figure as text for the `src` of an `img`."""
-        return "data:image/png;base64," + base64.b64encode(self._repr_png_()).decode()
+        return "data:image/png;base64," + base64.b64encode(self._repr_png_(_PAGE_DPI)).decode()
 
 
 def examples_figure(
@@ -64,45 +71,50 @@ def examples_figure(
 
 
 def curves_figure(
-    panels: Mapping[str, Mapping[str, Curve]], marks: Mapping[str, Sequence[float]]
+    title: str, curves: Mapping[str, Curve], marks: Mapping[str, Sequence[float]], steps: float
 ) -> NotebookFigure:
-    """Returns a plot against the step for each panel, with a line at each `fault` and `restart`."""
-    figure = NotebookFigure((11, 3.2), layout="constrained")
-    for axes, (title, curves) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        for label, (steps, values) in curves.items():
-            if len(steps):
-                axes.plot(
-                    steps, values, "o-" if len(steps) < 40 else "-", markersize=3, label=label
-                )
-        for label, places in marks.items():
-            colour, style = _MARK_STYLES[label]
-            for number, step in enumerate(sorted(set(places))[:200]):
-                axes.axvline(step, c=colour, ls=style, lw=1, label=None if number else label)
-        axes.set(title=title, xlabel="step")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
-    figure.axes[0].legend(frameon=False)
+    """Returns a plot against the step, with a line at each `fault`, `restart` and `rewind`."""
+    figure = NotebookFigure((4, 3.1), layout="constrained")
+    axes = figure.subplots()
+    for label, (places, values) in curves.items():
+        if len(places):
+            style = "o-" if len(places) < 40 else "-"
+            axes.plot(places, values, style, markersize=3, lw=1.2, label=label, clip_on=False)
+    for label, places in marks.items():
+        colour, style, height = _MARK_STYLES[label]
+        if places:
+            axes.vlines(
+                sorted(set(places)),
+                *(0, height),
+                transform=axes.get_xaxis_transform(),
+                colors=colour,
+                linestyles=style,
+                lw=1.2,
+                label=label,
+            )
+    axes.set(title=title, xlabel="step", xlim=(0, max(steps, 1) * 1.02))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    if len(axes.get_legend_handles_labels()[1]) > 1:
+        axes.legend(fontsize=9, framealpha=0.8, edgecolor="none")
     return figure
 
 
-def confusion_figure(counts: Sequence[Sequence[int]], names: Sequence[str]) -> NotebookFigure:
+def confusion_figure(shares: np.ndarray, names: Sequence[str]) -> NotebookFigure:
     """Returns the share of each true class that went to each predicted one."""
-    matrix = np.array(counts, float)
-    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
-    side = min(2.6 + 0.3 * len(names), 9)
+    side = 2.4 + 0.27 * len(names)
     figure = NotebookFigure((side, side), layout="constrained")
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    axes.set(xlabel="predicted", ylabel="true")
-    if len(names) <= _MOST_NAMED:
-        labels = [_plain(name[:20]) for name in names]
-        axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", fontsize=8)
-        axes.set_yticks(range(len(names)), labels, fontsize=8)
-        for (row, column), share in np.ndenumerate(shares):
-            if percent := math.floor(share * 100 + 0.5):
-                ink = "white" if share > 0.5 else "black"
-                axes.text(column, row, f"{percent}", ha="center", va="center", c=ink, size=8)
+    axes.set(xlabel="predicted", ylabel="labelled")
+    labels = [_plain(name[:20]) for name in names]
+    axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", fontsize=9)
+    axes.set_yticks(range(len(names)), labels, fontsize=9)
+    for (row, column), share in np.ndenumerate(shares):
+        if percent := math.floor(share * 100 + 0.5):
+            ink = "white" if share > 0.5 else "black"
+            axes.text(column, row, f"{percent}", ha="center", va="center", c=ink, size=9)
     return figure
 
 

@@ -17,6 +17,7 @@ class ConfusionMatrix:
 
     Attributes:
         counts: A row for each true class and a column for each predicted one.
+        latest: The same for the last sample alone.
         samples: How many masks have been added.
     """
 
@@ -24,6 +25,7 @@ class ConfusionMatrix:
         self._names = list(class_names)
         self._ignore_index = ignore_index
         self.counts = np.zeros((len(self._names),) * 2, np.int64)
+        self.latest = self.counts.copy()
         self.samples = 0
 
     def add(self, mask: np.ndarray, predicted: np.ndarray) -> float | None:
@@ -43,6 +45,7 @@ class ConfusionMatrix:
             cells = pair[0].astype(np.intp) * classes + pair[1].astype(np.intp)
             counts += np.bincount(cells, minlength=classes**2).reshape(classes, classes)
         self.counts += counts
+        self.latest = counts
         self.samples += 1
         return _mean_iou(counts)
 

@@ -1,4 +1,4 @@
-"""The pairs that a stored audit found unusable."""
+"""The pairs to leave out unread, and those among them that a stored audit found unusable."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tfrobust.faults import Fault, UsageError
 
 @dataclasses.dataclass(frozen=True)
 class Exclusions:
-    """The errors of an audit of the folder `root`, by the real path and the item at fault."""
+    """Why pairs of the folder `root` are left out, by the real path and the item at fault."""
 
     root: str
     errors: dict[tuple[str, int | None], Fault]

@@ -58,7 +58,7 @@ class Survey:
     Attributes:
         pairs: The pairs with no error so far. Stacks have become slices.
         rejected: Each pair that has an error, in the split that it would have had, with that error.
-        excluded: How many of those an audit's exclusions left out.
+        excluded: How many of those `exclude` left out.
         scheme: How masks are read.
         image_format: How images are read.
         mean: The mean of each channel of the training images, in their own units.

@@ -51,7 +51,7 @@ class HistoryWriter(StatefulCallback):
         self._colours = colours
         self._folder = folder
         self._log = log
-        self._stride = 4
+        self._stride = 1
         self._counted = [0.0, 0.0]
         self._rewound = 0  # The samples of this epoch that its logs no longer cover.
         self._writer: tf.summary.SummaryWriter | None = None

@@ -1,0 +1,57 @@
+"""Spoils some masks of a data set, in the ways that real ones go wrong."""
+
+from __future__ import annotations
+
+import cv2
+import numpy as np
+
+KINDS = ("another's mask", "flip", "shift", "swap", "erased")
+_LEAST_SHARE = 0.005  # A class is swapped or erased only where it covers this much of the mask.
+
+
+def plant(
+    masks: list[np.ndarray], classes: list[int], count: int, seed: int
+) -> dict[int, tuple[str, np.ndarray]]:
+    """Returns the kind of fault and the spoiled mask for `count` positions, each kind in turn."""
+    random = np.random.default_rng(seed)
+    totals = {label: sum(int((mask == label).sum()) for mask in masks) for label in classes}
+    small = [label for label in classes if totals[label] * len(classes) < sum(totals.values())]
+    planted: dict[int, tuple[str, np.ndarray]] = {}
+    for position in random.permutation(len(masks)).tolist():
+        mask, kind = masks[position], KINDS[len(planted) % len(KINDS)]
+        present = [label for label in classes if (mask == label).mean() >= _LEAST_SHARE]
+        erasable = [label for label in present if label in small]
+        if kind == "another's mask":
+            spoiled = masks[random.integers(len(masks))]
+        elif kind == "flip":
+            spoiled = mask[:, ::-1]
+        elif kind == "shift":
+            spoiled = _shifted(mask, random.uniform(0.04, 0.1), random.uniform(0, 2 * np.pi))
+        elif kind == "swap" and len(present) > 1:
+            one, other = random.choice(present, 2, replace=False)
+            spoiled = np.where(mask == one, other, np.where(mask == other, one, mask))
+        elif kind == "erased" and erasable:
+            spoiled = _erased(mask, mask == random.choice(erasable), np.isin(mask, classes))
+        else:
+            continue
+        if (spoiled != mask).any():
+            planted[position] = kind, spoiled.astype(mask.dtype)
+        if len(planted) == count:
+            break
+    return planted
+
+
+def _shifted(mask: np.ndarray, share: float, angle: float) -> np.ndarray:
+    """Moves the mask by a share of its width, and repeats its edge."""
+    steps = share * mask.shape[1] * np.array([np.sin(angle), np.cos(angle)])
+    axes = zip(mask.shape, steps.round().astype(int), strict=True)
+    return mask[np.ix_(*((np.arange(side) - step).clip(0, side - 1) for side, step in axes))]
+
+
+def _erased(mask: np.ndarray, objects: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+    """Gives each pixel of `objects` the class of the nearest labelled pixel outside them."""
+    around = labelled & ~objects
+    _, nearest = cv2.distanceTransformWithLabels(
+        (~around).astype(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL
+    )
+    return np.where(objects, mask[around][nearest - 1], mask)
