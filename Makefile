@@ -32,6 +32,7 @@ bench: $(VENV)/.installed
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-long: $(VENV)/.installed
+	$(BIN)/pip install --quiet -e ".[bench]"
 	for name in $(LONG_BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 	TFROBUST_FULL_GRID=1 $(BIN)/python -m pytest tests/models/test_contract.py
 

@@ -12,6 +12,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,13 +24,13 @@ from tfrobust.cli.main import main
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 FIRST_COMMAND = "tfrobust train samples/nuclei --out runs/nuclei --minutes 2"
 TINY = "filters = 2\ndepth = 1\ncrop_size = 32\ncrops_per_image = 1\nepochs = 1\n"
-# These install something, or start processes or need machines that have tests of their own.
-NOT_RUN = re.compile(r"^(pip|make|sbatch|srun|tfrobust supervise|#SBATCH) |\bDATA\b", re.MULTILINE)
+SETTING_UP = ("pip", "make", "export")
+# These need a bucket, a TPU or the reader's own data, so only their options are checked.
+ELSEWHERE = re.compile(r"s3://|DATA\b")
 
 
 def examples_of(page):
-    found = re.findall(r"^```(python|py|sh|toml)\n(.*?)^```", page.read_text(), re.M | re.S)
-    return [(kind, text) for kind, text in found if not (kind == "sh" and NOT_RUN.search(text))]
+    return re.findall(r"^```(python|py|sh|toml)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 class Terminal:
@@ -42,8 +43,17 @@ class Terminal:
 
     def run(self, line):
         program, *words = shlex.split(line, comments=True) or ["true"]
+        if program in SETTING_UP:
+            return
         if program != "tfrobust":
             subprocess.run(line, shell=True, check=True)
+        elif ELSEWHERE.search(line):
+            assert self.status_of([*words, "--help"]) == 0, line
+        elif words[0] == "supervise":
+            Path("my_script.py").write_text("open('started', 'a').close()")
+            words = [sys.executable if word == "python" else word for word in words]
+            subprocess.run([sys.executable, "-m", "tfrobust", *words], check=True)
+            Path("started").unlink()
         elif words[0] == "train":
             self.train(words)
         else:  # The sample has damaged files, which is status 1 for these two.

@@ -43,10 +43,12 @@ def test_resized_recompressed_and_shifted_copies_are_found_across_the_split(tmp_
 
 
 def test_a_likeness_to_another_split_is_preferred_and_slices_are_not_compared():
-    image = np.asarray(Image.open(NUCLEI / "nuclei_00.png"))[..., None]
-    sketches = [sketch_of(each) for each in (image[2:], image[2:, 1:], image, image * 0)]
-    assert near_copies(sketches, ["val", "val", "train", "val"], "abcd") == {0: 2, 1: 2}
-    assert near_copies(sketches, ["train"] * 4, "aaaa") == {}
+    image, *others = (
+        np.asarray(Image.open(NUCLEI / f"nuclei_0{number}.png"))[..., None] for number in (0, 1, 2)
+    )
+    sketches = [sketch_of(each) for each in (image[2:], image[2:, 1:], image, image * 0, *others)]
+    assert near_copies(sketches, ["val"] * 2 + ["train"] * 4, "abcdef") == {0: 2, 1: 2}
+    assert near_copies(sketches, ["train"] * 6, "aaaaaa") == {}
 
 
 def test_a_large_set_is_searched_by_hash():

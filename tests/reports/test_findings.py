@@ -7,6 +7,7 @@ import pytest
 from tests.conftest import REPOSITORY
 from tests.reports.builders import history, run_of, scene
 from tfrobust import Fault
+from tfrobust.faults import SampleId
 from tfrobust.reports import findings
 
 
@@ -77,6 +78,15 @@ def test_a_small_or_uneven_validation_split_gets_an_interval():
         )
         assert float(figures[2]) < float(figures[1]) < float(figures[3])
     assert "It has 1 sample. " in found(run_of(splits=["train", "val"]))["small_validation"]
+
+
+def test_the_slices_of_a_few_files_are_a_small_validation_split(healthy):
+    rows = [
+        dataclasses.replace(row, id=SampleId(f"{number % 3}.nii", number))
+        for number, row in enumerate(healthy.review.of_split("val"))
+    ]
+    said = found(healthy, review=dataclasses.replace(healthy.review, rows=rows))
+    assert "12 samples in 3 files" in said["small_validation"]
 
 
 def test_no_validation_split(healthy):

@@ -12,7 +12,8 @@ from tfrobust.corpus.layouts.vocabulary import SPLITS
 _SIDE = 16
 _SAMPLED_SIDE = 96
 # Correlations of two sketches. In the real sets that were tried, a resized or recompressed copy
-# has over 0.95 and unrelated pictures under 0.5, unless they share a frame, as retinas do.
+# has over 0.95 and unrelated pictures under 0.5, unless they share a frame, as retinas do. So short
+# of `_COPY`, two pictures must be alike without that frame too.
 _COPY = 0.99
 _ALIKE = 0.75
 _ALIKE_BEYOND_THE_FRAME = 0.7

@@ -179,9 +179,10 @@ class Job:
             metrics["test"] = reviewing.score("test", unlimited, own)
         if self.folder is not None:  # First what a user could not do without.
             self._write_model(self.folder, metrics)
+        if data.datasets:  # Their faults have been logged, perhaps at other positions.
+            unlimited = accountant_without_limits(FaultLog(echo=False))
         # Every worker does this, since one that only waited would look hung.
-        unlogged = accountant_without_limits(FaultLog(echo=False))
-        reviewing.go_over(("val", "train"), unlogged, time_to_review(self._clock.seconds))
+        reviewing.go_over(("val", "train"), unlimited, time_to_review(self._clock.seconds))
         if self.folder is not None:
             self._write_report(self.folder, metrics, reviewing, source)
         return metrics

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfrobust.faults import counted, remedy_for
 from tfrobust.reports.run_facts import RunFacts
-from tfrobust.reports.sample_scores import class_ious, interval_of
+from tfrobust.reports.sample_scores import class_ious, independent_groups
 from tfrobust.reports.suspicion import SUSPECT
 
 _HARDLY = 0.01  # Of a class's labelled pixels: fewer predicted ones count as none.
@@ -167,10 +167,9 @@ def _small_validation(facts: RunFacts) -> Iterator[Finding]:
             "Add samples, or give validation data.",
         )
         return
-    rows = facts.review.of_split("val")
-    interval = interval_of(rows, len(facts.names)) if len(rows) >= samples else None
-    if samples < _FEWEST_FILES or (interval and interval[1] - interval[0] > _WIDEST_INTERVAL):
-        evidence = f"It has {counted(samples, 'sample')}"
+    files, interval = len(independent_groups(facts.scored)) or samples, facts.interval
+    if files < _FEWEST_FILES or (interval and interval[1] - interval[0] > _WIDEST_INTERVAL):
+        evidence = f"It has {counted(samples, 'sample')}" + f" in {files} files" * (files < samples)
         if interval:
             evidence += (
                 f", and the mean IoU of {score:.3f} has a 95% interval of {interval[0]:.3f} to "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from tfrobust.faults import Fault
 from tfrobust.reports.examples import Colours, Example
 from tfrobust.reports.review import Review
+from tfrobust.reports.sample_scores import SampleScore, interval_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,3 +63,14 @@ class RunFacts:
     def validated(self) -> list[Mapping[str, float]]:
         """The `rows` that have a validation score."""
         return [row for row in self.rows if math.isfinite(row.get("val_mean_iou", math.nan))]
+
+    @property
+    def scored(self) -> list[SampleScore]:
+        """The samples that `metrics` rests on, or none if there was no time to review them all."""
+        rows = self.review.of_split(self.metrics["split"])
+        return rows if len(rows) >= self.metrics["samples"] else []
+
+    @functools.cached_property
+    def interval(self) -> tuple[float, float] | None:
+        """The 95% interval of the mean IoU, if it can be had."""
+        return interval_of(self.scored, len(self.names))

@@ -106,15 +106,17 @@ def class_ious(rows: Iterable[SampleScore], classes: int) -> np.ndarray:
     return np.where(totals[:, 1] > 0, _ious(totals), np.nan)
 
 
-def interval_of(rows: Sequence[SampleScore], classes: int) -> tuple[float, float] | None:
-    """Returns a 95% interval of the mean IoU, by the bootstrap. Thousands of files need none.
-
-    The slices of a stack are not independent, so they are drawn together if there are several.
-    """
+def independent_groups(rows: Sequence[SampleScore]) -> list[list[SampleScore]]:
+    """Returns the rows of each file, since its slices are alike. Those of a lone file are apart."""
     files = collections.defaultdict(list)
     for row in rows:
         files[row.id.path or row.id.item].append(row)
-    groups = list(files.values()) if len(files) > 1 else [[row] for row in rows]
+    return list(files.values()) if len(files) > 1 else [[row] for row in rows]
+
+
+def interval_of(rows: Sequence[SampleScore], classes: int) -> tuple[float, float] | None:
+    """Returns a 95% interval of the mean IoU, by the bootstrap. Thousands of files need none."""
+    groups = independent_groups(rows)
     if not 1 < len(groups) <= _MOST_RESAMPLED:
         return None
     totals = np.stack([_summed(group, classes) for group in groups]).astype(float)
