@@ -65,7 +65,7 @@ def _outputs_for(measure: Measure, model: keras.Model) -> Callable[[Any], Any] |
     head = model.layers[-1]
     if not isinstance(head, ClassLogits) or isinstance(measure, SegmentationLoss | MeanIoU):
         return None
-    takes_logits = getattr(measure, "get_config", dict)().get("from_logits")
+    takes_logits = hasattr(measure, "get_config") and measure.get_config().get("from_logits")
     return lambda logits: head.as_built(logits, activated=not takes_logits)
 
 
@@ -92,7 +92,7 @@ class _OwnMetric(keras.Metric):
         super().__init__(name=_name_of(given))
         is_function = not isinstance(given, keras.Metric)
         self._function = given if is_function else None
-        self._metric = keras.metrics.Mean() if is_function else given
+        self._metric: keras.Metric = keras.metrics.Mean() if is_function else given
         self._outputs, self._ignore_index = outputs, ignore_index
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:

@@ -211,10 +211,9 @@ def _has_moved(then: object, now: object) -> bool:
         return False
     if not os.path.exists(then):
         return os.path.exists(now) or is_remote(now)
-    old, new = ([Path(top), *sorted(Path(top).rglob("*"))] for top in (then, now))
-    return fingerprint_files(filter(Path.is_file, old)) == fingerprint_files(
-        filter(Path.is_file, new)
-    )
+    trees = ([Path(top), *sorted(Path(top).rglob("*"))] for top in (then, now))
+    old, new = (fingerprint_files([path for path in tree if path.is_file()]) for tree in trees)
+    return old == new
 
 
 def _holds_an_image_of(run: Path, folder: object) -> bool:

@@ -70,8 +70,9 @@ class Probes:
         """Holds the probes in place. Each replica calls `begin` before its step."""
         optimizers = optimizers_of(self._model)
         inner = {id(each.inner_optimizer) for each in optimizers if _scales_loss(each)}
-        probed: list[tuple[Any, str, Callable[..., Any]]]
-        probed = [(each, "apply", self._apply) for each in optimizers if id(each) not in inner]
+        probed: list[tuple[Any, str, Callable[..., Any]]] = [
+            (each, "apply", self._apply) for each in optimizers if id(each) not in inner
+        ]
         if self._is_compiled or self._replicas.is_accelerated:  # A CPU's own lookup raises.
             layers = keras_private.layers_in(self._model)
             lookups = (each for each in layers if type(each).call is keras.layers.Embedding.call)
