@@ -7,7 +7,7 @@ import pytest
 
 from tests.corpus.builders import disc, make_set, save
 from tests.corpus.conftest import in_process  # noqa: F401
-from tests.released.test_version_1 import STORED
+from tests.released.test_formats import VERSION_1
 from tfrobust import Learner, LearnerConfig, UsageError
 from tfrobust.learner import folders
 from tfrobust.learner.data import Data
@@ -69,14 +69,14 @@ def test_what_is_stored_does_not_depend_on_where_the_data_lies(tmp_path):
 
 
 def test_a_released_run_and_its_bundle_keep_their_splits(tmp_path):
-    root = shutil.copytree(STORED / "data", tmp_path / "data")
+    root = shutil.copytree(VERSION_1 / "data", tmp_path / "data")
     save(root / "train.txt", b"000\n001")
     save(root / "val.txt", b"003")
-    stored = (STORED / "run/data.json").read_bytes()
+    stored = (VERSION_1 / "run/data.json").read_bytes()
     before = {row["name"]: row["split"] for row in json.loads(stored)["survey"]["pairs"]}
     resumed = data_of(stored, data=root)
     assert sides(resumed) == sides(data_of(resumed.to_bytes(), data=root)) == before
     for splits, counts in ((None, [7, 1, 0]), (root, [2, 1, 0])):
-        learner = Learner.from_bundle(STORED / "run", LearnerConfig(data=root, splits=splits))
+        learner = Learner.from_bundle(VERSION_1 / "run", LearnerConfig(data=root, splits=splits))
         assert list(learner.statistics()["pairs"].values()) == counts
     assert len(sides(data_of(data=root))) == 3

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tests.inputs.folders import write_folder
 from tests.learner.runs import tiny_config
-from tests.released.test_version_1 import STORED
+from tests.released.test_formats import VERSION_1
 from tests.waiting import eventually
 from tfrobust import Learner, LearnerConfig, UsageError
 from tfrobust.learner import devices, run_folder
@@ -83,8 +83,10 @@ def precision_of(config, fastest):
 
 
 def test_a_released_run_keeps_float32(tmp_path):
-    shutil.copytree(STORED / "run", tmp_path / "run")
-    config = LearnerConfig.from_toml(STORED / "run" / "config.toml").replace(out=tmp_path / "run")
+    shutil.copytree(VERSION_1 / "run", tmp_path / "run")
+    config = LearnerConfig.from_toml(VERSION_1 / "run" / "config.toml").replace(
+        out=tmp_path / "run"
+    )
     assert [precision_of(config, "bfloat16") for _ in range(2)] == ["float32"] * 2
 
 

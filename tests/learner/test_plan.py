@@ -14,7 +14,7 @@ from PIL import Image
 
 from tests.inputs.folders import truncate, write_folder
 from tests.learner.test_commands import status_of
-from tests.released.test_version_1 import STORED
+from tests.released.test_formats import VERSION_1
 from tfrobust import Learner, LearnerConfig, UsageError, create_model
 from tfrobust.corpus import ReadLimits, discover, survey_corpus
 from tfrobust.learner import run_folder
@@ -223,4 +223,4 @@ def test_a_configuration_that_is_assigned_takes_the_place_of_the_first():
 
 
 def test_a_released_run_is_not_given_a_plan():
-    assert run_folder.stored_plan(STORED / "run", LearnerConfig(), SURVEYED_KEYS) == Plan()
+    assert run_folder.stored_plan(VERSION_1 / "run", LearnerConfig(), SURVEYED_KEYS) == Plan()

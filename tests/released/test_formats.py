@@ -1,4 +1,4 @@
-"""What format version 1 stored must open for ever. Never regenerate the files in `version_1`."""
+"""What a release stored must open for ever. Never regenerate the files in a `version_*` folder."""
 
 import shutil
 from pathlib import Path
@@ -10,20 +10,31 @@ from PIL import Image
 
 from tfrobust import FaultLog, FaultPolicy, Learner, LearnerConfig, fit_robust, load_model
 
-STORED = Path(__file__).parent / "version_1"
+VERSION_1, VERSION_2 = sorted(Path(__file__).parent.glob("version_*"))
+
+# The policy that each release's script ran under, and the epochs in which it met its bad row.
+SCRIPTS = {
+    VERSION_1: (FaultPolicy(isolate=False, spike_factor=None), [0, 1]),
+    VERSION_2: (FaultPolicy(), [0]),
+}
+
+
+@pytest.fixture(params=SCRIPTS, ids=lambda path: path.name)
+def original(request):
+    return request.param
 
 
 @pytest.fixture
-def stored(tmp_path):
+def stored(original, tmp_path):
     """A copy, in which the run's absolute paths lead to the copy."""
-    folder = shutil.copytree(STORED, tmp_path / "example")
+    folder = shutil.copytree(original, tmp_path / "example")
     for name in ("config.toml", "data.json", "faults.jsonl"):
         path = folder / "run" / name
         path.write_text(path.read_text().replace("/example/", f"{folder}/"))
     return folder
 
 
-def train_script(folder, *callbacks):
+def train_script(folder, policy, *callbacks):
     """The script whose checkpoint is stored. It was stopped after 3 of its 8 steps."""
     keras.utils.set_random_seed(0)
     layers = [
@@ -37,24 +48,23 @@ def train_script(folder, *callbacks):
     x[5] = np.nan
     stopping = keras.callbacks.EarlyStopping("loss", patience=5)
     options = {"batch_size": 4, "epochs": 2, "shuffle": False, "verbose": 0, "checkpoint_every": 1}
-    options["policy"] = FaultPolicy(isolate=False, spike_factor=None)  # As it was then.
-    history = fit_robust(
-        model, x, x[:, :1], checkpoint_dir=folder, callbacks=[stopping, *callbacks], **options
-    )
+    options |= {"policy": policy, "checkpoint_dir": folder}
+    history = fit_robust(model, x, x[:, :1], callbacks=[stopping, *callbacks], **options)
     return np.concatenate([weight.ravel() for weight in model.get_weights()]), history
 
 
-def test_a_checkpoint_resumes_in_the_middle_of_its_epoch(stored):
+def test_a_checkpoint_resumes_in_the_middle_of_its_epoch(original, stored):
+    policy, epochs = SCRIPTS[original]
     steps = []
     spy = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda step, logs: steps.append(step))
-    weights, history = train_script(stored / "checkpoint", spy)
+    weights, history = train_script(stored / "checkpoint", policy, spy)
     assert steps == [3, 0, 1, 2, 3]
-    assert [(fault.epoch, fault.step) for fault in history.faults] == [(0, 1), (1, 1)]
+    assert [(fault.epoch, fault.step) for fault in history.faults] == [(n, 1) for n in epochs]
     np.testing.assert_allclose(weights, np.load(stored / "weights.npy"), atol=1e-5)
 
 
-def test_a_fault_log_is_read_whole():
-    first, second = FaultLog(STORED / "run" / "faults.jsonl")
+def test_a_fault_log_is_read_whole(original):
+    first, second = FaultLog(original / "run" / "faults.jsonl")
     assert {first.path, second.path} == {
         "/example/data/images/002.png",
         "/example/data/masks/005.png",
@@ -63,8 +73,8 @@ def test_a_fault_log_is_read_whole():
     assert first.related and first.message and first.time
 
 
-def test_a_configuration_keeps_its_values():
-    config = LearnerConfig.from_toml(STORED / "run" / "config.toml")
+def test_a_configuration_keeps_its_values(original):
+    config = LearnerConfig.from_toml(original / "run" / "config.toml")
     assert (config.filters, config.depth, config.epochs, config.crop_size) == (2, 1, 2, (16, 16))
 
 
@@ -86,3 +96,17 @@ def test_a_run_folder_is_extended(stored):
     ).train()
     assert history.epoch == [0, 1, 2]
     assert (stored / "run" / "history.csv").read_text().splitlines()[:-1] == before
+
+
+def test_a_runs_tables_still_give_the_splits_and_the_samples_to_leave_out(tmp_path):
+    run, chosen = VERSION_2 / "run", tmp_path / "chosen.csv"
+    chosen.write_text("".join((run / "samples.csv").read_text().splitlines(keepends=True)[:2]))
+    config = LearnerConfig.from_toml(run / "config.toml").replace(
+        data=VERSION_2 / "data", splits=run / "splits.csv", exclude=chosen, max_fault_fraction=0.5
+    )
+    learner = Learner(config.replace(out=tmp_path / "run", epochs=1))
+    excluded = [
+        Path(fault.path).name for fault in learner.train().faults if fault.code == "excluded"
+    ]
+    assert excluded == ["007.png"]
+    assert "images/000,val," in (tmp_path / "run" / "splits.csv").read_text()
