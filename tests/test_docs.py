@@ -64,9 +64,11 @@ class Terminal:
         out = Path(options.pop("--out")).absolute()
         kept = [f"{key}={value}" for key, value in options.items() if key != "--minutes"]
         earlier = self.runs.setdefault((words[1], *kept), out)
+        if out.exists():
+            return
         if earlier != out:
             shutil.copytree(earlier, out)
-        elif not out.exists():
+        else:
             assert self.status_of([*words[:2], *kept, f"--out={out}", f"--config={self.tiny}"]) == 0
 
     def status_of(self, words):

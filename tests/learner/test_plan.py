@@ -216,8 +216,8 @@ def test_a_run_stores_its_plan_and_goes_on_with_it(tmp_path, monkeypatch, capsys
         Learner(config.replace(batch_size=3)).train()
 
 
-def test_a_configuration_that_is_assigned_takes_the_place_of_the_first():
-    learner = Learner(LearnerConfig(epochs=1))
+def test_a_configuration_that_is_assigned_takes_the_place_of_the_first(stripes):
+    learner = Learner(LearnerConfig(data=stripes, epochs=1))
     learner.config = learner.config.replace(filters=4)
     assert "filters=4 (yours)" in learner.plan()
 

@@ -144,7 +144,8 @@ def test_a_run_goes_on_exactly_after_it_and_its_data_have_moved(trained, tmp_pat
         Learner(tiny_config(data, data.with_name("run")), callbacks=[CtrlC(after=9)]).train()
     there = (tmp_path / "here").rename(tmp_path / "there")
     other = write_folder(tmp_path / "other", 1)
-    (other / "images/000.png").rename(other / "images/other.png")
+    for half in ("images", "masks"):
+        (other / half / "000.png").rename(other / half / "other.png")
     with pytest.raises(UsageError, match="data was"):
         Learner(tiny_config(other, there / "run")).train()
     history = Learner(tiny_config(there / "data", there / "run")).train()

@@ -24,7 +24,7 @@ def once(name):
 
 def load(path):
     number = int(Path(path.decode()).stem)
-    if number == 7 and "readable" not in sys.argv:
+    if number == 7:
         if "crash" in sys.argv:
             os.kill(os.getpid(), signal.SIGSEGV)
         raise OSError("left out")

@@ -41,10 +41,10 @@ def assert_undisturbed(tmp_path_factory):
 
 def test_sigterm_sigkill_during_a_save_and_a_crashing_decoder(assert_undisturbed, tmp_path):
     arguments = tmp_path, tmp_path / "checkpoints"
-    terminated = run(*arguments, "term", "readable")
+    terminated = run(*arguments, "term")
     assert terminated.returncode == -signal.SIGTERM
     assert "interrupted after 2 steps, and saved" in terminated.stderr
-    assert run(*arguments, "kill during a save", "readable").returncode == -signal.SIGKILL
+    assert run(*arguments, "kill during a save").returncode == -signal.SIGKILL
     assert list((tmp_path / "checkpoints").glob(".partial*"))
 
     finished = run(*arguments, "crash", supervised=True)

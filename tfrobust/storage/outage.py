@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import os
+import stat
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -25,6 +26,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 
 
 def _touch(path: str) -> None:
+    if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for its writer.
+        raise OSError("it is not a regular file")
     with open(path, "rb", buffering=0) as file:
         file.read(1)
 

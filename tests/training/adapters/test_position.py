@@ -13,7 +13,12 @@ from tfrobust.training.adapters.epoch_iterator import EpochIterator
 from tfrobust.training.distribute.cluster import Cluster
 
 Dataset = tf.data.Dataset
-slices = Dataset.from_tensor_slices
+
+
+@pytest.fixture(autouse=True)
+def no_global_seed():
+    """Under one, each pipeline that a process builds draws another seed for its shuffles."""
+    tf.random.set_seed(None)
 
 
 def run(dataset, epochs, steps=5, position=None):
