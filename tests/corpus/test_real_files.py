@@ -18,7 +18,7 @@ LESIONS = ["Microaneurysms", "Haemorrhages", "Hard Exudates", "Soft Exudates", "
 @pytest.mark.parametrize(
     ("name", "pairs", "classes", "ignored", "warnings"),
     [
-        ("camvid", 468, list(range(11)), 11, {}),
+        ("camvid", 468, list(range(11)), 11, {"near_duplicate": 155}),  # Frames of a video.
         ("dubai", 18, DUBAI, None, {}),
         ("voc", 3, list(range(21)), 255, {}),
         ("kvasir", 5, [0, 255], None, {"lossy_mask": 5}),
@@ -30,7 +30,7 @@ LESIONS = ["Microaneurysms", "Haemorrhages", "Hard Exudates", "Soft Exudates", "
         ("yolo", 47, ["background", 0], None, {}),
         ("labelme_shapes", 1, ["background", *SHAPES], None, {"no_area": 1}),
         ("idrid", 3, ["background", *LESIONS], None, {"class_overlap": 1}),
-        ("hippocampus", 7425, [0, 1, 2], None, {}),
+        ("hippocampus", 7425, [0, 1, 2], None, {"near_duplicate": 4}),
     ],
 )
 def test_real_data_sets(shared_data, name, pairs, classes, ignored, warnings):

@@ -52,6 +52,17 @@ def test_bad_sample_counts_once_however_many_epochs_meet_it():
     assert (len(accountant.faults), account.dropped) == (1, 200)
 
 
+def test_a_sample_is_named_again_only_when_it_fails_at_another_stage():
+    accountant, resumed = quiet(), quiet()
+    accountant.account("training", 12).drop(SampleId("a.png"), FAULT)
+    resumed.set_state(json.loads(json.dumps(accountant.get_state())))
+    for code, stage in ("empty", "decode"), ("non_finite", "step"), ("spike", "step"):
+        resumed.account("training").drop(
+            SampleId("a.png"), Fault(code=code, stage=stage, message="")
+        )
+    assert [fault.code for fault in resumed.faults] == ["truncated", "non_finite"]
+
+
 def test_a_sample_that_is_used_again_no_longer_counts():
     accountant = quiet()
     account = accountant.account("training", 40)

@@ -49,6 +49,7 @@ def test_sigterm_that_comes_twice_is_one_request(tmp_path, sigterm_raises):
 
 
 def test_sigusr1_saves_and_goes_on_unless_the_script_handles_it(tmp_path, capsys):
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # `tfrobust train` leaves it ignored.
     seen, calls = [], []
     look = At(2, lambda: seen.append(len(list(tmp_path.glob("*/checkpoint-*")))))
     train(tmp_path / "a", At(1, send(signal.SIGUSR1)), look)

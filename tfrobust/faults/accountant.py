@@ -168,7 +168,7 @@ class Account:
         self.dropped = 0
         self.is_shared = False
         self._bad: dict[SampleId, Fault] = {}
-        self._named: set[SampleId] = set()
+        self._named: set[tuple[SampleId, str]] = set()  # With the stage at which each failed.
         self._tried = self._in_a_row = 0
         self._last_position = -2
         self._lock = threading.RLock()
@@ -195,7 +195,7 @@ class Account:
         if fault.path is None and fault.stage != "validation" and self.name == "validation":
             fault = dataclasses.replace(fault, message=f"in validation, {fault.message}")
         with self._lock:
-            if sample not in self._named:
+            if (sample, fault.stage) not in self._named:
                 self.accountant.record(fault)
                 if self.is_shared:
                     bad = [[sample, fault.to_dict()]]
@@ -212,7 +212,7 @@ class Account:
         """Counts a bad member without recording it, and raises `TooManyFaults` past a limit."""
         with self._lock:
             self._bad[member] = fault
-            self._named.add(member)
+            self._named.add((member, fault.stage))
             if position is not None:
                 self._in_a_row = self._in_a_row + 1 if position == self._last_position + 1 else 1
                 self._tried, self._last_position = max(self._tried, position + 1), position
@@ -248,6 +248,7 @@ class Account:
         with self._lock:
             for stored, fault in state["bad"]:
                 self._bad[SampleId.from_json(stored)] = Fault.from_dict(fault)
-                self._named.add(SampleId.from_json(stored))
-            self._named.update(map(SampleId.from_json, state.get("named", ())))
+                self._named.add((SampleId.from_json(stored), fault["stage"]))
+            for stored, stage in state.get("named", ()):
+                self._named.add((SampleId.from_json(stored), stage))
             self._tried = max(self._tried, state.get("tried", 0))
