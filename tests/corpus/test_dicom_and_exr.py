@@ -85,6 +85,6 @@ def test_a_file_cut_anywhere_is_an_error(tmp_path, content):
 
 def test_worker_processes_decode_them(tmp_path, monkeypatch):
     monkeypatch.undo()
-    contents = [dicom_bytes(SCAN), dicom_bytes(SCAN[::-1]), dicom_bytes(SCAN)[:-100]]
+    contents = [dicom_bytes(SCAN), dicom_bytes(SCAN[:, ::-1]), dicom_bytes(SCAN)[:-100]]
     report = audit(with_images(tmp_path, contents, ".dcm"))
     assert (codes(report), report.usable) == ({"truncated": 1}, 2)

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 
@@ -151,7 +152,8 @@ def test_a_run_goes_on_exactly_after_it_and_its_data_have_moved(trained, tmp_pat
     history = Learner(tiny_config(there / "data", there / "run")).train()
     assert "has changed" not in capsys.readouterr().err
     assert (there / "run/history.csv").read_text() == (trained.out / "history.csv").read_text()
-    assert len(history.faults) == len(trained.learner.faults)
+    names = [os.path.relpath(fault.path, there / "data") for fault in history.faults]
+    assert names == ["images/002.png", "masks/005.png"]
 
 
 def test_a_run_that_diverges_rewinds_and_then_takes_a_lower_rate(trained, tmp_path):

@@ -10,9 +10,9 @@ import shutil
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from tfrobust.faults import FaultLog, UsageError, say
+from tfrobust.faults import FaultLog, UsageError, say, with_paths
 from tfrobust.learner import toml_file
-from tfrobust.learner.config import DEFAULT_EPOCHS, PATH_KEYS, POLICY_KEYS, LearnerConfig
+from tfrobust.learner.config import DATA_KEYS, DEFAULT_EPOCHS, PATH_KEYS, POLICY_KEYS, LearnerConfig
 from tfrobust.learner.planning.plan import HEADING, Plan
 from tfrobust.storage import (
     LOCK_NAME,
@@ -94,6 +94,7 @@ def opened(
         with FolderLock(folder.path):
             if (folder.path / CONFIG).exists() and not _has_progress(folder.path):
                 _clear(folder.path)
+            _follow_moves(folder.path, config)
             plan = stored_plan(folder.path, config, planned)
             run = RunFolder(
                 folder.path, folder.sync, _precision(folder.path, config, fastest), plan
@@ -214,6 +215,27 @@ def _has_moved(then: object, now: object) -> bool:
     trees = ([Path(top), *sorted(Path(top).rglob("*"))] for top in (then, now))
     old, new = (fingerprint_files([path for path in tree if path.is_file()]) for tree in trees)
     return old == new
+
+
+def _follow_moves(path: Path, config: LearnerConfig) -> None:
+    """Names the log's files as they are called now, so that moved data is not logged twice."""
+    if not ((path / CONFIG).is_file() and (path / FAULTS).is_file()):
+        return
+    stored = _stored_config((path / CONFIG).read_bytes(), config)
+    configs = stored, config.with_absolute_paths(), config
+    places = ([getattr(each, key) for each in configs] for key in DATA_KEYS)
+    moves = {then: given for then, now, given in places if then and now and then != now}
+
+    def rename(file: str) -> str:
+        for then, now in moves.items():
+            if Path(os.path.abspath(file)).is_relative_to(then):
+                return os.path.join(now, os.path.relpath(file, then))
+        return file
+
+    faults = list(FaultLog(path / FAULTS))
+    if (renamed := [with_paths(fault, rename) for fault in faults]) != faults:
+        lines = (json.dumps(fault.to_dict()) + "\n" for fault in renamed)
+        write_bytes(path / FAULTS, "".join(lines).encode())
 
 
 def _holds_an_image_of(run: Path, folder: object) -> bool:
