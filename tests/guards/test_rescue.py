@@ -348,6 +348,13 @@ def test_the_limit_counts_samples_and_not_their_files_or_batches(pairs):
         read(slices(["x"] * 5).batch(3).repeat().map(parse), FaultPolicy(1, 10))
 
 
+def test_a_sample_may_hold_a_tensor_without_elements():
+    parsed = slices(["1", "x", "3"]).map(lambda text: (tf.strings.to_number(text), tf.zeros([0])))
+    (batch,), faults, _ = read(parsed.shuffle(1).batch(2), FaultPolicy(1))
+    values, nothing = batch.data
+    assert (list(values), nothing.shape, len(faults)) == ([1, 3], (2, 0), 1)
+
+
 def test_a_zip_that_cannot_fail_does_not_stop_the_fallback(pairs):
     empty(pairs[0][1])
     named = Dataset.zip((slices(pairs[0]), Dataset.range(12)))

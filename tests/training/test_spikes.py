@@ -18,12 +18,21 @@ def linear(optimizer="adam", loss="mse", **options):
     return model
 
 
+def normalized(**options):
+    """No layer comes before the normalization, so a huge row harms its statistics alone."""
+    keras.utils.set_random_seed(0)
+    layers = keras.layers.BatchNormalization(), keras.layers.Dense(4)
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile("adam", "mse", **{"jit_compile": False, **options})
+    return model
+
+
 def bounded(targets, outputs):
     return tf.reduce_mean(tf.sin(outputs - targets), axis=-1)
 
 
 DAMAGE = {
-    "the change of": (dense, lambda x, y: (x, y)),
+    "the change of": (normalized, lambda x, y: (x, np.ones_like(x))),
     "the loss": (linear, lambda x, y: (x, x)),
     "the norm of the gradients": (lambda **o: linear(loss=bounded, **o), lambda x, y: (x, 0 * x)),
 }

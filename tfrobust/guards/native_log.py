@@ -21,8 +21,16 @@ from collections.abc import Iterator
 from tfrobust.guards import native_filter
 from tfrobust.guards.causes import first_line
 
-_UNBUFFERED = 2
 _LONGEST_FLUSH = 2.0
+
+
+class _Stream(ctypes.Structure):
+    """The start of a `FILE`, as `bits/types/struct_FILE.h` fixes it.
+
+    The stream itself is changed, since TensorFlow's older logger keeps its own pointer to it.
+    """
+
+    _fields_ = (("flags", ctypes.c_int), ("links", ctypes.c_void_p * 13), ("fileno", ctypes.c_int))
 
 
 class _Redirection:
@@ -32,10 +40,9 @@ class _Redirection:
         self.users = 0
         self.lock = threading.RLock()
         self.channel: socket.socket | None = None
-        self._stream: int | None = None
+        self._descriptor: int | None = None
 
     def start(self) -> None:
-        libc = ctypes.CDLL(None)
         # Each write arrives as one packet, so a warning stays whole with its stack trace.
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
@@ -43,16 +50,13 @@ class _Redirection:
             self._process = subprocess.Popen(
                 command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
             )
-        if self._stream is None:  # It is never closed, since a thread may be writing to it.
+        if self._descriptor is None:  # It is never closed, since a thread may be writing to it.
             self._descriptor = os.dup(2)
-            libc.fdopen.restype = ctypes.c_void_p
-            self._stream = libc.fdopen(self._descriptor, b"w")
-            libc.setvbuf(ctypes.c_void_p(self._stream), None, _UNBUFFERED, ctypes.c_size_t(0))
-            self._stderr = ctypes.c_void_p.in_dll(libc, "stderr")
-            self._original = self._stderr.value
             os.register_at_fork(after_in_child=self._forget)
         os.dup2(ours.fileno(), self._descriptor, inheritable=False)
-        self._stderr.value, self.channel = self._stream, ours
+        self._stderr = ctypes.POINTER(_Stream).in_dll(ctypes.CDLL(None), "stderr").contents
+        self._original = self._stderr.fileno
+        self._stderr.fileno, self.channel = self._descriptor, ours
 
     def send(self, order: bytes, *descriptors: int) -> None:
         if (channel := self.channel) is not None:
@@ -75,8 +79,8 @@ class _Redirection:
                 self._process.wait(_LONGEST_FLUSH)
 
     def _forget(self) -> None:
-        if self.channel is not None:
-            self._stderr.value = self._original
+        if self.channel is not None and self._descriptor is not None:
+            self._stderr.fileno = self._original
             os.dup2(2, self._descriptor, inheritable=False)
             self.channel.close()
             self.channel = None

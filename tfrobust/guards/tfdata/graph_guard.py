@@ -223,7 +223,7 @@ class _Guard:
                     kept, findings, result = retry.batch(
                         keys[row], value, self._spec, self.whole_size
                     )
-                    keys = keys[:, kept]
+                    keys = keys[:, kept] if kept else keys  # See `can_be_bare`.
                 else:
                     findings, result = self._second(retry, keys[row], value)
                 notes[row] += self._ledger.note(*findings)

@@ -93,6 +93,11 @@ def _own_node(count: Any) -> Any:
     return tf.identity(count) if tf.is_symbolic_tensor(count) and count.value_index else count
 
 
+def _prefetch(dataset: Any) -> Step:
+    size = _value(dataset._buffer_size)  # TensorFlow 2.17 takes no tensor here.
+    return Step("prefetch", (dataset._input_dataset,), lambda other: other.prefetch(size))
+
+
 def _map(dataset: Any) -> Step:
     function = _traced(dataset, dataset._map_func, getattr(dataset, "_num_parallel_calls", None))
     return Step("map", (dataset._input_dataset,), function=function)
@@ -304,7 +309,7 @@ _READERS: dict[str, Callable[[Any], Step]] = {
     "DatasetV1Adapter": lambda d: describe(d._dataset),
     # The loop copies each batch to its devices ahead of the step.
     "_CopyToDeviceDataset": lambda d: _unary("options", d, None),
-    "_PrefetchDataset": lambda d: _unary("prefetch", d, "prefetch", "_buffer_size"),
+    "_PrefetchDataset": _prefetch,
     "_RepeatDataset": lambda d: _unary("repeat", d, "repeat", "_count", times=_value(d._count)),
     "_TakeDataset": lambda d: _unary("take", d, "take", "_count"),
     "_SkipDataset": lambda d: _unary("skip", d, "skip", "_count"),

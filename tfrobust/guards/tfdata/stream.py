@@ -78,12 +78,15 @@ def unbox(boxed: tf.Tensor, spec: Any) -> Any:
 
 
 def can_be_bare(spec: Any) -> bool:
-    """Returns whether values of `spec` are small, and can be stacked."""
+    """Returns whether values of `spec` are small, and can be stacked.
+
+    None may be empty, since `unbatch` crashes TensorFlow 2.17 on rows without elements.
+    """
     leaves = tf.nest.flatten(spec)
     return (
         all(
             type(leaf) is tf.TensorSpec
-            and leaf.shape.is_fully_defined()
+            and leaf.shape.num_elements()
             and leaf.dtype not in (tf.variant, tf.resource)
             for leaf in leaves
         )

@@ -82,12 +82,12 @@ def failure_of_reading(
 def _spike(reading: Reading, limits: np.ndarray) -> StepFailed | None:
     names = (each.name.split(":")[0] for each in reading.layout.statistics)
     subjects = ["the loss", "the norm of the gradients", *(f"the change of {n}" for n in names)]
-    watched = (each[measures.LOSS :] for each in (reading.greatest, limits))
-    for subject, value, limit in zip(subjects, *watched, strict=False):
-        if not value <= limit:
-            message = f"{subject} is {value:.3g}, and recent steps allow for {limit:.3g}"
-            return StepFailed("spike", message)
-    return None
+    watched = (each[measures.LOSS :].tolist() for each in (reading.greatest, limits))
+    beyond = [each for each in zip(subjects, *watched, strict=False) if not each[1] <= each[2]]
+    if not beyond:
+        return None
+    subject, value, limit = max(beyond, key=lambda each: each[1] / (each[2] or 1))
+    return StepFailed("spike", f"{subject} is {value:.3g}, and recent steps allow for {limit:.3g}")
 
 
 def tests_for_nan(graph: tf.Graph, optimizers: Sequence[keras.optimizers.Optimizer]) -> bool:
