@@ -68,6 +68,16 @@ def test_a_shared_frame_is_no_likeness():
     assert near_copies(sketches, ["train"] * 20, range(20)) == {}
 
 
+@pytest.mark.parametrize("side", [32, 128])
+def test_one_shape_in_one_place_is_no_likeness(side):
+    random, pictures = np.random.default_rng(0), []
+    for top, left in random.integers(0, side // 2, (100, 2)):
+        pictures.append(random.integers(0, 90, (side, side, 3), np.uint8))
+        pictures[-1][top : top + side // 2, left : left + side // 2] += 150
+    pictures.append(np.asarray(Image.fromarray(pictures[7]).resize((side * 3 // 4,) * 2)))
+    assert near_copies(list(map(sketch_of, pictures)), ["train"] * 101, range(101)) == {100: 7}
+
+
 @pytest.mark.parametrize("name", ["nuclei", "idrid", "kvasir"])
 def test_different_real_pictures_are_not_alike(shared_data, name):
     assert near(audit_dataset(shared_data / name)) == {}

@@ -13,10 +13,11 @@ _SIDE = 16
 _SAMPLED_SIDE = 96
 # Correlations of two sketches. In the real sets that were tried, a resized or recompressed copy
 # has over 0.95 and unrelated pictures under 0.5, unless they share a frame, as retinas do. So short
-# of `_COPY`, two pictures must be alike without that frame too.
+# of `_COPY`, two pictures must be alike without that frame too, and apart from their strong edges.
 _COPY = 0.99
 _ALIKE = 0.75
 _ALIKE_BEYOND_THE_FRAME = 0.7
+_ALIKE_IN_TEXTURE = 0.4  # Copies have over 0.5, and one shape on other noise under 0.3.
 _COMPARED_IN_FULL = 8192
 _BUCKET = 512
 _ROUNDS = 12
@@ -68,8 +69,9 @@ def near_copies(
             for bonus, scores in (0, likeness), (1, likeness * (side[others] < side[own, None])):
                 nearest, score = scores.argmax(axis=1), scores.max(axis=1)
                 beyond = _beyond_the_frame(vectors[rows], vectors[nearest], total, len(order))
-                is_near = (score >= _COPY) | (score >= _ALIKE) & (beyond >= _ALIKE_BEYOND_THE_FRAME)
-                wins = is_near & (score + bonus > best[own])
+                is_alike = (score >= _ALIKE) & (beyond >= _ALIKE_BEYOND_THE_FRAME)
+                is_alike &= _in_texture(table[own], table[others[nearest]]) >= _ALIKE_IN_TEXTURE
+                wins = (is_alike | (score >= _COPY)) & (score + bonus > best[own])
                 best[own[wins]], partner[own[wins]] = score[wins] + bonus, others[nearest[wins]]
     return {order[n]: order[partner[n]] for n in np.flatnonzero(best)}
 
@@ -80,6 +82,13 @@ def _beyond_the_frame(
     """Returns the likeness that is left without what the other pictures have in common."""
     frame = (total - first - second) / max(count - 2, 1)
     return (_unit(first - frame) * _unit(second - frame)).sum(axis=1)
+
+
+def _in_texture(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Returns the likeness of two sketches in the half of the cells that has the least contrast."""
+    contrast = np.maximum(abs(first), abs(second))
+    is_quiet = contrast <= np.median(contrast, axis=1, keepdims=True)
+    return (_unit(first * is_quiet) * _unit(second * is_quiet)).sum(axis=1)
 
 
 def _buckets(table: np.ndarray, centre: np.ndarray) -> Iterator[np.ndarray]:
