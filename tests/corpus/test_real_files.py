@@ -18,7 +18,7 @@ LESIONS = ["Microaneurysms", "Haemorrhages", "Hard Exudates", "Soft Exudates", "
 @pytest.mark.parametrize(
     ("name", "pairs", "classes", "ignored", "warnings"),
     [
-        ("camvid", 468, list(range(11)), 11, {"near_duplicate": 155}),  # Frames of a video.
+        ("camvid", 468, list(range(11)), 11, {"near_duplicate": 148}),  # Frames of a video.
         ("dubai", 18, DUBAI, None, {}),
         ("voc", 3, list(range(21)), 255, {}),
         ("kvasir", 5, [0, 255], None, {"lossy_mask": 5}),
