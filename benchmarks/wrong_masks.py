@@ -42,6 +42,14 @@ def spoil(source: Path, data: Path, count: int, seed: int) -> dict[str, str]:
     return {paths[position]: kind for position, (kind, _) in planted.items()}
 
 
+def run_command(*words: object) -> None:
+    subprocess.run([sys.executable, "-m", "tfrobust", *map(str, words)], check=True)
+
+
+def read_rows(path: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
 def cleanlab_scores(data: Path, run: Path) -> dict[str, float]:
     """Returns one less the softmin quality of each training mask, over its labelled pixels."""
     bundle = read_bundle(run)
@@ -82,10 +90,12 @@ def main() -> None:
         planted = spoil(real_data(options.name), data, count, options.seed)
         words = [data, "--out", run, "--config", PIPELINES / f"{options.name}.toml"]
         words += ["--minutes", options.minutes or minutes, "--seed", options.seed]
-        subprocess.run([sys.executable, "-m", "tfrobust", "train", *map(str, words)], check=True)
+        run_command("train", *words)
         seconds = time.time() - (run / "bundle.zip").stat().st_mtime
-        rows = list(csv.DictReader((run / "samples.csv").read_text().splitlines()))
-        print(f"Scoring {len(rows)} samples and writing the report took {seconds:.0f} s")
+        scored = len(read_rows(run / "samples.csv"))
+        print(f"Scoring {scored} samples and writing the report took {seconds:.0f} s")
+        run_command("evaluate", run, "--samples", run.with_name("all.csv"))
+        rows = read_rows(run.with_name("all.csv"))
         ours = {row["mask"]: float(row["suspicion"]) for row in rows if row["split"] == "train"}
         report("suspicion", ours, planted, first)
         flagged = {path for path, suspicion in ours.items() if suspicion >= SUSPECT}
