@@ -30,7 +30,7 @@ LESIONS = ["Microaneurysms", "Haemorrhages", "Hard Exudates", "Soft Exudates", "
         ("yolo", 47, ["background", 0], None, {}),
         ("labelme_shapes", 1, ["background", *SHAPES], None, {"no_area": 1}),
         ("idrid", 3, ["background", *LESIONS], None, {"class_overlap": 1}),
-        ("hippocampus", 7425, [0, 1, 2], None, {"near_duplicate": 4}),
+        ("hippocampus", 7425, [0, 1, 2], None, {"near_duplicate": 3}),
     ],
 )
 def test_real_data_sets(shared_data, name, pairs, classes, ignored, warnings):
