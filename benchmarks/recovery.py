@@ -64,7 +64,7 @@ def report(side, data, folder):
     def seen(journal):
         return {(step["epoch"], int(number)) for step in journal for number in step["samples"]}
 
-    good = {(epoch, n) for epoch in range(EPOCHS) for n in range(SAMPLES) if n not in BAD_FILES}
+    good = set(itertools.product(range(EPOCHS), set(range(SAMPLES)) - BAD_FILES - POISONED))
     is_whole = weights is not None and np.isfinite(weights).all()
     print(
         f"{side}: finished: {weights is not None}; weights finite: {is_whole}; "
