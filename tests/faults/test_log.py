@@ -1,4 +1,6 @@
+import dataclasses
 import json
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -57,6 +59,27 @@ def test_refused_write_is_made_up_for(tmp_path, capsys):
     path.rmdir()
     log.record(fault("b.png"))
     assert len(FaultLog(path)) == 2
+
+
+@pytest.mark.parametrize("room", [0, 0.5, 1.5, 2])
+def test_a_full_disk_leaves_whole_lines_and_the_rest_follow_unasked(tmp_path, monkeypatch, room):
+    monkeypatch.setattr("tfrobust.faults.log._SECONDS_BETWEEN_TRIES", 0.01)
+    monkeypatch.setattr("tfrobust.faults.log.say", (said := []).append)
+    path, usual = tmp_path / "faults.jsonl", resource.getrlimit(resource.RLIMIT_FSIZE)
+    faults = [dataclasses.replace(fault(f"{n}.png"), time=1.0) for n in range(3)]
+    lines = [json.dumps(each.to_dict()) + "\n" for each in faults]
+    log = FaultLog(path, echo=False)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(room * len(lines[0])), usual[1]))
+    try:
+        for each in faults:
+            log.record(each)
+        with log._lock:
+            retrier, meanwhile = log._retrier, path.read_text()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    retrier.join(60)
+    assert meanwhile == "".join(lines[: int(room)]) and len(said) == 1
+    assert path.read_text() == "".join(lines)
 
 
 @pytest.mark.parametrize(

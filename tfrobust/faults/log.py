@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import collections
 import dataclasses
 import json
 import os
@@ -13,6 +15,8 @@ from pathlib import Path
 from tfrobust.faults.errors import UsageError
 from tfrobust.faults.record import FORMAT_VERSION, Fault
 from tfrobust.faults.text import say
+
+_SECONDS_BETWEEN_TRIES = 1.0
 
 
 class FaultLog:
@@ -36,7 +40,8 @@ class FaultLog:
         self.echo = echo
         self._lock = threading.RLock()
         self._faults: dict[Hashable, Fault] = {}
-        self._unwritten: list[Fault] = []
+        self._unwritten: collections.deque[Fault] = collections.deque()
+        self._retrier: threading.Thread | None = None
         if self.path is not None:
             self._faults = {identity(fault): fault for fault in _open(self.path)}
 
@@ -54,24 +59,38 @@ class FaultLog:
         with self._lock:
             is_new = self._faults.setdefault(identity(fault), fault) is fault
             if is_new and self.path is not None:
-                self._append(self.path, fault)
+                self._unwritten.append(fault)
+                self.flush()
         if is_new and self.echo and not quiet:
             say(f"{'skipped' if fault.severity == 'error' else 'warning'}: {fault}")
         return is_new
 
-    def _append(self, path: Path, fault: Fault) -> None:
-        """Writes `fault`. What a full disk refuses is written with the next one."""
-        self._unwritten.append(fault)
-        lines = "".join(json.dumps(each.to_dict()) + "\n" for each in self._unwritten)
-        try:
-            _drop_unfinished_line(path)
-            with path.open("a", encoding="ascii") as file:
-                file.write(lines)
-        except OSError as error:
-            if len(self._unwritten) == 1:
-                say(f"cannot write to {path} ({error.strerror}); faults are kept in memory")
-        else:
-            self._unwritten.clear()
+    def flush(self) -> None:
+        """Writes the faults that the file lacks. What a full disk refuses is tried again later."""
+        if self.path is None:
+            return
+        with self._lock:
+            try:
+                while self._unwritten:
+                    _append(self.path, self._unwritten[0])
+                    self._unwritten.popleft()
+            except OSError as error:
+                if not (self._retrier and self._retrier.is_alive()):
+                    cause = f"cannot write to {self.path} ({error.strerror})"
+                    say(f"{cause}; faults are kept in memory until it can be written")
+                    self._retrier = threading.Thread(target=self._retry, daemon=True)
+                    self._retrier.start()
+                    atexit.register(self.flush)
+
+    def _retry(self) -> None:
+        while True:
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+            with self._lock:
+                self.flush()
+                if not self._unwritten:
+                    self._retrier = None
+                    atexit.unregister(self.flush)
+                    return
 
 
 def as_fault_log(log: FaultLog | str | os.PathLike[str] | None) -> FaultLog:
@@ -115,6 +134,17 @@ def _open(path: Path) -> list[Fault]:
         if version > FORMAT_VERSION:
             raise UsageError(f"{path} was written by a newer tfrobust. Upgrade to read it.")
     return faults
+
+
+def _append(path: Path, fault: Fault) -> None:
+    """Adds one line, whole or not at all."""
+    _drop_unfinished_line(path)
+    try:
+        with path.open("a", encoding="ascii") as file:
+            file.write(json.dumps(fault.to_dict()) + "\n")
+    except OSError:
+        _drop_unfinished_line(path)
+        raise
 
 
 def _drop_unfinished_line(path: Path) -> None:

@@ -70,6 +70,7 @@ def train(
     )
     signals, history = Signals(), RobustHistory()
     with signals.handled(can_save=checkpoint_dir is not None), contextlib.ExitStack() as stack:
+        stack.callback(accountant.log.flush)
         checkpointer, stage, seed = None, None, shared_seed(cluster) if cluster.size > 1 else None
         if checkpoint_dir is not None:
             settings = {
