@@ -90,3 +90,19 @@ def test_other_files_are_refused_and_left_alone(tmp_path, content, cause):
     with pytest.raises(UsageError, match=cause):
         FaultLog(tmp_path / "log")
     assert (tmp_path / "log").read_text() == content
+
+
+def test_a_withdrawn_fault_leaves_the_file_and_the_other_lines_stay_as_they_were(tmp_path):
+    path, link = tmp_path / "faults.jsonl", tmp_path / "link.jsonl"
+    link.symlink_to(path)
+    log = FaultLog(link, echo=False)
+    log.record(fault("a.png"))
+    first = path.read_bytes()
+    log.record(fault("b.png"))
+    FaultLog(path, echo=False).record(fault("of another run.png"))
+    log.withdraw(fault("b.png"))
+    log.withdraw(fault("never recorded.png"))
+    assert [each.path for each in log] == ["a.png"]
+    assert [each.path for each in FaultLog(path)] == ["a.png", "of another run.png"]
+    assert path.read_bytes().startswith(first) and len(list(tmp_path.iterdir())) == 2
+    assert log.record(fault("b.png"))

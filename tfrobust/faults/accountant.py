@@ -75,6 +75,13 @@ class Accountant:
             self.log.record(fault, quiet=quiet)
             self.tell({"faults": [fault.to_dict()]})
 
+    def withdraw(self, fault: Fault) -> None:
+        """Takes back a fault that this worker has recorded, and that has proved to be none."""
+        fault = dataclasses.replace(with_paths(fault, self._rename), worker=self._worker)
+        news = {"withdrawn": [fault.to_dict()]}
+        self.set_state(news)
+        self.tell(news)
+
     def step_passed(self) -> None:
         """Counts a good step."""
         self._steps.append(None)
@@ -143,6 +150,9 @@ class Accountant:
         for fault in map(Fault.from_dict, state.get("faults", ())):
             if self._own.record(fault):
                 self.log.record(fault, quiet=True)
+        for fault in map(Fault.from_dict, state.get("withdrawn", ())):
+            self._own.withdraw(fault)
+            self.log.withdraw(fault)
         for name, stored in state.get("accounts", {}).items():
             self._accounts.setdefault(name, Account(self, name)).set_state(stored)
         if "steps" in state:
@@ -201,6 +211,13 @@ class Account:
                     bad = [[sample, fault.to_dict()]]
                     self.accountant.tell({"accounts": {self.name: {"bad": bad}}})
             self.count(sample, fault, position)
+
+    def withdraw(self, sample: SampleId, fault: Fault) -> None:
+        """Undoes `blame`, for a sample that has proved to be sound."""
+        with self._lock:
+            self._bad.pop(sample, None)
+            self._named.discard((sample, fault.stage))
+            self.accountant.withdraw(fault.of(sample))
 
     def lose(self, fault: Fault, samples: int) -> None:
         """Records that some samples were left out together, of which none is known to be bad."""

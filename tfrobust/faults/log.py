@@ -5,11 +5,13 @@ from __future__ import annotations
 import atexit
 import collections
 import dataclasses
+import functools
 import json
 import os
+import shutil
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 
 from tfrobust.faults.errors import UsageError
@@ -40,7 +42,7 @@ class FaultLog:
         self.echo = echo
         self._lock = threading.RLock()
         self._faults: dict[Hashable, Fault] = {}
-        self._unwritten: collections.deque[Fault] = collections.deque()
+        self._unwritten: collections.deque[Callable[[], None]] = collections.deque()
         self._retrier: threading.Thread | None = None
         if self.path is not None:
             self._faults = {identity(fault): fault for fault in _open(self.path)}
@@ -59,11 +61,18 @@ class FaultLog:
         with self._lock:
             is_new = self._faults.setdefault(identity(fault), fault) is fault
             if is_new and self.path is not None:
-                self._unwritten.append(fault)
+                self._unwritten.append(functools.partial(_append, self.path, fault))
                 self.flush()
         if is_new and self.echo and not quiet:
             say(f"{'skipped' if fault.severity == 'error' else 'warning'}: {fault}")
         return is_new
+
+    def withdraw(self, fault: Fault) -> None:
+        """Removes a fault that has proved to be none, from the file too."""
+        with self._lock:
+            if self._faults.pop(identity(fault), None) and self.path is not None:
+                self._unwritten.append(functools.partial(_remove, self.path, fault))
+                self.flush()
 
     def flush(self) -> None:
         """Writes the faults that the file lacks. What a full disk refuses is tried again later."""
@@ -72,7 +81,7 @@ class FaultLog:
         with self._lock:
             try:
                 while self._unwritten:
-                    _append(self.path, self._unwritten[0])
+                    self._unwritten[0]()
                     self._unwritten.popleft()
             except OSError as error:
                 if not (self._retrier and self._retrier.is_alive()):
@@ -145,6 +154,22 @@ def _append(path: Path, fault: Fault) -> None:
     except OSError:
         _drop_unfinished_line(path)
         raise
+
+
+def _remove(path: Path, fault: Fault) -> None:
+    """Replaces the file, in one move, by a copy that lacks the line of `fault`."""
+    if not path.is_file():
+        return
+    path, unwanted = path.resolve(), identity(fault)
+    lines = filter(bytes.strip, path.read_bytes().split(b"\n")[:-1])
+    kept = (line for line in lines if identity(Fault.from_dict(json.loads(line))) != unwanted)
+    copy = path.with_name(f".{path.name}.new")
+    with copy.open("wb") as file:
+        shutil.copymode(path, copy)
+        file.writelines(line + b"\n" for line in kept)
+        file.flush()
+        os.fsync(file.fileno())
+    copy.replace(path)
 
 
 def _drop_unfinished_line(path: Path) -> None:
