@@ -3,6 +3,7 @@
 import errno
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -48,7 +49,7 @@ def test_a_folder_that_vanishes_is_waited_for_once(files, tmp_path, monkeypatch,
         reader.start()
     for reader in readers:
         reader.join()
-    assert (results, len(beats)) == ([b"pixels"] * 4, 3)
+    assert results == [b"pixels"] * 4 and len(beats) >= 3
     assert [(f.code, f.severity, f.path) for f in accountant.faults] == [
         ("outage", "warning", None)
     ]
@@ -97,3 +98,56 @@ def test_a_wait_can_be_ended(files, tmp_path, monkeypatch):
     monkeypatch.setattr(outage.watch, "beat", outages.close)
     with pytest.raises(InterruptedError):
         outages.read(Path(files[0]).read_bytes)
+
+
+@pytest.mark.parametrize(("number", "calls"), [(errno.EIO, 2), (errno.ENOENT, 1)])
+def test_an_error_that_may_pass_is_tried_once_more(files, number, calls):
+    outages, accountant = watching(files)
+    tried = []
+
+    def read():
+        tried.append(1)
+        raise OSError(number, "planted")
+
+    with pytest.raises(OSError, match="planted"):
+        outages.read(read)
+    assert (len(tried), accountant.faults) == (calls, [])
+
+
+def test_storage_that_never_answers_keeps_the_limit_and_the_heartbeat(monkeypatch):
+    is_there, beats, asked = threading.Event(), [], []
+    monkeypatch.setattr(outage, "_SECONDS_TO_ANSWER", 0.2)
+    monkeypatch.setattr(outage.watch, "beat", lambda: beats.append(1))
+    accountant = Accountant(FaultPolicy(outage_seconds=0.2))
+    outages = Outages(accountant, lambda url: (asked.append(url), is_there.wait()))
+    is_there.set()
+    outages.watch([f"mock://{n}" for n in range(40)])
+    is_there.clear()
+    with pytest.raises(TooManyFaults, match=r"mock://0, .* \(it gives no answer"):
+        outages.wait(time.monotonic())
+    looks = len(asked)
+    with pytest.raises(TooManyFaults):  # A read that failed meanwhile does not look again.
+        outages.wait(0)
+    assert beats and len(asked) == looks
+    is_there.set()
+
+
+def test_slow_storage_that_answers_is_not_away():
+    outages = Outages(Accountant(), lambda url: time.sleep(0.06))
+    outages.watch(["mock://a", "mock://b"])
+    assert not outages.wait(time.monotonic())
+
+
+def test_a_read_that_is_insisted_on_is_waited_for_and_then_stops_the_run():
+    accountant, failures = Accountant(FaultPolicy(outage_seconds=0.3)), [errno.EACCES]
+
+    def read():
+        if failures:
+            raise OSError(failures.pop(), "planted")
+        return b"weights"
+
+    assert Outages(accountant).insist(read) == b"weights"
+    assert [(fault.code, fault.severity) for fault in accountant.faults] == [("outage", "warning")]
+    failures += [errno.EIO] * 100
+    with pytest.raises(TooManyFaults, match=r"(?s)holds the checkpoints .*planted"):
+        Outages(accountant, holding="the checkpoints").insist(read)

@@ -6,30 +6,20 @@ still pass is the fault of its own sample, and costs no wait.
 
 from __future__ import annotations
 
-import collections
-import os
-import stat
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import NoReturn, TypeVar
 
-from tfrobust.faults import Accountant, Fault, counted
+from tfrobust.faults import Accountant, Fault
 from tfrobust.liveness import watch
+from tfrobust.storage.witnesses import Witnesses, errors_of, touch
 
 T = TypeVar("T")
 
-_WITNESSES = 16
-_READS_KEPT = 3
-_FEW = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
-
-
-def _touch(path: str) -> None:
-    if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for its writer.
-        raise OSError("it is not a regular file")
-    with open(path, "rb", buffering=0) as file:
-        file.read(1)
+_SECONDS_TO_ANSWER = 3.0  # Sound storage is given this long, however low the limit is.
+_LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
 
 class Outages:
@@ -44,43 +34,73 @@ class Outages:
     Args:
         accountant: It has the limit, `outage_seconds`, and records the warning.
         touch_url: Reads a byte of a file that is named by a URL, or raises `OSError`.
+        witnesses: Those that were chosen earlier, while the storage was there.
+        holding: What the storage holds, for the messages.
     """
 
-    def __init__(self, accountant: Accountant, touch_url: Callable[[str], None] = _touch) -> None:
-        self._accountant, self._touch_url = accountant, touch_url
-        self._files: dict[str, None] = {}
-        self._reads: collections.deque[Callable[[], Any]] = collections.deque(maxlen=_READS_KEPT)
-        self._ended = float("-inf")
+    def __init__(
+        self,
+        accountant: Accountant,
+        touch_url: Callable[[str], None] = touch,
+        *,
+        witnesses: Witnesses | None = None,
+        holding: str = "the data",
+    ) -> None:
+        self._accountant, self._witnesses = accountant, witnesses or Witnesses(touch_url)
+        self._storage = f"the storage that holds {holding}"
+        self._came_back = self._gave_up = float("-inf")
         self._deadline: float | None = None
+        self._evidence = ""
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
     def watch(self, files: Sequence[str]) -> None:
         """Takes some of `files` that can be read now as witnesses, until it has enough."""
-        if (room := min(_WITNESSES - len(self._files), len(files))) > 0:
-            # The offset keeps an even stride from meeting only images, and no masks.
-            places = (len(files) * n // room + n % 2 * (len(files) > room) for n in range(room))
-            chosen = [files[place % len(files)] for place in places]
-            good = [path for path in chosen if path not in self._files and not self._error(path)]
-            self._files = {**self._files, **dict.fromkeys(good)}
+        self._witnesses.add(files)
 
     def read(self, read: Callable[[], T], *, is_witness: bool = False) -> T:
-        """Returns what `read` does, which is called again if it raised during an outage.
+        """Returns what `read` does, which is called again after an outage or one I/O error.
 
         With `is_witness` it may be called later too, when another read meets an error of the
         system. That finds the outages of storage whose files are not known.
         """
+        is_first = True
         while True:
             began = time.monotonic()
             try:
                 result = read()
             except Exception as error:
                 if not self.wait(began, error):
-                    raise
+                    may_pass = _is_from_the_system(error) and not isinstance(error, _LASTING_ERRORS)
+                    if not (is_first and may_pass):
+                        raise
+                    is_first = False
             else:
                 if is_witness:
-                    self._reads.append(read)
+                    self._witnesses.reads.append(read)
                 return result
+
+    def insist(self, read: Callable[[], T]) -> T:
+        """Returns what `read` does, where nothing can go on without it: any `OSError` is an outage.
+
+        Raises:
+            TooManyFaults: If it keeps failing for longer than `outage_seconds`.
+        """
+        began, results = time.monotonic(), list[T]()
+        try:
+            return read()
+        except OSError as error:
+            first: list[Exception | None] = [error]
+
+        def look(deadline: float) -> str | None:
+            again = [lambda: results.append(read())]
+            error = (first or errors_of(again, deadline, self._closed)).pop()
+            if error is not None and not isinstance(error, OSError):
+                raise error
+            return None if error is None else str(error).rstrip(".")
+
+        self._wait_if_away(began, look)
+        return results[0] if results else self.insist(read)
 
     def wait(self, began: float, error: Exception | None = None) -> bool:
         """Waits if the storage is away. Returns whether a read that has failed deserves a retry.
@@ -92,95 +112,70 @@ class Outages:
         Raises:
             TooManyFaults: If the storage stays away for longer than `outage_seconds`.
         """
-        with self._lock:
-            if self._ended > began:
-                return True
-            tries_reads = _is_from_the_system(error)
-            if not (evidence := self._files_away() or (tries_reads and self._reads_away())):
-                return False
-            self._wait_out(
-                evidence, lambda: self._files_away() or (tries_reads and self._reads_away())
-            )
-            return True
+
+        def look(deadline: float) -> str | None:
+            evidence = self._witnesses.files_away(deadline, self._closed)
+            if evidence is None and _is_from_the_system(error):
+                return self._witnesses.reads_away(deadline, self._closed)
+            return evidence
+
+        return self._wait_if_away(began, look)
 
     def close(self) -> None:
         """Ends every wait with `InterruptedError`, since nobody needs the reads any more."""
         self._closed.set()
 
-    def _wait_out(self, evidence: str, is_away: Callable[[], object]) -> None:
-        accountant, pause = self._accountant, _FIRST_PAUSE
-        limit = accountant.policy.outage_seconds
-        # Other threads that meet an outage which has run past its limit do not wait anew.
-        self._deadline = self._deadline or time.monotonic() + limit
-        # Numbered, so that two inputs which meet the same outage tell of it once.
-        number = 1 + sum(
-            fault.code == "outage" and fault.severity == "warning" for fault in accountant.faults
-        )
+    def _wait_if_away(self, began: float, look: Callable[[float], str | None]) -> bool:
+        """`look` returns the evidence of an outage, if it finds any by its deadline."""
+        with self._lock:
+            if self._came_back > began:
+                return True
+            if self._gave_up > began:
+                self._give_up()
+            # Later reads that meet an outage which has run past its limit do not wait anew.
+            deadline = self._deadline or time.monotonic() + self._accountant.policy.outage_seconds
+            pause, again = _FIRST_PAUSE, None
+            while evidence := look(max(deadline, time.monotonic() + _SECONDS_TO_ANSWER)):
+                self._pause(0)
+                self._evidence, self._deadline = evidence, deadline
+                again = self._announce() if again is None else again
+                if (left := deadline - time.monotonic()) <= 0:
+                    self._give_up()
+                watch.beat()
+                self._pause(min(pause, left))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            self._deadline = None
+            if again is None:
+                return False
+            self._came_back = time.monotonic()
+            message = f"the storage went away and came back{again}, and no sample was lost to it"
+            fault = Fault(code="outage", severity="warning", stage="read", message=message)
+            self._accountant.record(fault, quiet=True)
+            return True
+
+    def _announce(self) -> str:
+        """Returns the outage's number in words, so that two inputs tell of it once."""
+        faults, limit = self._accountant.faults, self._accountant.policy.outage_seconds
+        number = 1 + sum(fault.code == "outage" and fault.severity == "warning" for fault in faults)
         again = f" (outage {number})" if number > 1 else ""
         waiting = f"waiting for up to {limit:g} s"
-        accountant.say_once(f"the storage that holds the data has gone away{again}; {waiting}")
-        while is_away():
-            if (left := self._deadline - time.monotonic()) <= 0:
-                accountant.record(Fault(code="outage", stage="read", message=evidence), quiet=True)
-                accountant.stop(
-                    f"the storage that holds the data has been away for {limit:g} s "
-                    "(outage_seconds)",
-                    f"{evidence}. No file is to blame: bring the storage back, and run this again.",
-                )
-            watch.beat()
-            if self._closed.wait(min(pause, left)):
-                raise InterruptedError("the run ended while it waited for the storage")
-            pause = min(2 * pause, _LONGEST_PAUSE)
-        self._ended, self._deadline = time.monotonic(), None
-        message = f"the storage went away and came back{again}, and no sample was lost to it"
-        fault = Fault(code="outage", severity="warning", stage="read", message=message)
-        accountant.record(fault, quiet=True)
+        self._accountant.say_once(f"{self._storage} has gone away{again}; {waiting}")
+        return again
 
-    def _files_away(self) -> str | None:
-        """Says which witness fails, if too many do for their own faults to explain it."""
-        files = self._files
-        failing = {path: error for path in files if (error := self._error(path))}
-        # A file that is missing from a folder which still has others has been deleted.
-        away = [path for path, error in failing.items() if not _was_deleted(path, error)]
-        if (away and 3 * len(away) >= len(files)) or len(failing) == len(files) > _FEW:
-            path = (away or list(failing))[0]
-            cause = failing[path].strerror or failing[path]
-            return f"{path}, which was read before, cannot be read ({cause})"
-        return None
+    def _pause(self, seconds: float) -> None:
+        if self._closed.wait(seconds):
+            raise InterruptedError("the run ended while it waited for the storage")
 
-    def _reads_away(self) -> str | None:
-        last = None
-        for read in (reads := list(self._reads)):
-            try:
-                read()
-            except Exception as error:
-                last = error
-            else:
-                return None
-        return (
-            f"Each of {counted(len(reads), 'sample')} that read well before fails ({last})"
-            if reads
-            else None
+    def _give_up(self) -> NoReturn:
+        accountant, evidence, self._gave_up = self._accountant, self._evidence, time.monotonic()
+        accountant.record(Fault(code="outage", stage="read", message=evidence), quiet=True)
+        accountant.stop(
+            f"{self._storage} has been away for {accountant.policy.outage_seconds:g} s "
+            "(outage_seconds)",
+            f"{evidence}. No file is to blame: bring the storage back, and run this again.",
         )
 
-    def _error(self, path: str) -> OSError | None:
-        try:
-            (self._touch_url if "://" in path else _touch)(path)
-        except OSError as error:
-            return error
-        return None
 
-
-def _was_deleted(path: str, error: OSError) -> bool:
-    if not isinstance(error, FileNotFoundError) or "://" in path:
-        return isinstance(error, FileNotFoundError)
-    try:
-        with os.scandir(os.path.dirname(path) or ".") as entries:
-            return any(entries)
-    except OSError:
-        return False
-
-
-def _is_from_the_system(error: Exception | None) -> bool:
+def _is_from_the_system(error: BaseException | None) -> bool:
     """Decoders raise `OSError` too, but without a number."""
     return isinstance(error, (ConnectionError, TimeoutError)) or bool(getattr(error, "errno", None))
