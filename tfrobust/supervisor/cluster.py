@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import socket
+from collections.abc import Sequence
 
 from tfrobust.faults import counted, say
 from tfrobust.supervisor.gpus import VISIBLE_VARIABLE, visible_gpus
@@ -24,16 +25,17 @@ def gpu_variables(workers: int) -> list[dict[str, str]]:
     return [{VISIBLE_VARIABLE: gpus[index % len(gpus)], **sharing} for index in range(workers)]
 
 
-def cluster_variables(workers: int) -> list[dict[str, str]]:
-    """Returns each worker's `TF_CONFIG`. Every call picks ports that are free."""
-    if workers == 1:
-        return [{}]
+def free_ports(count: int) -> list[int]:
+    """Returns ports that nothing uses at present."""
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(workers)]
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
         for each in sockets:
             each.bind(("127.0.0.1", 0))
-        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]}
-    return [
-        {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})}
-        for index in range(workers)
-    ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def cluster_variables(ports: Sequence[int], index: int) -> dict[str, str]:
+    """Returns the `TF_CONFIG` of one worker. NCCL has ports of its own, and gets loopback."""
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
+    config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
+    return {"TF_CONFIG": json.dumps(config), "NCCL_SOCKET_IFNAME": "lo"}

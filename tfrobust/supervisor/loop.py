@@ -16,9 +16,10 @@ from tfrobust.liveness.journal import Read, reads_in_flight
 from tfrobust.liveness.status import read_statuses
 from tfrobust.storage import working_path
 from tfrobust.supervisor.attempt import TICK, Attempt
-from tfrobust.supervisor.cluster import cluster_variables, gpu_variables
+from tfrobust.supervisor.cluster import cluster_variables, free_ports, gpu_variables
 from tfrobust.supervisor.failure import Failure, Kind
 from tfrobust.supervisor.interrupts import Interrupts
+from tfrobust.supervisor.loopback import on_loopback
 from tfrobust.supervisor.process_tree import ProcessTree, is_alive
 from tfrobust.supervisor.restarts import Restart, record_restart
 from tfrobust.supervisor.suspects import Suspects
@@ -44,7 +45,7 @@ def supervise(
     Args:
         command: The program and its arguments.
         workers: Above 1, the size of a local cluster, whose workers are restarted together.
-            They divide the GPUs among them.
+            They divide the GPUs among them, and listen on loopback alone.
         max_restarts: How many restarts in a row may bring no progress: no new checkpoint, and no
             step towards finding a file that crashes the process.
         hang_timeout: The seconds that a training loop may be silent, or a process frozen.
@@ -124,8 +125,17 @@ class _Supervisor:
         return 0 if self.interrupts.number is None else 128 + self.interrupts.number
 
     def _start(self, command: Sequence[str], gpus: Sequence[dict[str, str]]) -> list[Worker]:
+        if len(gpus) == 1:
+            return self._start_workers(command, gpus)
+        ports = free_ports(len(gpus))
+        variables = [cluster_variables(ports, index) | own for index, own in enumerate(gpus)]
+        return on_loopback(ports, lambda: self._start_workers(command, variables))
+
+    def _start_workers(
+        self, command: Sequence[str], environments: Sequence[dict[str, str]]
+    ) -> list[Worker]:
         workers = []
-        for index, variables in enumerate(cluster_variables(len(gpus))):
+        for index, variables in enumerate(environments):
             folder = self.tree.scratch / str(index)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True, exist_ok=True)
@@ -135,7 +145,7 @@ class _Supervisor:
                 command,
                 index=index,
                 folder=folder,
-                variables=variables | gpus[index],
+                variables=variables,
                 hang_timeout=self.hang_timeout,
                 now=self.interrupts.now,
                 uses_tfrobust=self.uses_tfrobust,
