@@ -4,9 +4,10 @@ import sys
 import pytest
 
 from tests.corpus.builders import make_set, save
-from tests.corpus.hazards import inspect_or_crash, obey
+from tests.corpus.hazards import crash, inspect_or_crash, need_all_memory, obey
 from tfrobust.audit import audit_dataset
 from tfrobust.corpus import Crash, map_isolated
+from tfrobust.faults import UsageError
 from tfrobust.reports import audit_page
 
 
@@ -33,6 +34,27 @@ def test_the_audit_names_the_file_that_crashes_and_goes_on(tmp_path, monkeypatch
     assert [(f.code, f.path) for f in report.findings] == [("decoder_crash", str(p)) for p in bad]
     assert report.usable == 2
     assert "images/01.png" in audit_page(report)
+
+
+def test_an_item_that_is_killed_beside_other_workers_gets_the_whole_machine():
+    results = list(map_isolated(need_all_memory, range(16), timeout=60, jobs=2))
+    assert dict(results) == {number: number for number in range(16)}
+    assert results[-1] == (0, 0)
+
+
+def test_a_kill_is_no_crash_of_the_decoder(tmp_path, monkeypatch):
+    bad = save(make_set(tmp_path) / "images/01.png", b"kill")
+    monkeypatch.setattr("tfrobust.corpus.surveying.inspector.inspect", inspect_or_crash)
+    findings = audit_dataset(tmp_path).findings
+    assert [(fault.code, fault.path) for fault in findings] == [("out_of_memory", str(bad))]
+
+
+def test_a_decoder_that_crashes_on_a_sound_file_too_blames_no_file(tmp_path, monkeypatch):
+    save(make_set(tmp_path) / "images/01.png", b"crash")
+    monkeypatch.setattr("tfrobust.corpus.surveying.inspector.inspect", inspect_or_crash)
+    monkeypatch.setattr("tfrobust.corpus.surveying.inspector.check_decoder", crash)
+    with pytest.raises(UsageError, match="PNG decoder stops on a sound file too"):
+        audit_dataset(tmp_path)
 
 
 def test_a_script_needs_no_main_guard_and_loads_no_tensorflow(tmp_path):

@@ -80,8 +80,16 @@ def test_only_repeated_evidence_counts(script, reader, tmp_path, behaviour, star
     (tmp_path / "a.png").write_text(behaviour)
     assert supervise(reader, hang_timeout=0.7, state_dir=tmp_path) == 0
     assert script.starts == starts
-    assert last(script, "faults") == ["decoder_crash a.png"] * is_left_out
+    assert last(script, "faults") == ["out_of_memory a.png"] * is_left_out
     assert (tmp_path / "crashes.json").exists() == is_left_out
+
+
+def test_a_file_that_was_short_of_memory_is_tried_again_by_the_next_run(script, reader, tmp_path):
+    (tmp_path / "a.png").write_text("start < 5 and die(signal.SIGKILL)")
+    assert supervise(reader, state_dir=tmp_path) == 0
+    assert last(script, "faults") == ["out_of_memory a.png"]
+    assert supervise(reader, state_dir=tmp_path) == 0
+    assert (script.starts, last(script, "faults")) == (6, [])
 
 
 def test_ever_new_suspects_do_not_excuse_a_crash_for_ever(script):

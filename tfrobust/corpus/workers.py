@@ -31,13 +31,23 @@ _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM
 _LARGEST_BATCH = 32
 _ITEMS_FOR_A_WORKER = 8
 _LONGEST_TIMEOUT = 1e6
+_SIGKILL = 9  # Windows has no name for it.
 
 
 @dataclasses.dataclass(frozen=True)
 class Crash:
-    """Stands for the result of an item that ended its worker, and again when tried alone."""
+    """Stands for the result of an item that ended its worker, and again when tried alone.
+
+    Attributes:
+        reason: What happened.
+        is_kill: Whether that was SIGKILL, which the system sends when memory runs out.
+    """
 
     reason: str
+    is_kill: bool = False
+
+
+_KILLED = Crash("the system kills the process that decodes it, as for lack of memory", is_kill=True)
 
 
 def map_isolated(
@@ -69,11 +79,19 @@ def map_isolated(
         finally:
             idle.append(worker)
 
-    threads = concurrent.futures.ThreadPoolExecutor(count or 1)
+    threads, killed = concurrent.futures.ThreadPoolExecutor(count or 1), []
     try:
         batches = (threads.submit(run, start) for start in range(0, len(items), size))
         for batch in concurrent.futures.as_completed(batches):
-            yield from batch.result()
+            for position, result in batch.result():
+                if isinstance(result, Crash) and result.is_kill:
+                    killed.append(position)
+                else:
+                    yield position, result
+        for position in killed:  # Each gets the memory that all workers had.
+            for worker in workers:
+                worker.stop()
+            yield position, workers[0].run([items[position]])[0]
     finally:
         for worker in workers:
             worker.cancel()
@@ -152,7 +170,8 @@ class _Worker(Generic[Item, Result]):
             how = (signal.strsignal(-status) or "a signal") if status < 0 else f"status {status}"
             late = f"decoding takes longer than {self._timeout:g} s (--decode-timeout)"
             is_late = time.monotonic() - began >= self._timeout
-            results.append(Crash(late if is_late else f"the decoder crashes ({how})"))
+            crash = Crash(late if is_late else f"the decoder crashes ({how})")
+            results.append(_KILLED if status == -_SIGKILL else crash)
         return results
 
     def _start(self, attempts: int = 3) -> None:

@@ -18,8 +18,7 @@ REMEDIES = {
     "multi_page": "Give each stack a mask stack of the same length, or split it into files.",
     "channel_mismatch": "Save every image with the same bands.",
     "depth_mismatch": "Save every image at the same depth and in the same units.",
-    "missing_decoder": 'Run: pip install "tensorflow==2.17.*" tensorflow-io==0.37.1 '
-    '"keras<3.16" "onnx<1.19"',
+    "missing_decoder": "Install what is named, or save the files in another format.",
     "no_valid_pixels": "Label the pair, or remove it.",
     "size_mismatch": "Save each mask at the size of its image.",
     "blended_mask": "Export the masks again as PNG, resized by nearest neighbour only.",
@@ -54,7 +53,7 @@ REMEDIES = {
     "outage": "Check the disk or the network that holds the data, or raise outage_seconds.",
     "spike": "Check the range of these samples' values, or raise spike_factor.",
     "diverged": "Lower the learning rate and run it again, or set max_rewinds to have it halved.",
-    "out_of_memory": "Use a smaller batch or smaller images.",
+    "out_of_memory": "Free some memory, or use a smaller batch or smaller images.",
     "checkpoint_damaged": "Check the disk that holds the checkpoints.",
     "checkpoint_failed": "Free some space, or check that the folder may be written.",
 }

@@ -115,7 +115,7 @@ class Journal:
             if paths and all(each in given for each in paths):
                 related = tuple(other for other in given.values() if other != path)
                 message = f"reading it stopped the process ({cause}), and again when tried alone"
-                code = "decoder_crash"
+                code = "out_of_memory" if "SIGKILL" in cause else "decoder_crash"
                 raise FaultError(
                     Fault(code=code, stage="decode", path=path, related=related, message=message)
                 )

@@ -100,12 +100,16 @@ class Suspects:
 
 
 def _load(path: Path) -> dict[tuple[str, ...], _Suspect]:
-    """Reads the stored suspects. Damaged ones, and files that cannot be seen, are tried again."""
+    """Reads the stored suspects. Those that are damaged, unseen or short of memory are retried."""
     try:
         stored = json.loads(path.read_bytes())
         if stored["version"] <= 1:
             cases = [case for case in stored["cases"] if all(case["stamps"])]
-            return {tuple(case["paths"]): _Suspect(*map(case.get, _STORED_KEYS)) for case in cases}
+            known = {tuple(case["paths"]): _Suspect(*map(case.get, _STORED_KEYS)) for case in cases}
+            for suspect in known.values():
+                if "SIGKILL" in (suspect.left_out_for or ""):  # There may be more memory now.
+                    suspect.left_out_for = None
+            return known
     except (OSError, ValueError, TypeError, KeyError):
         return {}
     raise UsageError(f"{path} was written by a newer tfrobust. Upgrade to read it.")

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import base64
 import dataclasses
-import errno
-import importlib
 import io
 from typing import BinaryIO
 
+from tfrobust.corpus.decoders.control import decode_as
 from tfrobust.corpus.decoders.formats import (
     FORMAT_OF_EXTENSION,
-    FORMATS,
     HEAD_SIZE,
     diagnose,
     extension_of,
@@ -57,19 +55,7 @@ def decode_stream(file: BinaryIO, max_pixels: int, page: int | None, extension: 
     if name is None:
         raise Refusal(*diagnose(head))
     file.seek(0)
-    decoder = importlib.import_module(f"{__name__}.{FORMATS[name].decoder}")
-    try:
-        raster: Raster = decoder.decode(file, max_pixels, page)
-    except Refusal:
-        raise
-    except MemoryError:
-        raise Refusal("too_large", "the pixels do not fit in memory") from None
-    except Exception as error:  # Decoders raise every kind of exception on damaged input.
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise
-        reason = str(error) or type(error).__name__
-        cut = isinstance(error, EOFError) or "truncated" in reason.lower()
-        raise Refusal("truncated" if cut else "corrupt", f"bad {name} data: {reason}") from None
+    raster = decode_as(name, file, max_pixels, page)
     if (page or 0) >= raster.pages:
         raise Refusal("multi_page", f"the file has no page {(page or 0) + 1}", "check")
     if FORMAT_OF_EXTENSION.get(extension, name) != name:

@@ -12,7 +12,7 @@ import numpy as np
 import pydicom
 from pydicom import uid
 from pydicom.encaps import get_frame
-from pydicom.pixels import apply_color_lut, pixel_array
+from pydicom.pixels import apply_color_lut, get_decoder, pixel_array
 from pydicom.pixels.utils import get_expected_length
 
 from tfrobust.corpus.decoders.raster import Raster, check_size, with_bands
@@ -73,6 +73,7 @@ def _pixels(data: pydicom.Dataset, index: int) -> np.ndarray:
     elif syntax in uid.JPEGLSTransferSyntaxes:
         codec = imagecodecs.jpegls_decode
     else:
+        _require_decoder(syntax)
         return pixel_array(data, index=index)
     frames = int(data.get("NumberOfFrames") or 1)
     pixels = codec(get_frame(data.PixelData, index, number_of_frames=frames))
@@ -80,3 +81,13 @@ def _pixels(data: pydicom.Dataset, index: int) -> np.ndarray:
         return pixels
     spare = 8 * pixels.itemsize - data.BitsStored
     return (pixels << spare).view(f"i{pixels.itemsize}") >> spare
+
+
+def _require_decoder(syntax: uid.UID) -> None:
+    try:
+        decoder = get_decoder(syntax)
+    except NotImplementedError:
+        raise Refusal("missing_decoder", f"pydicom has no decoder for {syntax.name}") from None
+    if not decoder.is_available:
+        plugins = "; or ".join(decoder.missing_dependencies)
+        raise Refusal("missing_decoder", f"{syntax.name} needs a plugin of pydicom: {plugins}")

@@ -12,6 +12,7 @@ import numpy as np
 from tfrobust.corpus.decoders.raster import Raster, check_size
 from tfrobust.corpus.refusal import Refusal
 
+_INSTALL = 'pip install "tensorflow==2.17.*" tensorflow-io==0.37.1 "keras<3.16" "onnx<1.19"'
 _TILED, _DEEP, _MULTI_PART = 0x200, 0x800, 0x1000
 _SAMPLE_TYPES = ("uint32", "float16", "float32")
 _LINES_IN_A_CHUNK = (1, 1, 1, 16, 32, 16, 32, 32, 32, 256)
@@ -20,7 +21,7 @@ _LINES_IN_A_CHUNK = (1, 1, 1, 16, 32, 16, 32, 32, 32, 256)
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> Raster:
     """Decodes every channel: R, G and B first, then the others by name. A is opacity."""
     if (tfio := _tensorflow_io()) is None:
-        raise Refusal("missing_decoder", "OpenEXR files need tensorflow-io")
+        raise Refusal("missing_decoder", f"OpenEXR files need tensorflow-io: {_INSTALL}")
     data = file.read()
     try:
         (flags,) = struct.unpack_from("<I", data, 4)

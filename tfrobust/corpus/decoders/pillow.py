@@ -60,6 +60,8 @@ def _open(file: BinaryIO, max_pixels: int) -> tuple[ImageFile.ImageFile, int, bo
         image = GifImagePlugin.GifImageFile(file)
         frames = image.n_frames
     elif data.startswith(b"RIFF"):
+        if not WebPImagePlugin.SUPPORTED:
+            raise ImportError("this Pillow was built without WebP", name="PIL")
         if int.from_bytes(data[4:8], "little") + 8 > len(data):
             raise Refusal("truncated", f"the WebP is cut short after {len(data):,} bytes")
         check_size(*_webp_size(data), max_pixels)

@@ -72,11 +72,11 @@ def exif_orientation(block: bytes) -> int:
         return 1
     from PIL import ExifTags, Image
 
-    exif = Image.Exif()
+    exif, tag, stored = Image.Exif(), ExifTags.Base.Orientation, 1
     with contextlib.suppress(Exception):  # Pillow raises every kind on a damaged block.
         exif.load(block)
-        return range(1, 9).index(exif[ExifTags.Base.Orientation]) + 1
-    return 1
+        stored = exif[tag]
+    return int(stored) if stored in range(1, 9) else 1
 
 
 def oriented(pixels: np.ndarray, orientation: int) -> np.ndarray:

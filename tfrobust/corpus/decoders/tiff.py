@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import logging
 import math
 import threading
@@ -9,7 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import tifffile
-from tifffile import EXTRASAMPLE, PHOTOMETRIC
+from tifffile import EXTRASAMPLE, PHOTOMETRIC, TIFF
 
 from tfrobust.corpus.decoders.raster import Raster, check_size
 from tfrobust.corpus.decoders.stacks import STACKS
@@ -143,6 +144,10 @@ def _pixels(page: Any, file_size: int) -> np.ndarray:
         raise Refusal("corrupt", "the TIFF lists fewer strips or tiles than its size needs")
     if key.dtype is None or key.dtype.kind not in "biuf":
         raise Refusal("not_an_image", "the TIFF's samples are not real numbers")
+    for method, codecs in (key.compression, TIFF.DECOMPRESSORS), (key.predictor, TIFF.UNPREDICTORS):
+        if isinstance(method, enum.Enum) and method != 1 and method not in codecs:
+            need = f"the TIFF needs the codec {method.name}, which imagecodecs does not have here"
+            raise Refusal("missing_decoder", need)
     planes, _, height, width, samples = key.shaped
     array = page.asarray(maxworkers=1).reshape(planes, height, width, samples)
     return np.ascontiguousarray(np.moveaxis(array, 0, 2).reshape(height, width, -1))

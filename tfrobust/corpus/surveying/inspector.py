@@ -6,13 +6,15 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 
+from tfrobust.corpus.decoders.control import check_decoder
+from tfrobust.corpus.decoders.formats import FORMAT_OF_EXTENSION, extension_of
 from tfrobust.corpus.files import both_ends
-from tfrobust.corpus.options import ReadLimits
+from tfrobust.corpus.options import DEFAULT_DECODE_TIMEOUT, ReadLimits
 from tfrobust.corpus.reader import fault_of
 from tfrobust.corpus.refusal import Refusal
 from tfrobust.corpus.surveying.inspection import Inspection, Request, Verdict, inspect
 from tfrobust.corpus.workers import Crash, map_isolated
-from tfrobust.faults import Accountant, Fault, FaultLog, FaultPolicy
+from tfrobust.faults import Accountant, Fault, FaultLog, FaultPolicy, UsageError
 from tfrobust.storage.outage import Outages
 
 Progress = Callable[[int, int], object]
@@ -88,4 +90,12 @@ def _blame_crash(request: Request, crash: Crash, timeout: float) -> Inspection:
         alone = dataclasses.replace(request, pair=dataclasses.replace(pair, image=""))
         ((_, outcome),) = map_isolated(inspect, [alone], timeout=timeout)
         path = pair.mask if isinstance(outcome, Crash) else pair.image
-    return Inspection(faults=(fault_of(pair, path, Refusal("decoder_crash", crash.reason)),))
+    if not crash.is_kill and (name := FORMAT_OF_EXTENSION.get(extension_of(path))):
+        ((_, control),) = map_isolated(check_decoder, [name], timeout=DEFAULT_DECODE_TIMEOUT)
+        if isinstance(control, Crash):
+            raise UsageError(
+                f"The {name} decoder stops on a sound file too ({control.reason}), so {path} is "
+                "not to blame. Install tfrobust and its libraries again."
+            )
+    refusal = Refusal("out_of_memory" if crash.is_kill else "decoder_crash", crash.reason)
+    return Inspection(faults=(fault_of(pair, path, refusal),))

@@ -97,7 +97,12 @@ def scan_corpus(
     faults += [*set_wide.class_overlap(verdicts), *set_wide.empty_volumes(verdicts, found.scheme)]
     faults += [fault for each in verdicts for fault in each.found.faults]
     return Scan(
-        verdicts, found.scheme, image_format, _one_for_each_format(faults), found.choices, inspector
+        verdicts,
+        found.scheme,
+        image_format,
+        _one_for_each_decoder(faults),
+        found.choices,
+        inspector,
     )
 
 
@@ -198,11 +203,14 @@ def _refuse_unsupported(verdicts: list[Verdict]) -> None:
         raise UsageError(f"{lacking[0].path}: {lacking[0].message}. {remedy_for(lacking[0].code)}")
 
 
-def _one_for_each_format(faults: list[Fault]) -> list[Fault]:
-    """Folds the files that want a missing decoder into one finding, which lists them."""
-    lacking = [fault for fault in faults if fault.code == "missing_decoder"]
-    if len(lacking) < 2:
-        return faults
-    others = tuple(fault.path for fault in lacking[1:] if fault.path)
+def _one_for_each_decoder(faults: list[Fault]) -> list[Fault]:
+    """Folds the files that want the same missing decoder into one finding, which lists them."""
     rest = [fault for fault in faults if fault.code != "missing_decoder"]
-    return [*rest, dataclasses.replace(lacking[0], related=others)]
+    lacking: dict[str, list[Fault]] = {}
+    for fault in faults:
+        if fault.code == "missing_decoder":
+            lacking.setdefault(fault.message, []).append(fault)
+    for first, *others in lacking.values():
+        related = tuple(fault.path for fault in others if fault.path)
+        rest.append(dataclasses.replace(first, related=related or first.related))
+    return rest
