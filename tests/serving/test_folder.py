@@ -4,10 +4,12 @@ import pytest
 import tifffile
 from PIL import Image
 
+from tests.outages import back_once_missed
 from tests.serving.builders import GREY, LABELS, noise, predictor_of, threshold
 from tfrobust import FaultLog, UsageError
 from tfrobust.corpus import ImageFormat
 from tfrobust.serving import predict_folder
+from tfrobust.serving.mask_writer import MaskWriter
 
 IMAGE = noise(45, 70)
 MASK = np.where(IMAGE > 127, 200, 0)
@@ -167,3 +169,21 @@ def test_the_masks_of_a_data_set_are_never_overwritten(tmp_path):
     with pytest.raises(UsageError, match="Choose another folder"):
         predict(tmp_path, tmp_path / "masks")
     assert contents(tmp_path) == before
+
+
+def test_storage_that_goes_away_between_images_and_slices_is_waited_for(tmp_path, monkeypatch):
+    images, away = folder_of(tmp_path / "in", "a.png", "b.png"), tmp_path / "away"
+    tifffile.imwrite(images / "c.tif", np.stack([IMAGE, 255 - IMAGE]))
+    predict(images, tmp_path / "expected")
+    back_once_missed(monkeypatch, away, images)
+    classes, turns = MaskWriter._classes, iter([True, True, True, True])
+
+    def leave(*arguments):  # It is called after each image or slice has been read.
+        if next(turns, False):
+            images.rename(away)
+        return classes(*arguments)
+
+    monkeypatch.setattr(MaskWriter, "_classes", leave)
+    result = predict(images, tmp_path / "out")
+    assert {(fault.code, fault.severity) for fault in result.faults} == {("outage", "warning")}
+    assert contents(tmp_path / "expected").items() <= contents(tmp_path / "out").items()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.outages import back_once_missed
 from tfrobust.faults import Accountant, FaultPolicy, TooManyFaults
 from tfrobust.storage import outage
 from tfrobust.storage.outage import Outages
@@ -32,14 +33,7 @@ def watching(files, seconds=600):
 @pytest.mark.parametrize("folder", ["data", "data/masks"])
 def test_a_folder_that_vanishes_is_waited_for_once(files, tmp_path, monkeypatch, capsys, folder):
     outages, accountant = watching(files)
-    away, beats = (tmp_path / folder).rename(tmp_path / "away"), []
-
-    def beat():
-        beats.append(1)
-        if len(beats) == 3:
-            away.rename(tmp_path / folder)
-
-    monkeypatch.setattr(outage.watch, "beat", beat)
+    back_once_missed(monkeypatch, (tmp_path / folder).rename(tmp_path / "away"), tmp_path / folder)
     results = []
     readers = [
         threading.Thread(target=lambda p=p: results.append(outages.read(Path(p).read_bytes)))
@@ -49,7 +43,7 @@ def test_a_folder_that_vanishes_is_waited_for_once(files, tmp_path, monkeypatch,
         reader.start()
     for reader in readers:
         reader.join()
-    assert results == [b"pixels"] * 4 and len(beats) >= 3
+    assert results == [b"pixels"] * 4
     assert [(f.code, f.severity, f.path) for f in accountant.faults] == [
         ("outage", "warning", None)
     ]

@@ -68,10 +68,14 @@ def moments_of(pairs: Iterable[Pair], wanted: ImageFormat, max_pixels: int) -> l
     rows = []
     for pair in pairs:
         with contextlib.suppress(Refusal):
-            picture = as_picture(decode_image(pair, max_pixels))
-            check_format(picture.facts, wanted)
-            rows.append(moments(picture, wanted))
+            rows.append(_moments_of(pair, wanted, max_pixels))
     return rows
+
+
+def _moments_of(pair: Pair, wanted: ImageFormat, max_pixels: int) -> np.ndarray:
+    picture = as_picture(decode_image(pair, max_pixels))
+    check_format(picture.facts, wanted)
+    return moments(picture, wanted)
 
 
 def pooled(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -90,7 +94,13 @@ def _of_volume(
     whole: Pair, _stamps: object, wanted: ImageFormat, max_pixels: int
 ) -> tuple[np.ndarray, np.ndarray]:
     count = decode_image(dataclasses.replace(whole, slice=0), max_pixels).pages
-    slices = (dataclasses.replace(whole, slice=index) for index in range(count))
-    if not (rows := moments_of(slices, wanted, max_pixels)):
+    rows = []
+    for index in range(count):
+        try:
+            rows.append(_moments_of(dataclasses.replace(whole, slice=index), wanted, max_pixels))
+        except Refusal as refusal:  # The result is kept, so no passing fault may shape it.
+            if refusal.code in ("unreadable", "out_of_memory"):
+                raise
+    if not rows:
         raise Refusal("unreadable", "the volume has changed while it was read", "read")
     return pooled(rows)

@@ -7,18 +7,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfrobust.corpus import Pair, ReadLimits, Sample, Survey, SurveyedPair, read_pair
+from tfrobust.corpus.layouts.vocabulary import SPLITS
 from tfrobust.corpus.resizing import resize_nearest, resize_smoothly
 from tfrobust.faults import Fault, FaultError, with_paths
 from tfrobust.inputs.augmentation import Size
 from tfrobust.inputs.cache import PixelCache
 from tfrobust.storage import original_path
+from tfrobust.storage.witnesses import Witnesses
 
 
 class Loader:
     """Turns pairs into pixels, which callers must not change. Thread-safe.
 
     Attributes:
-        failures: The fault of each pair that could not be read.
+        failures: The fault of each pair that could not be read, the last time that it was tried.
+        witnesses: Files of each split, and of `all`, that could be read at the start.
     """
 
     def __init__(self, survey: Survey, *, limits: ReadLimits, cache: PixelCache) -> None:
@@ -26,6 +29,10 @@ class Loader:
         self.failures: dict[Pair, Fault] = {}
         self._limits = limits
         self._cache = cache
+        self.witnesses = {name: Witnesses() for name in (*SPLITS, "all")}
+        for name, witnesses in self.witnesses.items():
+            pairs = [each.pair for each in survey.pairs if name in ("all", each.pair.split)]
+            witnesses.add([path for pair in pairs for path in (pair.image, pair.mask)])
 
     def load(self, pair: Pair, size: Size | None = None) -> Sample:
         """Returns a pair at its own size, or at `size`.
@@ -42,8 +49,9 @@ class Loader:
         try:
             sample = read_pair(pair, survey.scheme, survey.image_format, self._limits, kept)
         except FaultError as error:
-            self.failures[pair] = as_given(error.fault)
-            raise FaultError(self.failures[pair]) from None
+            self.failures[pair] = fault = as_given(error.fault)
+            raise FaultError(fault) from None
+        self.failures.pop(pair, None)
         size = size or sample.mask.shape
         image, mask = resize_smoothly(sample.image, size), resize_nearest(sample.mask, size)
         return Sample(image, mask, tuple(map(as_given, sample.warnings)))

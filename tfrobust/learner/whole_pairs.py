@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tfrobust.corpus import Pair
+from tfrobust.corpus import Pair, Sample
 from tfrobust.faults import Account, FaultError, SampleId
+from tfrobust.guards.batch_loader import Share
 from tfrobust.learner.data import Data
 from tfrobust.liveness import watch
+from tfrobust.storage.outage import Outages
 from tfrobust.training.adapters.adapter import Adapter
 from tfrobust.training.batches import Batch
 
@@ -21,19 +25,22 @@ class WholePairs(Adapter):
     def __init__(self, data: Data, split: str, pairs: Sequence[Pair], account: Account) -> None:
         super().__init__(account)
         assert data.loader is not None
-        self._loader = data.loader
+        self._loader, self._witnesses = data.loader, data.loader.witnesses[split]
         self._pairs = pairs
         self._rejected = {p: f for p, f in data.rejected.items() if split in ("all", p.split)}
         self.length = len(self._pairs)
         account.total = len(self._pairs) + len(self._rejected)
+
+    def opened(self, *, seed: int | None, share: Share | None) -> contextlib.closing[Outages]:
+        self._outages = Outages(self.account.accountant, witnesses=self._witnesses)
+        return contextlib.closing(self._outages)
 
     def read(self, number: int) -> Iterator[Batch]:
         for pair, fault in self._rejected.items():
             self.account.drop(pair.id, fault)
         for position, pair in enumerate(self._pairs):
             try:
-                with watch.reading(pair.id.files):
-                    sample = self._loader.read(pair)
+                sample = self._outages.read(functools.partial(self._read_pair, pair))
             except FaultError as error:
                 self.account.drop(pair.id, error.fault, position)
                 continue
@@ -49,6 +56,10 @@ class WholePairs(Adapter):
 
     def skip(self, number: int) -> bool:
         return True
+
+    def _read_pair(self, pair: Pair) -> Sample:
+        with watch.reading(pair.id.files):
+            return self._loader.read(pair)
 
     def _identify(self, positions: Any) -> list[SampleId]:
         return [self._pairs[position].id for position in positions]

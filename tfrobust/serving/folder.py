@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -16,10 +17,20 @@ from tfrobust.corpus import (
     list_images,
 )
 from tfrobust.corpus.unlabelled import as_cases, without_masks
-from tfrobust.faults import Fault, FaultError, FaultLog, UsageError, counted, say
+from tfrobust.faults import (
+    Accountant,
+    Fault,
+    FaultError,
+    FaultLog,
+    FaultPolicy,
+    UsageError,
+    counted,
+    say,
+)
 from tfrobust.serving.mask_writer import MaskWriter
 from tfrobust.serving.predictor import Predictor
 from tfrobust.storage import cannot_write, local_copy, working_folder
+from tfrobust.storage.outage import Outages
 
 _FAULTS = "faults.jsonl"
 _MARKER = ".tfrobust-predictions"
@@ -60,7 +71,8 @@ def predict_folder(
     """Writes a mask for each image, under the same relative stem and at the same size.
 
     An image that cannot be used is named on standard error and in `faults.jsonl` in `out`, and
-    the rest are predicted. No input is ever overwritten. A volume gets a volume with its geometry.
+    the rest are predicted. Storage that goes away is waited for. No input is ever overwritten.
+    A volume gets a volume with its geometry.
 
     Args:
         predictor: What predicts.
@@ -80,13 +92,17 @@ def predict_folder(
     with working_folder(out) as working:
         folder = working.path
         plan, incomplete = _plan(source, folder, image_format)
-        writer = MaskWriter(predictor, labels, image_format, limits or ReadLimits(), log)
+        limits = limits or ReadLimits()
+        outages = Outages(Accountant(FaultPolicy(outage_seconds=limits.outage_seconds), log))
+        outages.watch([each.image for each in plan.values()])
+        writer = MaskWriter(predictor, labels, image_format, limits, log, outages)
         writer.record(*incomplete)
         for done, (stem, image) in enumerate(plan.items(), 1):
             scores = Path(f"{folder / stem}.npy") if probabilities else None
             drawing = Path(f"{folder / stem}{_OVERLAY}") if overlay else None
             try:
-                mask = writer.write(image, folder / stem, scores, drawing)
+                write = functools.partial(writer.write, image, folder / stem, scores, drawing)
+                mask = outages.read(write)  # It reads the image for its size and geometry too.
                 written.append(os.path.join(out, mask.relative_to(folder)))
             except FaultError as error:
                 writer.record(error.fault)

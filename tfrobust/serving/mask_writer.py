@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tfrobust.corpus.writer import write_pictures, write_volume
 from tfrobust.faults import Fault, FaultError, FaultLog, UsageError, with_paths
 from tfrobust.serving.predictor import Predictor, most_likely, softmax
 from tfrobust.storage import atomic_path, original_path
+from tfrobust.storage.outage import Outages
 
 _Store = Callable[[int, slice, slice, np.ndarray], None]
 """Takes the logits of some rows and columns of a slice."""
@@ -31,6 +33,7 @@ class MaskWriter:
     image_format: ImageFormat
     limits: ReadLimits
     log: FaultLog
+    outages: Outages
 
     def write(self, image: Pair, stem: Path, scores: Path | None, drawing: Path | None) -> Path:
         """Writes the mask, and returns its path.
@@ -53,7 +56,8 @@ class MaskWriter:
             store = None
             for index, part in enumerate(parts):
                 try:
-                    lone = read_unlabelled(part, self.image_format, self.limits)
+                    read = functools.partial(read_unlabelled, part, self.image_format, self.limits)
+                    lone = self.outages.read(read)
                     size = lone.image.shape[:2]
                     if masks and size != next(iter(masks.values())).shape:
                         message = "this page differs in size from the others"

@@ -1,7 +1,6 @@
 """Each kind of input waits for storage that has gone away, and goes on at the same sample."""
 
 import contextlib
-import itertools
 
 import numpy as np
 import pytest
@@ -11,10 +10,10 @@ from PIL import Image
 from tests.guards.files import adapter_of, decode, numbers, write_pairs
 from tests.guards.test_batch_loader import Numbers
 from tests.guards.test_records import shard
+from tests.outages import back_once_missed
 from tests.training.adapters.test_python import Pairs
 from tfrobust import FaultPolicy, TooManyFaults, guarded_map
 from tfrobust.guards import Warned, guarded_batches
-from tfrobust.liveness import watch
 
 slices = tf.data.Dataset.from_tensor_slices
 
@@ -60,14 +59,8 @@ def gone_after_a_pass(tmp_path, kind, policy=None):
 
 @pytest.mark.parametrize("kind", INPUTS)
 def test_no_sample_is_lost_and_no_file_is_blamed(tmp_path, monkeypatch, kind):
-    beats = itertools.count()
-
-    def beat():  # The wait gives signs of life, and the storage is back at the second.
-        if next(beats) == 1:
-            (tmp_path / "away").rename(tmp_path / "data")
-
     with gone_after_a_pass(tmp_path, kind) as adapter:
-        monkeypatch.setattr(watch, "beat", beat)
+        back_once_missed(monkeypatch, tmp_path / "away", tmp_path / "data")
         assert numbers(adapter.read(1), 0) == list(range(12))
     faults = adapter.account.accountant.faults
     assert [(fault.code, fault.severity) for fault in faults] == [("outage", "warning")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -116,7 +117,7 @@ class Retry:
             return
         for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
             try:
-                self._run(part(half), [])
+                self.ledger.outages.read(functools.partial(self._run, part(half), []))
                 continue
             except tf.errors.OpError:
                 pass
