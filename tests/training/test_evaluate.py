@@ -170,12 +170,17 @@ def test_a_py_dataset_or_generator_that_raises_is_recorded():
         fit_robust(built_model(), generate(), epochs=2, steps_per_epoch=6, verbose=0)
 
 
-def test_take_and_skip_of_a_reshuffling_source_are_warned_of():
-    for reshuffles in (True, False):
+def test_a_split_of_a_reshuffling_source_is_refused():
+    def fit(reshuffles, cut):
         source = Dataset.from_tensor_slices(builders.arrays()).shuffle(24, 1, reshuffles)
-        parts = source.skip(8).batch(8), source.take(8).batch(8)
-        history = fit_robust(built_model(), parts[0], validation_data=parts[1], verbose=0)
-        assert [fault.code for fault in history.faults] == ["split_leak"] * reshuffles
+        training, validation = (part.batch(8) for part in cut(source))
+        return fit_robust(built_model(), training, validation_data=validation, verbose=0)
+
+    for cut in (lambda d: (d.skip(8), d.take(8)), lambda d: (d.shard(2, 0), d.shard(2, 1))):
+        with pytest.raises(UsageError, match=r"leak.*reshuffle_each_iteration=False"):
+            fit(True, cut)
+    assert not fit(False, lambda d: (d.skip(8), d.take(8))).faults
+    assert not fit(True, lambda d: (d.take(16), d.take(8))).faults
 
 
 STEPS = {

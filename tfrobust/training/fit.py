@@ -10,8 +10,6 @@ import keras
 import tensorflow as tf
 
 from tfrobust.faults import (
-    Accountant,
-    Fault,
     FaultLog,
     FaultPolicy,
     UsageError,
@@ -112,7 +110,7 @@ def fit_robust(
         )
         step = KerasEvaluationStep(replicas, held_out.adapter, scores=True, predicts=False)
         evaluator = Evaluator(step, held_out, replicas.cluster)
-        _warn_of_leak(training[0], validation[0], accountant)
+        _refuse_leak(training[0], validation[0])
     if isinstance(callbacks, keras.callbacks.CallbackList):
         callbacks = callbacks.callbacks
     return train(
@@ -132,14 +130,11 @@ def fit_robust(
     )
 
 
-def _warn_of_leak(training: Any, validation: Any, accountant: Accountant) -> None:
+def _refuse_leak(training: Any, validation: Any) -> None:
     are_pipelines = all(isinstance(each, tf.data.Dataset) for each in (training, validation))
     if are_pipelines and share_a_reshuffled_source(training, validation):
-        message = (
-            "training and validation are cut with take and skip from a source that reshuffles, "
-            "so they leak into each other. Pass shuffle=False to list_files, or "
-            "reshuffle_each_iteration=False to shuffle, and shuffle after the cut."
-        )
-        accountant.record(
-            Fault(code="split_leak", severity="warning", stage="check", message=message)
+        raise UsageError(
+            "Training and validation are cut from a source that reshuffles, so the validation "
+            "samples would leak into training. Pass shuffle=False to list_files, or "
+            "reshuffle_each_iteration=False to shuffle, and shuffle again after take and skip."
         )

@@ -125,18 +125,20 @@ def digest_of(dataset: Dataset, *, file_names: bool) -> str:
 
 
 def share_a_reshuffled_source(training: Dataset, validation: Dataset) -> bool:
-    """Returns whether two pipelines are cut with `take` and `skip` from one changing order."""
+    """Returns whether two pipelines are meant as separate parts of one changing order."""
     first, second = _cut_shuffles(training), _cut_shuffles(validation)
-    return any(first[shuffle] != second[shuffle] for shuffle in first.keys() & second.keys())
+    apart = (first[shuffle] ^ second[shuffle] for shuffle in first.keys() & second.keys())
+    # Two that only `take` are the start of one order, and overlap on purpose.
+    return any(kind != "take" for cuts in apart for kind, _ in cuts)
 
 
-def _cut_shuffles(dataset: Dataset) -> dict[int, set[int]]:
-    """Maps each reshuffling step to the `take` and `skip` steps that read from it."""
-    cuts: dict[int, set[int]] = {}
+def _cut_shuffles(dataset: Dataset) -> dict[int, set[tuple[str, int]]]:
+    """Maps each reshuffling step to the `take`, `skip` and `shard` steps that read from it."""
+    cuts: dict[int, set[tuple[str, int]]] = {}
     for cut, step in steps_of(dataset):
-        for earlier, its_step in steps_of(cut) if step.kind in ("take", "skip") else ():
+        for earlier, its_step in steps_of(cut) if step.kind in ("take", "skip", "shard") else ():
             if its_step.settings.get("reshuffles"):
-                cuts.setdefault(id(earlier), set()).add(id(cut))
+                cuts.setdefault(id(earlier), set()).add((step.kind, id(cut)))
     return cuts
 
 
