@@ -2,6 +2,8 @@
 
 import gzip
 import os
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -189,3 +191,87 @@ def test_a_changed_closure_is_not_picked_up_inside_interleave(tmp_path):
     records = files.interleave(lambda path: tf.data.TFRecordDataset(path).take(count), 2)
     count = 5
     assert numbers(parsed(records)[0]) == [0, 1, 2]
+
+
+def rows_of(dataset):
+    """Returns the last column of each record that is read, the faults, and the count of losses."""
+    batches, faults, adapter = read(dataset.map(lambda *columns: columns[-1]).batch(64))
+    rows = [row for batch in batches for row in batch.data.numpy()]
+    return rows, faults, adapter.account.dropped
+
+
+def framed(rows, folder):
+    return Path(shard(folder / "plain.rec", rows)).read_bytes()
+
+
+KINDS_OF_FILE = {
+    "text": (lambda rows, _: b"\n".join(rows) + b"\n", tf.data.TextLineDataset),
+    "csv": (
+        lambda rows, _: b"a,b\n" + b"".join(b'"x\ny",%s\n' % row for row in rows),
+        lambda path, kind: tf.data.experimental.CsvDataset(path, ["", ""], kind, header=True),
+    ),
+    "fixed": (
+        lambda rows, _: b"head" + b"".join(rows),
+        lambda path, kind: tf.data.FixedLengthRecordDataset(path, 4, 4, compression_type=kind),
+    ),
+    "tfrecord": (framed, tf.data.TFRecordDataset),
+}
+
+
+@pytest.mark.parametrize("compression", ["GZIP", "ZLIB"])
+@pytest.mark.parametrize("kind", KINDS_OF_FILE)
+def test_a_cut_compressed_file_is_named_and_gives_only_whole_records(tmp_path, kind, compression):
+    rows = [b"%04d" % each for each in np.random.default_rng(0).integers(9999, size=100)]
+    write, reader = KINDS_OF_FILE[kind]
+    pack = gzip.compress if compression == "GZIP" else zlib.compress
+    packed = pack(write(rows, tmp_path))
+    sizes = [1, *range(len(packed) // 2, len(packed) // 2 + 12), len(packed) - 2, len(packed), 0]
+    for size in sizes:
+        (tmp_path / str(size)).write_bytes(packed[:size])
+    paths = [
+        str(tmp_path / str(size)) for size in sizes[: -1 if kind in ("csv", "fixed") else None]
+    ]
+    batches, faults, _ = read(reader(paths, compression).map(lambda *row: row[-1]).batch(64))
+    found = {path: [] for path in paths}
+    for batch in batches:
+        for sample, row in zip(batch.samples, batch.data.numpy(), strict=True):
+            found[sample.path].append(row)
+    assert [(each.code, each.path) for each in faults] == [("truncated", p) for p in paths[:14]]
+    assert all(some == rows[: len(some)] for some in found.values())
+    assert len(found[paths[1]]) > 20 and found[paths[13]] == found[paths[14]] == rows
+    for fault in faults:
+        assert f" {len(found[fault.path])} records were read" in fault.message
+
+
+def test_a_record_file_that_is_cut_anywhere_in_a_frame_is_named(tmp_path):
+    paths = [shard(tmp_path / f"{extra}.rec", range(33)) for extra in range(1, FRAMED)]
+    for extra, path in enumerate(paths, 1):
+        os.truncate(path, 32 * FRAMED + extra)
+    rows, faults, dropped = rows_of(tf.data.TFRecordDataset(paths))
+    assert [(f.code, f.path, f.item) for f in faults] == [("truncated", p, 32) for p in paths]
+    assert (len(rows), dropped) == (32 * len(paths), len(paths))
+
+
+def test_whole_files_that_look_cut_are_read_in_silence(tmp_path):
+    contents = [[], [b""], [b"a", b""], [bytes(40)], [b"a", bytes(range(256)) * 400]]
+    paths = [shard(tmp_path / f"{n}.rec", rows) for n, rows in enumerate(contents)]
+    expected = [row for rows in contents for row in rows]
+    assert rows_of(tf.data.TFRecordDataset(paths)) == (expected, [], 0)
+    packed = [gzip.compress(b""), gzip.compress(b"1\n2") + gzip.compress(b"3\n4")]
+    for number, content in enumerate(packed):
+        Path(paths[number]).write_bytes(content)
+    assert rows_of(tf.data.TextLineDataset(paths[:2], "GZIP")) == ([b"1", b"23", b"4"], [], 0)
+
+
+def test_a_cut_table_with_a_bad_line_has_both_faults_until_it_is_repaired(tmp_path):
+    lines = [b"%d\n" % each for each in range(1000, 1300)]
+    lines[3] = b"three\n"
+    packed = gzip.compress(b"".join(lines))
+    (path := tmp_path / "a.csv.gz").write_bytes(packed[: len(packed) // 2])
+    table = tf.data.experimental.CsvDataset(str(path), [tf.int32], "GZIP").batch(8)
+    batches, faults, _ = read(table)
+    assert [fault.code for fault in faults] == ["input_error", "truncated"]
+    assert numbers(batches, 0)[3:] == list(range(1004, 1001 + len(numbers(batches, 0))))
+    path.write_bytes(packed)
+    batches, faults, _ = read(table)
+    assert (len(numbers(batches, 0)), len(faults)) == (299, 1)

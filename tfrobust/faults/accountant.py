@@ -57,6 +57,12 @@ class Accountant:
         """The faults so far, in order."""
         return list(self._own)
 
+    @property
+    def note_on_counts(self) -> str:
+        """What has to be said with a number of lost samples, if any was not measured."""
+        is_estimate = any(each.has_estimates for each in list(self._accounts.values()))
+        return " (an estimate: some of what was lost could not be counted)" * is_estimate
+
     def account(self, name: str, total: int | None = None, noun: str = "samples") -> Account:
         """Returns the account of one set, such as `training`, which has `total` members."""
         account = self._accounts.setdefault(name, Account(self, name))
@@ -168,6 +174,7 @@ class Account:
         total: How many distinct samples the set has, where that is known.
         noun: What the members are called, where they are not samples.
         dropped: How many samples its input has left out, over all passes.
+        has_estimates: Whether that includes losses whose size could not be measured.
         is_shared: Whether the other workers read parts of the same set.
     """
 
@@ -176,7 +183,7 @@ class Account:
         self.total: int | None = None
         self.noun = "samples"
         self.dropped = 0
-        self.is_shared = False
+        self.has_estimates = self.is_shared = False
         self._bad: dict[SampleId, Fault] = {}
         self._named: set[tuple[SampleId, str]] = set()  # With the stage at which each failed.
         self._tried = self._in_a_row = 0
@@ -219,11 +226,11 @@ class Account:
             self._named.discard((sample, fault.stage))
             self.accountant.withdraw(fault.of(sample))
 
-    def lose(self, fault: Fault, samples: int) -> None:
-        """Records that some samples were left out together, of which none is known to be bad."""
+    def leave_out(self, samples: int, *, is_estimate: bool = False) -> None:
+        """Counts samples as left out of the epoch that is being read. It records no fault."""
         with self._lock:
             self.dropped += samples
-        self.accountant.record(fault)
+            self.has_estimates |= is_estimate
 
     def count(self, member: SampleId, fault: Fault, position: int | None = None) -> None:
         """Counts a bad member without recording it, and raises `TooManyFaults` past a limit."""

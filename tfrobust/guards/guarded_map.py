@@ -42,8 +42,8 @@ def guarded_map(
     Python instead, with NumPy values and with strings as `str`. What it returns is then learnt by
     calling it on the first elements, unless `output_signature` is given.
 
-    Order is kept. Zip images and masks before this step, not after: `fit_robust` keeps two
-    guarded branches in step, but `Model.fit` cannot.
+    Order is kept. Zip images and masks before this step, not after. `fit_robust` keeps two
+    guarded sides of a zip in step; any other reader gets an error when a sample fails on one.
 
     Args:
         dataset: The elements. Tuples are unpacked into arguments.

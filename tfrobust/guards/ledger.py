@@ -41,12 +41,14 @@ class Finding:
         fault: What went wrong.
         sample: Which sample is bad, where the element is a batch.
         together: How many samples were lost together, where none of them is known to be bad.
+        is_estimate: Whether the number of samples that it has cost could not be measured.
         error: What the user's function raised.
     """
 
     fault: Fault
     sample: SampleId | None = None
     together: int = 0
+    is_estimate: bool = False
     error: BaseException | None = dataclasses.field(default=None, compare=False)
 
 
@@ -121,24 +123,31 @@ class Ledger:
             raise errors[0]
 
     def enter(self, findings: Iterable[Finding], sample: SampleId, position: int) -> None:
-        """Enters the findings of the element at `position` of a pass."""
-        account, dropped = self.account, set[SampleId]()
+        """Records the findings of the element at `position` of a pass, and counts its loss."""
+        self.account.leave_out(self.record(findings, sample, position))
+
+    def record(self, findings: Iterable[Finding], sample: SampleId, position: int) -> int:
+        """Records the findings of an element, and returns how many samples they have cost."""
+        account, dropped, together = self.account, set[SampleId](), 0
         # What is read ahead of a wait that was cut short fails for that reason alone.
         for finding in () if isinstance(self.stop, InterruptedError) else findings:
             bad, path = finding.sample or sample, finding.fault.path
             if bad.path and bad.item is not None and path and path not in bad.files:
                 bad = SampleId(path, None, bad.files)  # A file that a record or a line refers to.
             fault = finding.fault if finding.together else finding.fault.of(bad)
+            account.has_estimates |= finding.is_estimate
             try:
                 if finding.together or fault.severity != "error" or bad in dropped:
-                    account.lose(fault, finding.together)
+                    account.accountant.record(fault)
+                    together += finding.together
                 else:
-                    account.drop(bad, fault, position + len(dropped))
+                    account.blame(bad, fault, position + len(dropped))
                     dropped.add(bad)
             finally:
                 for log in self.logs:
                     log.record(fault, quiet=True)
                 self._show_once(finding.error)
+        return together + len(dropped)
 
     def _show_once(self, error: BaseException | None) -> None:
         if error and is_slip(error) and self.account.accountant.log.echo and not self._has_shown:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
-from tensorflow.python.data.ops import map_op, structured_function
+from tensorflow.python.data.ops import iterator_ops, map_op, structured_function, zip_op
 from tensorflow.python.data.util import structure
 from tensorflow.python.framework import config
 from tensorflow.python.lib.io import tf_record
@@ -124,6 +125,28 @@ def _builder(places: Any) -> Callable[[list[tf.Tensor]], Any]:
         return lambda flat: tuple([part(flat) for part in parts])
     order = tf.nest.flatten(places)
     return lambda flat: tf.nest.pack_sequence_as(places, [flat[place] for place in order])
+
+
+@functools.cache
+def watch_pipelines() -> Callable[[], tuple[list[Dataset], list[Dataset]]]:
+    """Returns what lists the data sets that have an iterator, and the zips, made from now on.
+
+    TensorFlow has no hook for this, so the two constructors are wrapped. They work as before.
+    """
+    iterators, zips = _instances(iterator_ops.OwnedIterator), _instances(zip_op._ZipDataset)
+    return lambda: ([each._dataset for each in iterators() if hasattr(each, "_dataset")], zips())
+
+
+def _instances(kind: Any) -> Callable[[], list[Any]]:
+    made, construct = weakref.WeakValueDictionary[int, Any](), kind.__init__
+
+    @functools.wraps(construct)
+    def noting(self: Any, *arguments: Any, **keywords: Any) -> None:
+        construct(self, *arguments, **keywords)
+        made[id(self)] = self
+
+    kind.__init__ = noting
+    return lambda: [each for ref in made.valuerefs() if (each := ref()) is not None]
 
 
 def seed_generator(shuffle: Dataset) -> tf.Tensor:

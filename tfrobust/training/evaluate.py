@@ -39,7 +39,8 @@ class Evaluation:
         metrics: The compiled loss and metrics, and whatever `compute_metrics` returned.
         faults: What was left out, and why.
         samples: How many samples the scores are of.
-        dropped: How many were left out.
+        dropped: How many were left out. Where the rest of a file or a generator is lost, this is
+            an estimate, and 1 at least.
     """
 
     metrics: dict[str, float]
@@ -137,7 +138,8 @@ def evaluate_robust(
         hooks.on_test_end(finished[0])
     if accountant.faults and replicas.cluster.is_chief:
         accountant.summarise(
-            f"Scored {counted(evaluator.samples, 'sample')}, and dropped {evaluator.dropped:,}."
+            f"Scored {counted(evaluator.samples, 'sample')}, and dropped {evaluator.dropped:,}"
+            f"{accountant.note_on_counts}."
         )
     return Evaluation(
         {**finished[0], **own}, accountant.faults, evaluator.samples, evaluator.dropped

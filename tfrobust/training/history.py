@@ -19,9 +19,10 @@ class EpochCounts:
         steps: The steps that were committed.
         skipped_steps: The steps that were rolled back.
         samples: The samples of the committed steps.
-        dropped_samples: The samples that failed to load, and those of the skipped steps.
+        dropped_samples: The samples that failed to load, and those of the skipped steps. Where
+            the rest of a file or a generator is lost, this is an estimate, and 1 at least.
         validation_samples: The samples that the validation scores are of.
-        validation_dropped: The validation samples that were left out.
+        validation_dropped: The validation samples that were left out, counted in the same way.
     """
 
     epoch: int

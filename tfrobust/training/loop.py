@@ -234,7 +234,7 @@ class TrainingLoop:
             self.hooks.on_epoch_end(progress.epoch, logs)
         lost = progress.counts[-1].losses()
         if lost and run.cluster.is_chief and run.accountant.log.echo:
-            say(f"epoch {progress.epoch + 1} left out {lost}")
+            say(f"epoch {progress.epoch + 1} left out {lost}{run.accountant.note_on_counts}")
         progress.ended_epochs.append((progress.epoch, self.history.last_logs))
         progress.epoch, progress.step = progress.epoch + 1, 0
 

@@ -88,9 +88,8 @@ class ReadAhead:
         return None
 
     def _read(self) -> None:
-        account, failure = self._batches.adapter.account, None
+        failure = None
         while self._wanted.get() and self._is_open:
-            before = account.dropped
             batches: list[Batch] = []
             try:
                 while failure is None and len(batches) < self._group and self._is_open:
@@ -101,5 +100,5 @@ class ReadAhead:
                     batches.append(batch)
             except BaseException as error:  # The loop raises it, after the batches before it.
                 failure = error
-            mark, dropped = self._batches.mark(), account.dropped - before
+            mark, dropped = self._batches.mark(), self._batches.newly_dropped()
             self._fetched.put(Fetched(batches, mark, dropped, None if batches else failure))

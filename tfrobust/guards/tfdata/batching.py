@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import Fault, SampleId
+from tfrobust.faults import Account, Fault, FaultPolicy, SampleId, commonest_cause
 from tfrobust.guards.ledger import Finding
 from tfrobust.guards.tf_private import inline_cond, inline_map
 from tfrobust.guards.tfdata.stream import WINDOW, Stream, contents, flatten
 
 Dataset: TypeAlias = tf.data.Dataset
+
+# So many samples of other shapes, and such a share of all, are the nature of the data.
+_MANY_MISFITS, _MISFIT_SHARE = 10, 0.05
 
 
 def batch_stream(
@@ -103,35 +106,55 @@ def _shapes_of(boxed: tf.Tensor, spec: Any) -> tf.Tensor:
 
 def _without_misfits(stream: Stream, window: int, rule: Callable[..., Any]) -> Stream:
     """Leaves out the samples whose shapes break a `rule`, which is `_vote` or `_bound`."""
-    ledger, catalogue = stream.ledger, stream.catalogue
+    stream = stream.survivors(window)
+    ledger, catalogue, removal = stream.ledger, stream.catalogue, stream.removal()
+    misfits: dict[SampleId, Fault] = {}
+    is_declared = bool(_declared(stream.spec))
 
     def settle(
         first: np.int64, state: np.ndarray, keys: np.ndarray, shapes: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, ...]:
         state, fits = rule(state, shapes.tolist())
-        for row in np.flatnonzero(np.logical_not(fits)).tolist():
+        kept, lost = np.flatnonzero(fits), np.logical_not(fits).astype(int)
+        for row in np.flatnonzero(lost).tolist():
             sample = catalogue.sample(keys[row].tolist())
             finding = _mismatch(sample, shapes[row], state[0])
-            ledger.enter([finding], sample, int(first) + row)
-        return np.array(state, object), np.flatnonzero(fits)
+            ledger.record([finding], sample, int(first) + row)
+            if not is_declared:
+                misfits[sample] = finding.fault.of(sample)
+                _stop_if_by_design(misfits.values(), ledger.account, int(first) + len(keys))
+        return np.array(state, object), removal.keys_left(keys, kept, lost), kept
 
     def judge(votes: tf.Tensor, numbered: tuple[Any, ...]) -> tuple[Any, Any]:
         number, (keys, shapes, boxes) = numbered
 
         def settled() -> tuple[Any, Any]:
             call, inputs = ledger.callback(settle), [number * window, votes, keys, shapes]
-            state, kept = tf.numpy_function(call, inputs, [tf.string, tf.int64])
+            state, left, kept = tf.numpy_function(call, inputs, [tf.string, tf.int64, tf.int64])
+            left.set_shape([None, *keys.shape[1:]])
             kept.set_shape([None])
-            return tf.reshape(state, [2]), (tf.gather(keys, kept), tf.gather(boxes, kept))
+            return tf.reshape(state, [2]), (left, tf.gather(boxes, kept))
 
         are_usual = tf.reduce_all(shapes == tf.where(votes[0] == "", votes[1], votes[0]))
-        return inline_cond(are_usual, lambda: (votes, (keys, boxes)), settled)
+        return inline_cond(are_usual & ~removal.is_waiting, lambda: (votes, (keys, boxes)), settled)
 
     measured = inline_map(
-        stream.survivors(window), lambda key, boxed: (key, _shapes_of(boxed, stream.spec), boxed)
+        stream.elements, lambda key, boxed: (key, _shapes_of(boxed, stream.spec), boxed)
     )
     windows = stream.grouped(measured, window).enumerate()
-    return stream.unboxed(windows.scan(tf.constant([_declared(stream.spec), b""]), judge).unbatch())
+    fitting = windows.scan(tf.constant([_declared(stream.spec), b""]), judge).unbatch()
+    return stream.but(elements=fitting, removals=(*stream.removals, removal)).unboxed()
+
+
+def _stop_if_by_design(misfits: Collection[Fault], account: Account, seen: int) -> None:
+    """Training on the commonest shape alone would lose sound data, unless the user allows that."""
+    among = max(account.total or seen, len(misfits))
+    is_allowed = account.accountant.policy.max_fault_fraction > FaultPolicy.max_fault_fraction
+    if len(misfits) >= _MANY_MISFITS and len(misfits) > _MISFIT_SHARE * among and not is_allowed:
+        reason = f"{len(misfits):,} of {among:,} samples do not have the shape of their batch"
+        account.accountant.stop(
+            f"{reason}, which is too many to be damage", commonest_cause(misfits)
+        )
 
 
 def _bound(limits: list[np.ndarray], _: np.ndarray, shapes: Sequence[bytes]) -> tuple[Any, Any]:

@@ -223,7 +223,10 @@ class _Guard:
                     kept, findings, result = retry.batch(
                         keys[row], value, self._spec, self.whole_size
                     )
-                    keys = keys[:, kept] if kept else keys  # See `can_be_bare`.
+                    if kept:  # See `can_be_bare`.
+                        keys = self._catalogue.without(keys[row], kept, [0] * keys.shape[1])[0][
+                            None
+                        ]
                 else:
                     findings, result = self._second(retry, keys[row], value)
                 notes[row] += self._ledger.note(*findings)

@@ -15,11 +15,6 @@ from tfrobust.guards.tfdata.stream import Stream, box, empty_box, is_full, unbox
 
 Dataset: TypeAlias = tf.data.Dataset
 
-ZIP_ADVICE = (
-    "Images and masks could go out of step. Zip the file names first, load both files in one "
-    "map, and shuffle, cache and batch after that."
-)
-
 
 def common_batch(branches: Any) -> tuple[Any, Step | None, list[list[Traced]]]:
     """Takes off the `batch` that every branch of a zip has, so that it can follow the zip.
@@ -143,4 +138,5 @@ def _alike(streams: Sequence[Stream]) -> list[Stream]:
 
 def _flags(streams: Sequence[Stream]) -> dict[str, Any]:
     names = ("repeated", "fallible", "shifted")
-    return {name: any(getattr(stream, name) for stream in streams) for name in names}
+    flags = {name: any(getattr(stream, name) for stream in streams) for name in names}
+    return {**flags, "removals": tuple(each for stream in streams for each in stream.removals)}

@@ -17,6 +17,8 @@ from tfrobust.faults import SampleId
 
 # A key is the number of a source times this, plus a place in that source.
 KEYS_IN_A_SOURCE = 2**40
+# Keys from here on stand for another key and a number of samples that were lost beside it.
+_FIRST_MARKED = 2**62
 _MOST_NAMES = 4
 _MOST_NUMBERS = 8
 _LONGEST_NAME = 4096
@@ -28,6 +30,8 @@ class Catalogue:
 
     def __init__(self) -> None:
         self._sources: list[Callable[[int], SampleId]] = []
+        self._marks: list[tuple[int, int]] = []
+        self._marked: dict[tuple[int, int], int] = {}
         self._lock = threading.Lock()
 
     def add(self, identify: Callable[[int], SampleId]) -> int:
@@ -39,6 +43,7 @@ class Catalogue:
     def sample(self, key: int | list[int]) -> SampleId:
         """Returns the identity of a key, or of the keys that a `zip` has joined."""
         if isinstance(key, int):
+            key = self._unmarked(key)[0]
             return self._sources[key // KEYS_IN_A_SOURCE](key % KEYS_IN_A_SOURCE)
         parts = [self.sample(part) for part in key if part >= 0]  # Others are places in laps.
         if len(parts) == 1:
@@ -53,12 +58,62 @@ class Catalogue:
 
     def neighbours(self, key: np.ndarray) -> Iterator[SampleId]:
         """Yields some samples that stand near one in its source."""
+        key = np.reshape(
+            [self._unmarked(each)[0] for each in np.ravel(key).tolist()], np.shape(key)
+        )
         for distance in (-1, 1, -2, 2):
             if np.all((key < 0) | (key % KEYS_IN_A_SOURCE + distance >= 0)):
                 try:
                     yield self.sample((key + distance).tolist())
                 except IndexError:
                     continue
+
+    def without(
+        self,
+        keys: np.ndarray,
+        kept: Sequence[int] | np.ndarray,
+        lost: Sequence[int] | np.ndarray,
+        *,
+        may_wait: bool = False,
+    ) -> tuple[np.ndarray, int]:
+        """Returns the `kept` rows of `keys`, each marked with the losses since the one before.
+
+        Args:
+            keys: The keys of some samples, in order. They may be marked already.
+            kept: The rows that stay.
+            lost: How many samples are lost at each row.
+            may_wait: Whether losses after the last kept row are left for a later sample.
+
+        Returns:
+            The keys, and the number of losses that none of them has taken.
+        """
+        keys, rows = keys.copy(), np.asarray(kept, int)
+        column = keys.reshape(len(keys), -1)[:, 0]
+        plain, earlier = zip(*map(self._unmarked, column.tolist()), strict=True)
+        so_far = np.cumsum(np.add(earlier, lost))
+        taken = so_far[rows]
+        if not may_wait:
+            taken[-1:] = so_far[-1]
+        for row, count in zip(rows, np.diff(taken, prepend=0).tolist(), strict=True):
+            column[row] = self._mark(plain[row], count) if count else plain[row]
+        return keys[rows], int(so_far[-1] - taken.max(initial=0))
+
+    def losses_in(self, keys: Any, *, is_batch: bool) -> int:
+        """Returns the number of lost samples with which one key, or a batch's, are marked."""
+        if not self._marks:
+            return 0
+        column = np.asarray(keys).reshape(len(keys) if is_batch else 1, -1)[:, 0]
+        return sum(self._unmarked(key)[1] for key in column[column >= _FIRST_MARKED].tolist())
+
+    def _mark(self, key: int, losses: int) -> int:
+        with self._lock:
+            if (key, losses) not in self._marked:
+                self._marked[key, losses] = _FIRST_MARKED + len(self._marks)
+                self._marks.append((key, losses))
+            return self._marked[key, losses]
+
+    def _unmarked(self, key: int) -> tuple[int, int]:
+        return self._marks[key - _FIRST_MARKED] if key >= _FIRST_MARKED else (key, 0)
 
 
 class Listing:

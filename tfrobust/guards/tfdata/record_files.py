@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
-import csv
 import dataclasses
 import functools
 import itertools
 import re
-import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -20,11 +17,12 @@ from tfrobust.faults import Fault, SampleId, UsageError, counted
 from tfrobust.guards import native_log, tf_private
 from tfrobust.guards.causes import cause_of
 from tfrobust.guards.ledger import Ledger
+from tfrobust.guards.tfdata import cut_files
+from tfrobust.guards.tfdata.cut_files import FRAME
+from tfrobust.guards.tfdata.line_numbers import LineNumbers
 
 WHOLE_FILE = -1
 _CHUNK = 2**20
-# A TFRecord is 8 bytes of length and 4 of their checksum, the data, and 4 of its checksum.
-_FRAME = 16
 _PLAUSIBLE_LENGTH = re.compile(rb"(?=(?!\0{4})....\0{4})", re.DOTALL)
 
 
@@ -57,12 +55,21 @@ class Loss(NamedTuple):
     is_exact: bool = True
 
 
+class _Cut(NamedTuple):
+    """The size of a file that is cut short, and the number of whole records in it."""
+
+    size: int
+    records: int
+
+
 class RecordFile:
     """One file, which a pipeline may open many times."""
 
     def __init__(self, path: str, form: Format, ledger: Ledger) -> None:
         self.path, self._format, self._ledger = path, form, ledger
-        self._lines = _Lines(path, form)
+        self._lines = LineNumbers(path, form.header, None if form.compression else form.delimiter)
+        self._is_whole = False
+        self._cut: _Cut | None = None
 
     def identify(self, index: int) -> SampleId:
         """Returns the identity of a record."""
@@ -86,6 +93,19 @@ class RecordFile:
         if is_text and start == b"\x1f\x8b" and not self._format.compression:
             raise self._misdeclared("GZIP")
         return None
+
+    def most_records(self) -> int | None:
+        """Returns how many to read, where TensorFlow would hand out a part of one as the last."""
+        if self._format.compression and self._format.kind != "tfrecord":
+            return self._records_before_cut()
+        return None
+
+    def ending(self) -> tuple[int, Loss] | None:
+        """Returns the index and the loss of what is missing, once a reader has ended normally."""
+        if not (self._format.compression or self._format.kind == "tfrecord"):
+            return None
+        count = self._records_before_cut()
+        return None if count is None else (count, self._cut_short(count))
 
     def after(self, count: int) -> Iterator[Any]:
         """Yields each record after the first `count`, or a `Loss` in the place of some."""
@@ -114,15 +134,48 @@ class RecordFile:
             yield from [self._cut_short(whole)] if rest or not whole else ()
 
     def _cut_short(self, count: int) -> Loss:
-        read = f"{count:,} records were read, and the rest of the file is lost"
-        return Loss(self._fault("truncated", f"the file ends inside a record; {read}"), 1, False)
+        where = "its compressed stream" if self._format.compression else "a record"
+        message = f"the file ends inside {where}; {_read(count)}, and the rest of the file is lost"
+        return Loss(self._fault("truncated", message), 1, False)
+
+    def _records_before_cut(self) -> int | None:
+        """Returns `None` if the file is whole. It is then not looked at again."""
+        try:
+            if not self._is_whole:
+                self._ledger.outages.read(self._look_for_cut)
+        except tf.errors.OpError:  # This is for the reader to meet and to report.
+            return None
+        return self._cut.records if self._cut else None
+
+    def _look_for_cut(self) -> None:
+        form, path, size = self._format, self.path, tf.io.gfile.stat(self.path).length
+        if self._cut and self._cut.size == size:
+            return
+        is_cut = (
+            cut_files.stream_is_cut(path)
+            if form.compression
+            else not cut_files.ends_with_a_record(path)
+        )
+        self._is_whole, self._cut = not is_cut, _Cut(size, self._count_whole()) if is_cut else None
+
+    def _count_whole(self) -> int:
+        form = self._format
+        if form.kind == "tfrecord":
+            return sum(
+                1 for _ in itertools.takewhile(tf.is_tensor, self._attempts(form.compression, 0))
+            )
+        size, lines = cut_files.bytes_and_lines(self.path, has_quotes=bool(form.delimiter))
+        if form.kind != "fixed":
+            return max(lines - form.header, 0)
+        length, header, footer = form.sizes
+        return max(size - header - footer, 0) // length
 
     def _read_on(self, count: int) -> Iterator[Any]:
-        index = count
+        index, most = count, self.most_records()
         while True:
             began = time.monotonic()
             attempts = self._attempts(self._format.compression, count)
-            for record in itertools.islice(attempts, index - count, None):
+            for record in itertools.islice(attempts, index - count, most and most - count):
                 if not isinstance(record, tf.errors.OpError):
                     yield record
                 elif self._format.kind == "csv" and record.error_code == tf.errors.INVALID_ARGUMENT:
@@ -131,6 +184,8 @@ class RecordFile:
                     break
                 index += 1
             else:
+                if ending := self.ending():
+                    yield ending[1]
                 return
             if not self._ledger.outages.wait(began):
                 yield self._rest_lost(record, index)
@@ -158,12 +213,12 @@ class RecordFile:
             if (used := self._packed_size(count)) < size:
                 lost = max(round(count * (size - used) / used), 1)
                 extent = f": {size - used:,} of {size:,} bytes, or about {counted(lost, 'record')}"
-        read = f"{count:,} records were read, and the rest of the file is lost{extent}"
+        read = f"{_read(count)}, and the rest of the file is lost{extent}"
         return Loss(self._fault(code, f"{cause}; {read}"), lost, False)
 
     def _packed_size(self, count: int) -> int:
         """Returns how many bytes of a compressed file hold its first `count` records."""
-        extra = _FRAME if self._format.kind == "tfrecord" else 1
+        extra = FRAME if self._format.kind == "tfrecord" else 1
         records = itertools.islice(self._attempts(self._format.compression, 0), count)
         left = sum(
             extra + len(str(each) if self._format.kind == "csv" else each.numpy())
@@ -209,8 +264,10 @@ class RecordFile:
         # The lengths that have survived may lead from the first lost record to the next good one.
         offset, lost = start, 0
         while offset < end and (length := int.from_bytes(self._bytes(offset, 8), "little")):
-            offset, lost = offset + _FRAME + length, lost + 1
-        if end == size < offset and lost == 1 and length < 2**32:
+            offset, lost = offset + FRAME + length, lost + 1
+        if end == size and (
+            size - start < FRAME or (size < offset and lost == 1 and length < 2**32)
+        ):
             return self._cut_short(index)
         if not (is_exact := offset == end):
             lost = max(round((end - start) / (start / index if index else next_length or size)), 1)
@@ -234,45 +291,12 @@ class RecordFile:
         )
 
 
+def _read(count: int) -> str:
+    return "1 record was read" if count == 1 else f"{count:,} records were read"
+
+
 def _record_at(reader: Any, offset: int) -> tuple[bytes, int] | None:
     try:
         return reader.read(offset)
     except (tf.errors.OpError, IndexError):
         return None
-
-
-class _Lines:
-    """The line on which each record starts. A table's are read as far as they are asked for."""
-
-    def __init__(self, path: str, form: Format) -> None:
-        self._header = int(form.header)
-        self._rows = (
-            self._extra_lines(path, form.delimiter)
-            if form.delimiter and not form.compression
-            else iter(())
-        )
-        self._seen = 0
-        self._longer: list[int] = []  # A row is listed once for each line break inside it.
-        self._lock = threading.Lock()
-
-    def number_of(self, index: int) -> int:
-        row = index + self._header
-        with self._lock:
-            for extra in itertools.islice(self._rows, max(row - self._seen, 0)):
-                self._longer += [self._seen] * extra
-                self._seen += 1
-        return 1 + row + bisect.bisect_left(self._longer, row)
-
-    @staticmethod
-    def _extra_lines(path: str, delimiter: str) -> Iterator[int]:
-        with tf.io.gfile.GFile(path, "rb") as file:
-            rows, line = (
-                csv.reader((each.decode("latin-1") for each in file), delimiter=delimiter),
-                0,
-            )
-            try:
-                for _ in rows:
-                    yield rows.line_num - line - 1
-                    line = rows.line_num
-            except (csv.Error, tf.errors.OpError):
-                return  # The later rows are taken to be one line each.

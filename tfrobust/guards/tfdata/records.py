@@ -17,10 +17,10 @@ import tensorflow as tf
 from tfrobust.faults import UsageError
 from tfrobust.guards.ledger import Finding, Ledger
 from tfrobust.guards.tf_private import inline_cond, inline_map
-from tfrobust.guards.tfdata.joins import ZIP_ADVICE
 from tfrobust.guards.tfdata.keys import Catalogue
 from tfrobust.guards.tfdata.record_files import WHOLE_FILE, Format, Loss, RecordFile
 from tfrobust.guards.tfdata.stream import keyed
+from tfrobust.guards.tfdata.zips import ZIP_ADVICE
 
 Dataset: TypeAlias = tf.data.Dataset
 
@@ -82,7 +82,7 @@ class Records:
 
         def rest(_: tf.Tensor) -> tuple[Any, ...]:
             types = [tf.int64, tf.string, *self._types]
-            keys, notes, *values = tf.numpy_function(call(self._more), [opening], types)
+            keys, notes, *values = tf.numpy_function(call(self._more), [opening, name], types)
             for each in (keys, notes, *values):
                 each.set_shape([None])
             return tf.size(keys) > 0, (keys, notes, tf.nest.pack_sequence_as(self._spec, values))
@@ -114,7 +114,8 @@ class Records:
         opening, (file, first_key) = next(self._openings), self._files[name]
         if loss := file.check():
             self._rests[opening] = self._rows(name, WHOLE_FILE, iter([loss]))
-        return np.array([opening, first_key, 0 if loss else -1], np.int64)
+        most = 0 if loss else file.most_records()
+        return np.array([opening, first_key, -1 if most is None else most], np.int64)
 
     def _break(self, opening: np.int64, name: bytes, count: np.int64) -> bool:
         if int(opening) not in self._rests:
@@ -122,7 +123,9 @@ class Records:
             self._rests[int(opening)] = self._rows(name, int(count), records)
         return True
 
-    def _more(self, opening: np.int64) -> list[np.ndarray]:
+    def _more(self, opening: np.int64, name: bytes) -> list[np.ndarray]:
+        if int(opening) not in self._rests and (ending := self._files[name][0].ending()):
+            self._rests[int(opening)] = self._rows(name, ending[0], iter(ending[1:]))
         rows = list(itertools.islice(self._rests.get(int(opening), ()), _STRETCH))
         if not rows:
             self._rests.pop(int(opening), None)
@@ -145,7 +148,11 @@ class Records:
             if self._is_paired and not record.is_exact:
                 raise UsageError(f"One side of a zip has failed: {record.fault}\n{ZIP_ADVICE}")
             fault = record.fault.of(file.identify((key := next(keys)) - first_key))
-            yield key, self._ledger.note(Finding(fault)), *self._blank
+            yield (
+                key,
+                self._ledger.note(Finding(fault, is_estimate=not record.is_exact)),
+                *self._blank,
+            )
             others = self._ledger.note(Finding(fault, together=1))
             yield from ((next(keys), others, *self._blank) for _ in range(record.records - 1))
 

@@ -47,7 +47,7 @@ def expanded(stream: Stream, parts_of: Callable[[tf.Tensor, Any], Stream]) -> St
     One that has failed stays a single empty box. What is known is that of the parts.
     """
     made: list[Stream] = []
-    stream = stream.boxed() if stream.guarded else stream
+    stream = (stream.boxed() if stream.guarded else stream).losing_keys()
 
     def parts(key: tf.Tensor, value: Any) -> Dataset:
         inner = parts_of(key, value)
@@ -77,6 +77,7 @@ def expanded(stream: Stream, parts_of: Callable[[tf.Tensor, Any], Stream]) -> St
         repeated=inner.repeated or stream.repeated,
         fallible=inner.fallible or stream.fallible,
         shifted=inner.shifted or stream.shifted or stream.guarded,
+        removals=(*stream.removals, *inner.removals),
     )
 
 

@@ -26,7 +26,6 @@ from tfrobust.guards.tfdata.inspection import (
     why_read_again,
 )
 from tfrobust.guards.tfdata.joins import (
-    ZIP_ADVICE,
     common_batch,
     map_sides,
     merge_streams,
@@ -38,6 +37,7 @@ from tfrobust.guards.tfdata.python_guard import guard_python
 from tfrobust.guards.tfdata.sources import Sources
 from tfrobust.guards.tfdata.steps import Rebuild, Step, describe, parents
 from tfrobust.guards.tfdata.stream import Stream, is_full, length_of, unbox
+from tfrobust.guards.tfdata.zips import ZIP_ADVICE, ZipWatch, is_data
 
 Dataset: TypeAlias = tf.data.Dataset
 
@@ -52,7 +52,7 @@ def guard_alone(dataset: Dataset, function: Traced | PythonFunction, ledger: Led
     stream = rescue.as_built(dataset) if can_fail(dataset) else rescue.build(dataset)
     ledger.account.total = stream.total
     ledger.outages.watch(files_in(dataset))
-    return _guarded(stream, function).boxed().values()
+    return _guarded(stream.but(zips=ZipWatch(ledger)), function).boxed().values().elements
 
 
 def _guarded(stream: Stream, function: Traced | PythonFunction) -> Stream:
@@ -150,9 +150,9 @@ class Rescue:
         return self._sources.loader(step.settings["loader"], self._share or Share())
 
     def _check_unguarded_zip(self, dataset: Dataset) -> None:
-        if sum(map(_is_data, parents(dataset))) < 2:
+        if sum(map(is_data, parents(dataset))) < 2:
             return
-        if kinds_in(dataset) & _DROPPING:
+        if kinds_in(dataset) & (_DROPPING - {"guard"}):  # A guard refuses when a sample fails.
             raise UsageError(f"One side of a zip drops its bad samples alone. {ZIP_ADVICE}")
         self.fragile_zip |= can_fail(dataset)
 
@@ -169,18 +169,32 @@ class Rescue:
         return guard_functions(self.build(source, share), functions)
 
     def _select(self, _dataset: Dataset, step: Step) -> Stream:
-        return self.build(step.inputs[0]).then(step.rebuild)
+        stream = self.build(step.inputs[0])
+        for removal in stream.removals:
+            removal.is_cut = True
+        return stream.then(step.rebuild)
 
     def _cache(self, dataset: Dataset, step: Step) -> Stream:
         earlier = len(self.shuffles)
         stream = self.build(step.inputs[0])
         del self.shuffles[earlier:]
-        if step.kind == "cache":
-            return stream.then(step.rebuild)
+        is_in_memory = step.kind == "cache"
         # Files hold the values alone, so that a cache which `Model.fit` has filled can be read.
-        self._sources.next_position, values = 0, step.rebuild(stream.values())
-        cached = self._sources.counted(values, fallible=True, shifted=True, stable=True)
-        return cached.but(outline=dataset, total=None if stream.batched else stream.total)
+        stream = stream if is_in_memory else stream.values()
+        for removal in stream.removals:
+            removal.is_cached = True
+        if is_in_memory:
+            return stream.then(step.rebuild)
+        self._sources.next_position = 0
+        cached = self._from_values(stream, step)
+        return cached.but(
+            outline=dataset, stable=True, total=None if stream.batched else stream.total
+        )
+
+    def _from_values(self, values: Stream, step: Step) -> Stream:
+        """Applies a step to the values alone, and keys what it gives by position."""
+        stream = self._sources.counted(step.rebuild(values.elements), fallible=True, shifted=True)
+        return stream.but(removals=values.removals)
 
     def _repeat(self, dataset: Dataset, step: Step) -> Stream:
         stream = self.build(step.inputs[0]).but(repeated=True)
@@ -287,7 +301,7 @@ class Rescue:
     def _rebatch(self, dataset: Dataset, step: Step) -> Stream:
         stream = self._undivided(step.inputs[0])
         if not stream.batched:
-            return self._sources.counted(step.rebuild(stream.values()), fallible=True, shifted=True)
+            return self._from_values(stream.values(), step)
         stream = regrouping.key_for_each_row(stream)
         size, batches = step.settings["largest"], step.rebuild(stream.elements)
         return stream.but(
@@ -300,14 +314,14 @@ class Rescue:
         return regrouping.bucketed(self.build(step.inputs[0]), step).but(outline=dataset)
 
     def _window(self, dataset: Dataset, step: Step) -> Stream:
-        windows = step.rebuild(self._undivided(step.inputs[0]).values())
+        values = self._undivided(step.inputs[0]).values()
         self._sources.next_position = 0
-        return self._sources.counted(windows, fallible=True, shifted=True).but(outline=dataset)
+        return self._from_values(values, step).but(outline=dataset)
 
     def _zip(self, dataset: Dataset, step: Step) -> Stream:
         nested, batch, functions = common_batch(step.inputs)
         branches, sources = tf.nest.flatten(nested), self._sources
-        if are_pairs := sum(map(_is_data, branches)) > 1:
+        if are_pairs := sum(map(is_data, branches)) > 1:
             trial = Rescue(Ledger(), self._seed)
             trial._sources.outer = sources.outer
             tried = list(map(trial.build, branches))
@@ -338,8 +352,3 @@ def _chained(datasets: Dataset) -> Dataset:
 
 def _shared(stream: Stream, share: Share | None) -> Stream:
     return stream.then(lambda each: each.shard(share.workers, share.worker)) if share else stream
-
-
-def _is_data(branch: Dataset) -> bool:
-    """Returns whether a branch of a zip is more than the counter that `enumerate` makes."""
-    return kinds_in(branch) != {"opaque"}

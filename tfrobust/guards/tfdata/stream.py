@@ -19,10 +19,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.faults import SampleId
 from tfrobust.guards.ledger import Ledger
 from tfrobust.guards.tf_private import inline_cond, inline_map
 from tfrobust.guards.tfdata.keys import KEYS_IN_A_SOURCE, Catalogue, Listing, could_name_files
+from tfrobust.guards.tfdata.removal import Removal
+from tfrobust.guards.tfdata.steps import Step, labelled
+from tfrobust.guards.tfdata.zips import ZipWatch
 
 Dataset: TypeAlias = tf.data.Dataset
 
@@ -110,7 +112,8 @@ def take_rows(stacked: Any, rows: Any) -> Any:
 
 def keyed(dataset: Dataset, first_key: Any) -> Dataset:
     """Returns each element of `dataset` after a key, counted from `first_key`."""
-    return Dataset.zip((Dataset.range(first_key, first_key + KEYS_IN_A_SOURCE), dataset))
+    keys = Dataset.range(first_key, first_key + KEYS_IN_A_SOURCE)
+    return labelled(Dataset.zip((keys, dataset)), Step("opaque"))  # It is no zip of the user's.
 
 
 def length_of(dataset: Dataset) -> int | None:
@@ -140,6 +143,8 @@ class Stream:
         stretches: The same elements in stacks of any length, if they were made that way.
         fallible: Whether reading an element may raise, since no guard covers some step.
         shifted: Whether a fault moves later elements forward.
+        removals: The places so far at which failed samples are taken out.
+        zips: What guards a later `zip`, for a stream that is read outside a rescue.
     """
 
     elements: Dataset
@@ -158,6 +163,8 @@ class Stream:
     stretches: Dataset | None = None
     fallible: bool = False
     shifted: bool = False
+    removals: tuple[Removal, ...] = ()
+    zips: ZipWatch | None = None
 
     @property
     def batched(self) -> bool:
@@ -237,87 +244,77 @@ class Stream:
         elements = inline_map(self.boxed().elements, rename)
         return self.but(elements=elements, named=True, guarded=True, bare=False)
 
-    def survivors(self, window: int = WINDOW, *, clears: bool = False) -> Dataset:
-        """Enters all findings in the ledger, and returns each element that is left, less its note.
+    def removal(self) -> Removal:
+        """Returns a new place at which to take out samples, for the caller to add to `removals`."""
+        return Removal(self.ledger, self.catalogue, is_repeated=self.repeated, zips=self.zips)
+
+    def survivors(self, window: int = WINDOW, *, clears: bool = False) -> Stream:
+        """Records all findings, and returns each element that is left, less its note.
 
         Args:
             window: How many elements are looked at together.
             clears: Whether to tell the account of the good samples, as no loop will.
         """
+        removal = self.removal()
+        left = self.but(removals=(*self.removals, removal), shifted=True)
         if self.batched:
-            return self._surviving_batches()
-        return self._surviving_stacks(window, clears).unbatch()
+            return left.but(elements=self._surviving_batches(removal))
+        stacks = self._surviving_stacks(removal, window, clears)
+        return left.but(elements=stacks.unbatch(), stretches=stacks)
 
     def settled(self, window: int = WINDOW, *, clears: bool = False) -> Stream:
         """Returns the survivors, out of their boxes."""
         if not self.guarded:
             return self
-        if not self.bare:
-            return self.unboxed(self.survivors(window, clears=clears))
-        stacks = self._surviving_stacks(window, clears)
-        return self.but(
-            elements=stacks.unbatch(), stretches=stacks, guarded=False, bare=False, shifted=True
-        )
+        left = self.survivors(window, clears=clears)
+        return left.but(guarded=False, bare=False) if self.bare else left.unboxed()
 
-    def unboxed(self, survivors: Dataset) -> Stream:
-        """Returns the stream of some `(key, box)` pairs from this one."""
-        elements = inline_map(survivors, lambda key, boxed: (key, unbox(boxed, self.spec)))
-        return self.but(elements=elements, guarded=False, shifted=True)
+    def unboxed(self) -> Stream:
+        """Returns the values of a stream of `(key, box)` pairs, with their keys."""
+        elements = inline_map(self.elements, lambda key, boxed: (key, unbox(boxed, self.spec)))
+        return self.but(elements=elements, guarded=False)
 
-    def values(self) -> Dataset:
-        """Returns the value of each survivor, without its key."""
-        return inline_map(self.settled(clears=True).elements, lambda _, value: value)
+    def losing_keys(self) -> Stream:
+        """Returns the stream, for a step that will not hand on its keys one for one."""
+        for removal in self.removals:
+            removal.keeps_keys = False
+        return self
 
-    def _surviving_stacks(self, window: int, clears: bool) -> Dataset:
-        # TensorFlow keeps a callback for ever, so it must not refer to the stream and its data.
-        ledger, catalogue = self.ledger, self.catalogue
+    def values(self) -> Stream:
+        """Returns a stream whose elements are the survivors' values alone."""
+        left = self.settled(clears=True).losing_keys()
+        return left.but(elements=inline_map(left.elements, lambda _, value: value))
 
-        def enter(start: np.int64, keys: np.ndarray, notes: np.ndarray) -> np.ndarray:
-            kept = np.flatnonzero(notes == b"")
-            if start == 0 == len(kept):
-                ledger.raise_if_bug([ledger.findings(note)[0] for note in notes])
-            for row in np.flatnonzero(notes).tolist():
-                sample = catalogue.sample(keys[row].tolist())
-                ledger.enter(ledger.findings(notes[row]), sample, int(start) + row)
-            if clears:
-                ledger.account.clear(lambda: catalogue.samples(keys[kept]))
-            return kept
-
+    def _surviving_stacks(self, removal: Removal, window: int, clears: bool) -> Dataset:
         def settle(number: tf.Tensor, elements: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
             keys, notes, values = elements
 
             def entered() -> tuple[tf.Tensor, ...]:
-                inputs = [number * window, keys, notes]
-                kept = tf.numpy_function(self.ledger.callback(enter), inputs, tf.int64)
+                call = self.ledger.callback(removal.of_window)
+                inputs = [number * window, keys, notes, clears]
+                left, kept = tf.numpy_function(call, inputs, [tf.int64, tf.int64])
+                left.set_shape([None, *keys.shape[1:]])
                 kept.set_shape([None])
-                return take_rows((keys, values), kept)
+                return left, take_rows(values, kept)
 
             if clears:
                 return entered()
-            return inline_cond(tf.reduce_all(notes == ""), lambda: (keys, values), entered)
+            is_clean = tf.reduce_all(notes == "") & ~removal.is_waiting
+            return inline_cond(is_clean, lambda: (keys, values), entered)
 
         return inline_map(self.stacked(window).enumerate(), settle)
 
-    def _surviving_batches(self) -> Dataset:
-        ledger, size = self.ledger, self.batch_size or 1
-
-        def enter(position: np.int64, note: bytes, is_left: np.bool_) -> np.bool_:
-            findings, batch = ledger.findings(note), SampleId(None, int(position))
-            if position == 0 and not is_left:
-                ledger.raise_if_bug(findings)
-            ledger.enter(findings, batch, int(position) * size)
-            if not is_left:
-                ledger.account.beside("batches").count(batch, findings[0].fault, int(position))
-            return is_left
-
+    def _surviving_batches(self, removal: Removal) -> Dataset:
         def settle(position: tf.Tensor, element: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:
-            key, note, boxed = element
+            keys, note, boxed = element
 
             def entered() -> tf.Tensor:
-                inputs = [position, note, is_full(boxed)]
-                return tf.reshape(tf.numpy_function(self.ledger.callback(enter), inputs, bool), [])
+                inputs = [self.batch_size, position, keys, note, is_full(boxed)]
+                left = tf.numpy_function(self.ledger.callback(removal.of_batch), inputs, tf.int64)
+                return tf.ensure_shape(left, keys.shape)
 
-            return inline_cond(note == "", lambda: is_full(boxed), entered), (key, boxed)
+            is_clean = (note == "") & ~removal.is_waiting
+            return inline_cond(is_clean, lambda: keys, entered), boxed
 
         judged = inline_map(self.elements.enumerate(), settle)
-        return inline_map(judged.filter(lambda is_left, _: is_left), lambda _, pair: pair)
+        return judged.filter(lambda _, boxed: is_full(boxed))

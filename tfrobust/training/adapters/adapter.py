@@ -23,6 +23,7 @@ class Adapter(abc.ABC):
         has_stable_ids: Whether a sample has the same identity in every pass, and not only a place.
         why_read_again: Why a resume has to read the batches that were trained on, if it has to.
         divided: Whether the batches hold only this worker's share.
+        has_broken_off: Whether a source has raised, and so ended before its time.
     """
 
     spec: Any
@@ -31,6 +32,7 @@ class Adapter(abc.ABC):
     has_stable_ids = False
     why_read_again: str | None = None
     divided = False
+    has_broken_off = False
 
     def __init__(self, account: Account) -> None:
         self.account = account

@@ -12,22 +12,22 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tfrobust.faults import Account, Fault, SampleId, Stage, UsageError
+from tfrobust.faults import Account, UsageError
 from tfrobust.guards import native_log
 from tfrobust.guards.batch_loader import Share
-from tfrobust.guards.blame import file_in_use
 from tfrobust.guards.causes import explained, is_bug, is_slip, python_error_name
 from tfrobust.guards.ledger import Ledger
 from tfrobust.guards.tf_private import reader_of
 from tfrobust.guards.tfdata import inspection
 from tfrobust.guards.tfdata.functions import CALLS_PYTHON, DRAWS
-from tfrobust.guards.tfdata.joins import ZIP_ADVICE
 from tfrobust.guards.tfdata.laps import Laps, use_orders
 from tfrobust.guards.tfdata.rescue import Rescue
 from tfrobust.guards.tfdata.stream import Stream, length_of
+from tfrobust.guards.tfdata.zips import ZIP_ADVICE
 from tfrobust.liveness import watch
 from tfrobust.storage import fingerprint_files
 from tfrobust.training.adapters.adapter import Adapter
+from tfrobust.training.adapters.pass_losses import PassLosses
 from tfrobust.training.adapters.recurrence import Recurrence
 from tfrobust.training.batches import Batch, size_of
 
@@ -77,20 +77,21 @@ class DatasetAdapter(Adapter):
     def read(self, number: int) -> Iterator[Batch]:
         for source in self._sources:
             source.epoch = number
-        samples = tried = 0
+        samples = 0
         keyed, identify = self._stream.batched, self._stream.catalogue.samples
         has_absent_parts = any(leaf is None for leaf in tf.nest.flatten(self.spec))
-        with contextlib.closing(elements_or_errors(self._stream.elements)) as elements:
+        losses = PassLosses(self._stream, self._kinds, self.batch_size)
+        elements = elements_or_errors(self._stream.elements)
+        with contextlib.closing(elements), contextlib.closing(losses):
             for element in elements:
                 if isinstance(element, tf.errors.OpError):
                     self._raise_if_halted()
-                    fault = self._explain(element, tried, keyed)
-                    self.account.beside("reads").count(SampleId(None, tried), fault, tried)
-                    tried += 1
+                    self._go_on_after(element, losses)
                     continue
                 keys, data = element
                 data = without_absent(data) if has_absent_parts else data
-                if (size := size_of(data)) and keyed and len(keys) == size:
+                losses.before(keys, size := size_of(data))
+                if size and keyed and len(keys) == size:
                     batch = Batch(data, keys, identify)
                     if self._recurrence:
                         self._recurrence.see(batch)
@@ -99,8 +100,8 @@ class DatasetAdapter(Adapter):
                     self.has_stable_ids = False
                     yield Batch(data, range(samples, samples + size))
                 samples += size
-                tried += size if keyed else 1
-        self._raise_if_halted()
+            self._raise_if_halted()
+            losses.end_pass()
 
     def example(self) -> Batch | None:
         iterator = iter(self._dataset)
@@ -179,34 +180,28 @@ class DatasetAdapter(Adapter):
                     raise KeyboardInterrupt
                 raise ledger.stop from None
 
-    def _explain(self, error: tf.errors.OpError, tried: int, keyed: bool) -> Fault:
+    def _go_on_after(self, error: tf.errors.OpError, losses: PassLosses) -> None:
         """Records an error that no guard caught, or raises it if going on is not safe."""
         if python_error_name(error) == "KeyboardInterrupt":
             raise KeyboardInterrupt from None
-        if is_bug(error) or (is_slip(error) and not tried and "generator_py_func" in error.message):
+        is_ending = "generator_py_func" in error.message
+        if is_bug(error) or (is_slip(error) and is_ending and not losses.tried):
             raise error
         native_log.handled(error)
         if isinstance(error, tf.errors.AlreadyExistsError):
             self._refuse_locked_cache()
-        cause, rescue = explained(error), self._rescue
-        if "generator_py_func" in error.message:
-            lost = "a generator raised, and what it had left to give is lost"
-        else:
-            lost = "a sample is lost" if keyed else "a batch is lost"
-        place = f"after {tried:,} {'samples' if keyed else 'batches'}"
-        stage: Stage = "read" if keyed else "batch"
-        path, message = file_in_use(error), f"{place}, {lost}: {cause}"
-        fault = Fault(code="input_error", stage=stage, path=path, message=message)
-        self.account.lose(fault, keyed)
+        rescue = self._rescue
+        self.has_broken_off |= is_ending
+        losses.unguarded(error, is_ending=is_ending)
         if rescue.fragile_zip:
+            cause = explained(error)
             raise UsageError(f"One side of a zip has failed: {cause}\n{ZIP_ADVICE}") from None
         if rescue.unguarded:
             self.account.accountant.say_once(
                 f"this pipeline cannot be rewritten before its {rescue.unguarded[0]} step, so it "
-                f"falls back to skipping {'samples' if keyed else 'whole batches'} without naming "
-                "their files. To name them, load the files with guarded_map."
+                f"falls back to skipping {'samples' if self._stream.batched else 'whole batches'} "
+                "without naming their files. To name them, load the files with guarded_map."
             )
-        return fault
 
     def _refuse_locked_cache(self) -> None:
         for prefix in map(os.fsdecode, inspection.settings_in(self._dataset, "prefix")):

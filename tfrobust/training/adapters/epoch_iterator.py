@@ -54,7 +54,8 @@ class EpochIterator:
         self._first_digest: int | None = None
         self._replays = False
         self._place: Any = None
-        self.passes = self._delivered = 0
+        self.passes = self._delivered = self._dropped = 0
+        self._given = self._dropped_before = 0  # The samples of this epoch, and earlier losses.
 
     @property
     def length(self) -> int | None:
@@ -88,6 +89,7 @@ class EpochIterator:
             self.adapter.end_epoch()  # As Keras does at the start of `fit` and of each `evaluate`.
         self.adapter.begin_epoch()
         self._epochs.append(_Epoch())
+        self._given, self._dropped_before = 0, self.adapter.account.dropped
         if not self._continues:
             self._batches = None
 
@@ -110,14 +112,12 @@ class EpochIterator:
         if batch is None:
             epoch.ended, self._batches = True, None
             if self._steps is not None and epoch.batches:
-                self.adapter.account.accountant.say_once(
-                    f"the data ran out after {epoch.batches:,} of {self._steps:,} steps, so the "
-                    "epoch ends there. Add repeat() to a data set to fill every epoch."
-                )
+                self._end_early(epoch.batches, self._steps)
             return None
         epoch.batches += 1
         self._last, batch.start = batch, self._delivered
         self._delivered += batch.size
+        self._given += batch.size
         if self._replays and self._first_digest is None:
             self._first_digest = batch.digest()
         if self._share is None or self.adapter.divided:
@@ -126,6 +126,26 @@ class EpochIterator:
         return batch.take(
             range(-(-batch.size * index // count), -(-batch.size * (index + 1) // count))
         )
+
+    def _end_early(self, batches: int, steps: int) -> None:
+        """The steps that a failure has cost are counted as full ones that were left out."""
+        account = self.adapter.account
+        if not self.adapter.has_broken_off:
+            account.accountant.say_once(
+                f"the data ran out after {batches:,} of {steps:,} steps, so the "
+                "epoch ends there. Add repeat() to a data set to fill every epoch."
+            )
+            return
+        size = self.adapter.batch_size or -(-self._given // batches)
+        known = self._given + account.dropped - self._dropped_before
+        account.leave_out(max(steps * size - known, 0), is_estimate=True)
+
+    def newly_dropped(self) -> int:
+        """Returns how many samples the input has left out since this was last asked."""
+        before, self._dropped = self._dropped, self.adapter.account.dropped
+        # Workers that each read all the batches have all met the same losses.
+        is_a_copy = self._share and self._share.worker and not self.adapter.divided
+        return 0 if is_a_copy else self._dropped - before
 
     def mark(self) -> Mark:
         """Returns a token of where it stands, which is cheap enough to take after every batch."""
@@ -146,7 +166,9 @@ class EpochIterator:
         """Goes to a saved position. Returns whether it finds the same batches there."""
         place = position.get("place") if self._is_training else None  # A release stored none.
         if place is None or (is_exact := self.adapter.go_to(place)) is None:
-            return self._read_up_to(position, within_epoch)
+            is_exact = self._read_up_to(position, within_epoch)
+            self.newly_dropped()  # The saved counts hold them.
+            return is_exact
         self._epochs = [_Epoch(*epoch) for epoch in position["epochs"]]
         self._first_digest, self._place = position["first_digest"], place
         self._batches = self.adapter.read(self.passes)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from tfrobust.faults import Account, Fault, commonest_cause
+from tfrobust.faults import Account, Fault, commonest_cause, counted
 from tfrobust.guards.blame import file_in_use
 from tfrobust.guards.causes import explained, is_bug, is_slip
 from tfrobust.training.adapters.adapter import Adapter
@@ -36,7 +36,7 @@ class GeneratorAdapter(Adapter):
             )
             account.accountant.stop("the generator gave no batch", cause)
         self.spec = spec_of_most(self._first)
-        self._batches = itertools.chain(self._first, rest)
+        self._batches = itertools.chain(self._first, rest, self._ending())
 
     def read(self, number: int) -> Iterator[Batch]:
         return self._batches
@@ -46,6 +46,12 @@ class GeneratorAdapter(Adapter):
 
     def identity(self) -> str:
         return str(self._first[0].digest())
+
+    def _ending(self) -> Iterator[Batch]:
+        """Counts the batch that raised where it would have been used. The first are read early."""
+        if self.has_broken_off:
+            self.account.leave_out(self._first[0].size, is_estimate=True)
+        yield from ()
 
     def _guarded(self, generator: Iterator[Any]) -> Iterator[Batch]:
         samples = 0
@@ -58,13 +64,14 @@ class GeneratorAdapter(Adapter):
                 if is_bug(error) or (is_slip(error) and not number):
                     raise
                 message = (
-                    f"after {number:,} batches the generator raised, and what it had left to give "
-                    f"is lost: {explained(error)}"
+                    f"after {counted(number, 'batch')} the generator raised, and what it had left "
+                    f"to give is lost: {explained(error)}"
                 )
                 fault = Fault(
                     code="input_error", stage="read", path=file_in_use(error), message=message
                 )
                 self.account.accountant.record(fault)
+                self.has_broken_off = True
                 return
             if size := size_of(data):
                 yield Batch(data, range(samples, samples + size))

@@ -105,7 +105,9 @@ class PythonBatches(Adapter):
             self._starts.append((start, index))
             if whole := loaded.findings.get(None):
                 # Its size is not known, so it is taken to be like its neighbour.
-                lost = dataclasses.replace(whole, together=size or self.batch_size or 1)
+                lost = dataclasses.replace(
+                    whole, together=size or self.batch_size or 1, is_estimate=True
+                )
                 self._ledger.enter([lost], SampleId(), start)
                 batches.count(SampleId(None, index), whole.fault, position)
                 start += lost.together
