@@ -73,3 +73,9 @@ def test_a_zip_that_cannot_be_rebuilt_is_refused_only_when_a_sample_fails():
     assert numbers(read(zipped(None))[0], 0) == list(range(40))
     with pytest.raises(UsageError, match=REFUSAL):
         read(zipped(21))
+
+
+def test_learning_what_a_python_function_returns_leaves_a_seeded_order_in_step():
+    texts, plain = (labels().shuffle(40, seed=1) for _ in range(2))
+    side = guarded_map(texts.map(tf.strings.as_string), lambda text: float(text.strip()))
+    assert [one == other for one, other in Dataset.zip((side, plain))] == [True] * 40

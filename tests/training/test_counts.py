@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.guards.test_batch_loader import Numbers
 from tfrobust import FaultLog, FaultPolicy, TooManyFaults, evaluate_robust, fit_robust, guarded_map
+from tfrobust.guards import guarded_batches
 
 Dataset = tf.data.Dataset
 ANY_NUMBER = FaultPolicy(max_fault_fraction=1, spike_factor=None)
@@ -180,10 +182,18 @@ def test_what_is_read_ahead_and_never_used_is_not_counted(files):
     assert [each.validation_dropped for each in history.counts] == [2] * EPOCHS
 
 
-def test_a_loss_in_a_remainder_or_before_a_file_cache_is_counted(files, tmp_path):
+def test_a_loss_in_a_remainder_or_before_a_file_cache_is_counted(files, tmp_path, capsys):
     assert counts_of(fit(pairs(files, 20, [1, 18]).batch(8, True))) == [(16, 2)] * EPOCHS
-    cached = pairs(files, 20, [1, 19]).cache(str(tmp_path / "cache"))
-    assert counts_of(fit(cached.batch(8))) == [(18, 2)] * EPOCHS
+    for is_filled in (False, True):
+        cached = pairs(files, 20, [1, 19]).cache(str(tmp_path / "cache"))
+        assert counts_of(fit(cached.batch(8))) == [(18, 2)] * EPOCHS
+        assert ("holds 18 of 20 samples" in capsys.readouterr().err) == is_filled
+
+
+def test_the_losses_of_our_own_loader_go_with_its_batches():
+    batches = guarded_batches(Numbers(20, bad={1, 2, 19}), 4).map(lambda _, n: (n[:, None],) * 2)
+    endless = batches.cache().shuffle(5).repeat().prefetch(9)
+    assert counts_of(fit(endless, steps_per_epoch=5)) == [(17, 3)] * EPOCHS
 
 
 def broken_stream(count, rows):

@@ -176,6 +176,7 @@ class Account:
         dropped: How many samples its input has left out, over all passes.
         has_estimates: Whether that includes losses whose size could not be measured.
         is_shared: Whether the other workers read parts of the same set.
+        is_a_copy: Whether its input meets the same losses as the chief's, which counts them.
     """
 
     def __init__(self, accountant: Accountant, name: str) -> None:
@@ -183,7 +184,7 @@ class Account:
         self.total: int | None = None
         self.noun = "samples"
         self.dropped = 0
-        self.has_estimates = self.is_shared = False
+        self.has_estimates = self.is_shared = self.is_a_copy = False
         self._bad: dict[SampleId, Fault] = {}
         self._named: set[tuple[SampleId, str]] = set()  # With the stage at which each failed.
         self._tried = self._in_a_row = 0
@@ -229,7 +230,7 @@ class Account:
     def leave_out(self, samples: int, *, is_estimate: bool = False) -> None:
         """Counts samples as left out of the epoch that is being read. It records no fault."""
         with self._lock:
-            self.dropped += samples
+            self.dropped += 0 if self.is_a_copy else samples
             self.has_estimates |= is_estimate
 
     def count(self, member: SampleId, fault: Fault, position: int | None = None) -> None:

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -120,8 +120,12 @@ class BatchLoader:
         self._run_length = min(self.size, max(_MOST_RUN_BYTES // sum(sizes), 1))
         self._buffers = [Buffers(self._run_length * each, self._threads + 2) for each in sizes]
 
-    def batches(self) -> Iterator[list[np.ndarray]]:
-        """Yields each batch of the next pass: the numbers of its samples, then its arrays."""
+    def batches(self, count: Callable[[int], None] | None = None) -> Iterator[list[np.ndarray]]:
+        """Yields each batch of the next pass: the numbers of its samples, then its arrays.
+
+        `count` is told of the samples that are lost, in place of the account.
+        """
+        count = count or self.ledger.account.leave_out
         draws = self.source.draws(self.source.epoch)[self._share.worker :: self._share.workers]
         self.source.epoch += 1
         starts = np.flatnonzero(~self.source.have_failed(draws))[:: self._run_length]
@@ -131,7 +135,8 @@ class BatchLoader:
             load, np.split(draws, starts[1:]), threads=self._threads, depth=self._threads
         ):
             for (sample, findings), position in zip(found, positions, strict=False):
-                self.ledger.enter(findings, sample, position)
+                if findings:
+                    count(self.ledger.record(findings, sample, position))
             held.append(columns)
             while sum(len(part[0]) for part in held) >= self.size:
                 joined = _joined(held)
@@ -145,18 +150,22 @@ class BatchLoader:
         """Returns the identities of the samples in a batch."""
         return list(map(self.source.identify, numbers.tolist()))
 
-    def as_dataset(self, first_key: int | None = None) -> tf.data.Dataset:
-        """Returns the batches, or with `first_key` pairs of their samples' keys and them."""
+    def as_dataset(
+        self,
+        keys_of: Callable[[np.ndarray], np.ndarray] | None = None,
+        count: Callable[[int], None] | None = None,
+    ) -> tf.data.Dataset:
+        """Returns the `batches`, or pairs of the `keys_of` their samples' numbers and them."""
 
         def generate() -> Iterator[tuple[object, ...]]:
-            batches = self.batches()
+            batches = self.batches(count)
             while batch := self.ledger.callback(next)(batches, None):
-                if first_key is None:  # No loop will learn which samples it has used.
+                if keys_of is None:  # No loop will learn which samples it has used.
                     self.ledger.account.clear(functools.partial(self.identify, batch[0]))
                 arrays = tuple(batch[1:])
-                yield arrays if first_key is None else (batch[0] + first_key, arrays)
+                yield arrays if keys_of is None else (keys_of(batch[0]), arrays)
 
-        spec = self.spec if first_key is None else (tf.TensorSpec([None], tf.int64), self.spec)
+        spec = self.spec if keys_of is None else (tf.TensorSpec([None], tf.int64), self.spec)
         # Given types and shapes, and not a signature, tf.data takes the arrays without a copy.
         return tf.compat.v1.data.Dataset.from_generator(
             generate,

@@ -16,7 +16,7 @@ from tfrobust.guards.causes import BUGS
 from tfrobust.guards.ledger import Ledger
 from tfrobust.guards.python_function import PythonFunction, probe
 from tfrobust.guards.tf_private import Traced
-from tfrobust.guards.tfdata.rescue import guard_alone
+from tfrobust.guards.tfdata.rescue import for_a_look, guard_alone
 from tfrobust.guards.tfdata.steps import Step, describe, labelled
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -57,7 +57,8 @@ def guarded_map(
     if output_signature is not None:
         function = PythonFunction(fn, output_signature, num_parallel_calls)
     else:
-        function = _trace(dataset, fn, num_parallel_calls) or probe(dataset, fn, num_parallel_calls)
+        traced = _trace(dataset, fn, num_parallel_calls)
+        function = traced or probe(for_a_look(dataset), fn, num_parallel_calls)
     ledger = Ledger(policy, as_fault_log(fault_log))
     step = Step("guard", (dataset,), settings={"function": function, "ledger": ledger})
     guarded = labelled(guard_alone(dataset, function, ledger), step)

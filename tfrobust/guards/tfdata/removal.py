@@ -37,7 +37,12 @@ class Removal:
     """
 
     def __init__(
-        self, ledger: Ledger, catalogue: Catalogue, *, is_repeated: bool, zips: ZipWatch | None
+        self,
+        ledger: Ledger,
+        catalogue: Catalogue,
+        *,
+        is_repeated: bool = False,
+        zips: ZipWatch | None = None,
     ) -> None:
         self._ledger, self._catalogue = ledger, catalogue
         self._is_repeated, self._zips = is_repeated, zips
@@ -54,6 +59,10 @@ class Removal:
         else:
             self.marked = self._at_once = 0
         self._leave_waiting(0)
+
+    def was_cached_with(self, count: int) -> None:
+        """Takes the losses of an earlier run, which has filled the cache that follows."""
+        self.marked, self._has_ended = count, True
 
     def end_pass(self) -> None:
         """Notes that a pass was read to its end."""
@@ -84,14 +93,13 @@ class Removal:
         findings = ledger.findings(note)
         if position == 0 and not is_left:
             ledger.raise_if_bug(findings)
-        lost = np.zeros(len(keys), int)
-        lost[0] = ledger.record(findings, batch, int(position * size))
+        self.add(ledger.record(findings, batch, int(position * size)))
         if self._zips:
             self._zips.check(findings, is_first=True)
         if is_left:
-            return self.keys_left(keys, range(len(keys)), lost)
+            return self.hand_on(keys)
         ledger.account.beside("batches").count(batch, findings[0].fault, int(position))
-        self.keys_left(keys, (), lost)
+        self._leave_waiting(self._waiting + self._catalogue.losses_in(keys, is_batch=True))
         return keys
 
     def keys_left(
@@ -100,14 +108,28 @@ class Removal:
         """Returns the `kept` rows of `keys`, marked with how many are `lost` at each row."""
         count = int(lost.sum())
         if not self.keeps_keys:
-            self._at_once += count
-            self._ledger.account.leave_out(count)
+            self.add(count)
             return keys[np.asarray(kept, int)]
         self.marked += count
         lost[0] += self._waiting
         keys, waiting = self._catalogue.without(keys, kept, lost, may_wait=self._is_repeated)
         self._leave_waiting(waiting)
         return keys
+
+    def add(self, count: int) -> None:
+        """Takes some lost samples, which stood before the next batch."""
+        if self.keeps_keys:
+            self.marked += count
+            self._leave_waiting(self._waiting + count)
+        else:
+            self._at_once += count
+            self._ledger.account.leave_out(count)
+
+    def hand_on(self, keys: np.ndarray) -> np.ndarray:
+        """Returns the keys of a batch, marked with the losses that wait for it."""
+        if not self._waiting:
+            return keys
+        return self.keys_left(keys, range(len(keys)), np.zeros(len(keys), int))
 
     def _leave_waiting(self, count: int) -> None:
         if bool(count) != bool(self._waiting):

@@ -14,6 +14,7 @@ from tfrobust.guards.python_function import PythonFunction
 from tfrobust.guards.tf_private import Traced
 from tfrobust.guards.tfdata import regrouping
 from tfrobust.guards.tfdata.batching import batch_stream
+from tfrobust.guards.tfdata.file_cache import count_missing
 from tfrobust.guards.tfdata.functions import is_infallible, is_stateful
 from tfrobust.guards.tfdata.graph_guard import guard_functions
 from tfrobust.guards.tfdata.inspection import (
@@ -53,6 +54,14 @@ def guard_alone(dataset: Dataset, function: Traced | PythonFunction, ledger: Led
     ledger.account.total = stream.total
     ledger.outages.watch(files_in(dataset))
     return _guarded(stream.but(zips=ZipWatch(ledger)), function).boxed().values().elements
+
+
+@tf.autograph.experimental.do_not_convert
+def for_a_look(dataset: Dataset) -> Dataset:
+    """Returns the elements of `dataset`, to be read without moving its shuffles on by an order."""
+    if "shuffle" not in kinds_in(dataset):
+        return dataset
+    return Rescue(Ledger()).build(dataset).values().elements
 
 
 def _guarded(stream: Stream, function: Traced | PythonFunction) -> Stream:
@@ -185,6 +194,7 @@ class Rescue:
             removal.is_cached = True
         if is_in_memory:
             return stream.then(step.rebuild)
+        count_missing(stream, step.settings["prefix"])
         self._sources.next_position = 0
         cached = self._from_values(stream, step)
         return cached.but(

@@ -16,6 +16,7 @@ from tfrobust.guards.tf_private import inline_map
 from tfrobust.guards.tfdata.keys import Catalogue, rows_of
 from tfrobust.guards.tfdata.record_files import Format
 from tfrobust.guards.tfdata.records import Records
+from tfrobust.guards.tfdata.removal import Removal
 from tfrobust.guards.tfdata.steps import Step
 from tfrobust.guards.tfdata.stream import Stream, keyed, length_of
 
@@ -86,10 +87,15 @@ class Sources:
     def loader(self, given: BatchLoader, share: Share) -> Stream:
         """Keys the batches of our own loader, or one worker's part of each."""
         loader = BatchLoader(given.source, given.size, self._ledger, share)
-        batches = loader.as_dataset(self._catalogue.add(given.source.identify))
+        first_key = self._catalogue.add(given.source.identify)
+        removal = Removal(self._ledger, self._catalogue)
+        batches = loader.as_dataset(
+            lambda numbers: removal.hand_on(first_key + numbers), removal.add
+        )
         flags = dict.fromkeys(("named", "stable", "repeated", "shifted"), True)
         outline = Dataset.range(loader.length)
-        return self._stream(batches, outline, given.source.total, batch_size=loader.size, **flags)
+        stream = self._stream(batches, outline, given.source.total, batch_size=loader.size, **flags)
+        return stream.but(removals=(removal,))
 
     def _parts(self, parts: Dataset, outer: Stream, key: tf.Tensor, *, fallible: bool) -> Stream:
         """Keys the parts of an element as the items of its file, or without one as itself."""

@@ -79,6 +79,8 @@ class EpochIterator:
         with native_log.filtered():
             try:
                 with self.adapter.opened(seed=seed, share=self._share):
+                    if self._share and not self.adapter.divided:
+                        self.adapter.account.is_a_copy = not cluster.is_chief
                     yield
             finally:
                 self._batches = None
@@ -143,9 +145,7 @@ class EpochIterator:
     def newly_dropped(self) -> int:
         """Returns how many samples the input has left out since this was last asked."""
         before, self._dropped = self._dropped, self.adapter.account.dropped
-        # Workers that each read all the batches have all met the same losses.
-        is_a_copy = self._share and self._share.worker and not self.adapter.divided
-        return 0 if is_a_copy else self._dropped - before
+        return self._dropped - before
 
     def mark(self) -> Mark:
         """Returns a token of where it stands, which is cheap enough to take after every batch."""
