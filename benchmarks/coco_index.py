@@ -23,7 +23,10 @@ count = {index}
 print(count, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 _READERS = {
-    "tfrobust": ("from tfrobust.corpus import discover", "len(discover(sys.argv[1]).pairs)"),
+    "tfrobust": (
+        "from tfrobust.segmentation.data import discover",
+        "len(discover(sys.argv[1]).pairs)",
+    ),
     "pycocotools": (
         "from pycocotools.coco import COCO",
         "len(COCO(sys.argv[1] + '/annotations/instances_train.json').imgs)",

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tfrobust.corpus import ImageFormat, LabelScheme
+from tfrobust.segmentation.data import ImageFormat, LabelScheme
 from tfrobust.serving import predict_folder, read_bundle, write_bundle
 
 CLASSES = 11

@@ -21,8 +21,8 @@ from PIL import Image
 
 from benchmarks.planting import KINDS, plant
 from benchmarks.timing import real_data
-from tfrobust.corpus import discover, read_pair, survey_corpus
-from tfrobust.reports.suspicion import SUSPECT
+from tfrobust.segmentation.data import discover, read_pair, survey_dataset
+from tfrobust.segmentation.reports.suspicion import SUSPECT
 from tfrobust.serving import read_bundle
 
 PIPELINES = Path(__file__).parent.parent / "pipelines"
@@ -33,7 +33,7 @@ SETS = {"camvid": (40, 50, 3.0), "nuclei": (5, 6, 2.0)}
 def spoil(source: Path, data: Path, count: int, seed: int) -> dict[str, str]:
     """Copies a data set, and returns the kind of fault in each training mask that it spoils."""
     shutil.copytree(source, data, copy_function=shutil.copyfile)
-    survey = survey_corpus(discover(data))
+    survey = survey_dataset(discover(data))
     paths = [each.pair.mask for each in survey.split("train")]
     masks = [np.asarray(Image.open(path)) for path in paths]
     planted = plant(masks, list(survey.scheme.labels), count, seed)
@@ -54,7 +54,7 @@ def cleanlab_scores(data: Path, run: Path) -> dict[str, float]:
     """Returns one less the softmin quality of each training mask, over its labelled pixels."""
     bundle = read_bundle(run)
     predictor, scores = bundle.predictor("onnx"), {}
-    for each in survey_corpus(discover(data), scheme=bundle.labels).split("train"):
+    for each in survey_dataset(discover(data), scheme=bundle.labels).split("train"):
         sample = read_pair(each.pair, bundle.labels, bundle.image_format)
         labelled = sample.mask != bundle.labels.ignore_index
         chances = predictor.predict(sample.image, probabilities=True)[labelled].T

@@ -1,6 +1,6 @@
 """Ends a planted outage as soon as a run has begun to wait for it, so that no test sleeps."""
 
-from tfrobust.storage.outage import Outages
+from tfrobust.core.storage.outage import Outages
 
 
 def back_once_missed(monkeypatch, away, home):

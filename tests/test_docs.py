@@ -73,7 +73,7 @@ class Terminal:
 
     def status_of(self, words):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
-            patch.setattr("tfrobust.liveness.watch.supervised", lambda: True)
+            patch.setattr("tfrobust.core.liveness.watch.supervised", lambda: True)
             patch.setattr(signal, "signal", lambda *_: signal.SIG_DFL)
             main(words)
         return ending.value.code

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.conftest import GPU_ENVIRONMENT, REPOSITORY
+from tfrobust.core.supervisor.gpus import installed_gpus
 from tfrobust.serving import read_bundle
-from tfrobust.supervisor.gpus import installed_gpus
 
 PROBE = "import sys, tensorflow as tf; sys.exit(not tf.config.list_physical_devices('GPU'))"
 

@@ -13,23 +13,24 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from tfrobust import onnx_backend
     from tfrobust.audit import audit_dataset
+    from tfrobust.core.guards import guarded_map
+    from tfrobust.core.training import SampleResult, evaluate_robust, fit_robust, predict_robust
     from tfrobust.faults import Fault, FaultLog, FaultPolicy, TooManyFaults, UsageError
-    from tfrobust.guards import guarded_map
-    from tfrobust.inputs import segmentation_dataset
-    from tfrobust.learner import Learner, LearnerConfig
-    from tfrobust.models import create_model, list_models
-    from tfrobust.serving import export_onnx, load_model
-    from tfrobust.training import SampleResult, evaluate_robust, fit_robust, predict_robust
+    from tfrobust.segmentation.export.export import export_onnx
+    from tfrobust.segmentation.inputs import segmentation_dataset
+    from tfrobust.segmentation.learner import Learner, LearnerConfig
+    from tfrobust.segmentation.networks import create_model, list_models
+    from tfrobust.segmentation.predict.loading import load_model
 
 _PACKAGES = {
     "audit": ["audit_dataset"],
     "faults": ["Fault", "FaultLog", "FaultPolicy", "TooManyFaults", "UsageError"],
-    "guards": ["guarded_map"],
-    "inputs": ["segmentation_dataset"],
-    "learner": ["Learner", "LearnerConfig"],
+    "core.guards": ["guarded_map"],
+    "segmentation.inputs": ["segmentation_dataset"],
+    "segmentation.learner": ["Learner", "LearnerConfig"],
     "models": ["create_model", "list_models"],
     "serving": ["export_onnx", "load_model"],
-    "training": ["SampleResult", "evaluate_robust", "fit_robust", "predict_robust"],
+    "core.training": ["SampleResult", "evaluate_robust", "fit_robust", "predict_robust"],
 }
 
 __all__ = [

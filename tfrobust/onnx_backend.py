@@ -7,7 +7,7 @@ outputs = onnx_backend.prepare(model, runtime="onnxruntime").run([images])
 ```
 """
 
-from tfrobust.serving.onnx.backend import Backend
+from tfrobust.segmentation.export.backend import Backend
 
 prepare = Backend.prepare
 run_model = Backend.run_model

@@ -13,9 +13,9 @@ import keras
 import tensorflow as tf
 
 from tfrobust import Learner, LearnerConfig, load_model
-from tfrobust.learner import assembly, devices, optimizers
 from tfrobust.models import MeanIoU
-from tfrobust.models.precision import call_in_mixed_precision
+from tfrobust.segmentation.learner import assembly, devices, optimizers
+from tfrobust.segmentation.networks.precision import call_in_mixed_precision
 
 STEP_SECONDS = 10
 

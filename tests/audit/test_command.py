@@ -8,13 +8,13 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from tests.corpus.builders import disc, make_set, save, stripes
+from tests.segmentation.data.builders import disc, make_set, save, stripes
 from tfrobust.audit import audit_dataset
 from tfrobust.cli.main import main
-from tfrobust.corpus import discover, read_exclusions
+from tfrobust.core.storage import local_copy
 from tfrobust.faults import Fault
 from tfrobust.faults.remedies import REMEDIES
-from tfrobust.storage import local_copy
+from tfrobust.segmentation.data import discover, read_exclusions
 
 REPOSITORY = Path(__file__).parents[2]
 SAMPLE = REPOSITORY / "samples/nuclei"
@@ -109,8 +109,12 @@ def test_a_remote_folder_is_named_by_url_and_can_be_excluded(tmp_path, monkeypat
     stored = audit_dataset(url).to_dict()
     assert [each["path"] for each in stored["findings"]] == [f"{url}/masks/00.png"]
     exclusions = read_exclusions(save(tmp_path / "a.json", json.dumps(stored).encode()))
-    corpus = discover(local_copy(url))
-    assert [exclusions.covers(pair, corpus.root) for pair in corpus.pairs] == [True, False, False]
+    dataset_files = discover(local_copy(url))
+    assert [exclusions.covers(pair, dataset_files.root) for pair in dataset_files.pairs] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_the_manual_lists_every_fault_code():

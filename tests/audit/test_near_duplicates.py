@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from tests.conftest import REPOSITORY
-from tests.corpus.builders import disc, photo, save
+from tests.segmentation.data.builders import disc, photo, save
 from tfrobust.audit import audit_dataset
-from tfrobust.corpus.likeness import near_copies, sketch_of
+from tfrobust.segmentation.data.images.near_duplicates import near_copies, sketch_of
 
 NUCLEI = REPOSITORY / "samples/nuclei/images"
 

@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from tfrobust import supervisor
 from tfrobust.cli import main as entry
+from tfrobust.core import supervisor
+from tfrobust.core.liveness import watch
+from tfrobust.core.storage import StorageError
 from tfrobust.faults import TooManyFaults, UsageError
-from tfrobust.liveness import watch
-from tfrobust.storage import StorageError
 
 STARTUP_LINES = """\
 WARNING: All log messages before absl::InitializeLog() is called are written to STDERR

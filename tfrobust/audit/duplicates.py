@@ -6,15 +6,15 @@ import collections
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-from tfrobust.corpus import Pair, Verdict
-from tfrobust.corpus.likeness import near_copies
 from tfrobust.faults import Fault, SampleId
+from tfrobust.segmentation.data import Pair, PairReport
+from tfrobust.segmentation.data.images.near_duplicates import near_copies
 
 _MOST_RELATED = 20
 _SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
 
 
-def find_duplicates(verdicts: Iterable[Verdict]) -> Iterator[Fault]:
+def find_duplicates(verdicts: Iterable[PairReport]) -> Iterator[Fault]:
     """Yields a warning for each copy: `split_leak` if its original is in another split.
 
     Blank images are all alike, and have a warning of their own, so they are left out.
@@ -41,7 +41,7 @@ def find_duplicates(verdicts: Iterable[Verdict]) -> Iterator[Fault]:
             )
 
 
-def find_near_duplicates(verdicts: Sequence[Verdict], placed: Iterable[Pair]) -> Iterator[Fault]:
+def find_near_duplicates(verdicts: Sequence[PairReport], placed: Iterable[Pair]) -> Iterator[Fault]:
     """Yields a warning for each picture that is nearly another, and has no exact original.
 
     `placed` has the pairs in the splits that training would give them.

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tfrobust.corpus import ImageFormat, Verdict
 from tfrobust.faults import Fault
+from tfrobust.segmentation.data import ImageFormat, PairReport
 
 _FEWEST_IMAGES = 3
 _FAR_IN_BULK = 20
 _FAR_IN_ONE_PIXEL = 1000  # A hot pixel in a dim 16-bit image stays below this.
 
 
-def find_outliers(verdicts: list[Verdict], image_format: ImageFormat) -> Iterator[Fault]:
+def find_outliers(verdicts: list[PairReport], image_format: ImageFormat) -> Iterator[Fault]:
     """Yields a warning for each image in other units, or with a fill value that has no tag.
 
     The measure is the greatest value that a bright image of the set reaches, so that an image

@@ -7,14 +7,14 @@ import sys
 import time
 from collections.abc import Iterator
 
-from tfrobust.corpus import Progress
 from tfrobust.faults import say
+from tfrobust.segmentation.data import ProgressCallback
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 @contextlib.contextmanager
-def progress_bar(description: str) -> Iterator[Progress]:
+def progress_bar(description: str) -> Iterator[ProgressCallback]:
     """Shows a bar on a terminal's standard error. A log gets a line every ten seconds instead."""
     if not sys.stderr.isatty():
         last = time.monotonic()

@@ -9,9 +9,9 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any
 
-from tfrobust.corpus import ImageFormat, LabelScheme, Pair, ReadLimits
+from tfrobust.core.storage import original_path
 from tfrobust.faults import Fault, SampleId, Severity, counted, printable, remedy_for, with_paths
-from tfrobust.storage import original_path
+from tfrobust.segmentation.data import ImageFormat, LabelScheme, Pair, ReadLimits
 
 _VERSION = 1
 _WIDTH = 100

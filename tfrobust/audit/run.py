@@ -8,7 +8,8 @@ from tfrobust.audit.duplicates import find_duplicates, find_near_duplicates
 from tfrobust.audit.outliers import find_outliers
 from tfrobust.audit.progress import progress_bar
 from tfrobust.audit.report import AuditReport, ClassCount
-from tfrobust.corpus import (
+from tfrobust.core.storage import local_copy
+from tfrobust.segmentation.data import (
     DEFAULT_DECODE_TIMEOUT,
     DEFAULT_MAX_PIXELS,
     LabelOptions,
@@ -17,11 +18,10 @@ from tfrobust.corpus import (
     SplitOptions,
     describe_splits,
     discover,
-    scan_corpus,
+    scan_dataset,
 )
-from tfrobust.corpus.layouts.vocabulary import SPLITS
-from tfrobust.corpus.splits.holdout import divide
-from tfrobust.storage import local_copy
+from tfrobust.segmentation.data.layouts.folder_names import SPLITS
+from tfrobust.segmentation.data.splits.holdout import divide
 
 
 def audit_dataset(
@@ -77,11 +77,13 @@ def audit_dataset(
         for path in (root, images, masks, classes, splits, regions)
     )
     labels = LabelOptions(classes=classes, ignore_label=ignore_label, binary=binary)
-    corpus = discover(
+    dataset_files = discover(
         root, images=images, masks=masks, mask_suffix=mask_suffix, splits=splits, regions=regions
     )
     with progress_bar("Decoding") as progress:
-        result = scan_corpus(corpus, labels=labels, limits=limits, jobs=jobs, progress=progress)
+        result = scan_dataset(
+            dataset_files, labels=labels, limits=limits, jobs=jobs, progress=progress
+        )
 
     scheme = result.scheme
     paired = [each for each in result.verdicts if each.pair.mask]
@@ -92,7 +94,7 @@ def audit_dataset(
     division = divide(
         [v.pair for v in usable], [v.pair for v in paired if not v.usable], split_options
     )
-    lines = list(corpus.lines)
+    lines = list(dataset_files.lines)
     if paired:
         sizes = describe_splits(division.usable, held_out=bool(division.how), how=division.how)
         lines += [*result.lines, *division.lines, sizes]
@@ -104,7 +106,7 @@ def audit_dataset(
     splits_of = collections.Counter(pair.split for pair in division.usable)
     counts = enumerate(zip(scheme.names, scheme.sources, strict=True))
     return AuditReport(
-        root=corpus.root,
+        root=dataset_files.root,
         pairs=len(paired),
         usable=len(usable),
         classes=[ClassCount(name, source, pixels[index]) for index, (name, source) in counts],

@@ -49,8 +49,8 @@ def audit(
     The exit status is 1 if there is an error, and 0 if there are only warnings.
     """
     from tfrobust.audit import audit_dataset
-    from tfrobust.corpus import DEFAULT_DECODE_TIMEOUT, DEFAULT_MAX_PIXELS
-    from tfrobust.storage import output_file
+    from tfrobust.core.storage import output_file
+    from tfrobust.segmentation.data import DEFAULT_DECODE_TIMEOUT, DEFAULT_MAX_PIXELS
 
     with contextlib.ExitStack() as stack:  # A file that cannot be written is known before the scan.
         json_path, html_path = (
@@ -80,7 +80,7 @@ def audit(
         if json_path is not None:
             json_path.write_text(json.dumps(report.to_dict(), indent=2) + "\n", "ascii")
         if html_path is not None:
-            from tfrobust.reports import audit_page
+            from tfrobust.audit.page import audit_page
 
             html_path.write_text(audit_page(report), "utf-8")
     if report.errors:

@@ -42,10 +42,10 @@ def evaluate(
     ] = None,
 ) -> None:
     """Score a trained model on a data set, or without DATA on the one that it was trained on."""
-    from tfrobust.learner import LearnerConfig
-    from tfrobust.learner.inheritance import own_data
-    from tfrobust.serving import read_bundle
-    from tfrobust.storage import output_file, write_json
+    from tfrobust.core.storage import output_file, write_json
+    from tfrobust.segmentation.learner import LearnerConfig
+    from tfrobust.segmentation.learner.inheritance import own_data
+    from tfrobust.segmentation.predict.bundle import read_bundle
 
     given = {
         "data": data,
@@ -64,7 +64,7 @@ def evaluate(
         settings |= own_data(read_bundle(model), origin=model)
     config = LearnerConfig(**settings, strategy="one")
     with contextlib.nullcontext() if json_file is None else output_file(json_file) as scratch:
-        from tfrobust.learner import Learner
+        from tfrobust.segmentation.learner import Learner
 
         metrics = Learner.from_bundle(model, config).validate(split, samples=samples)
         print_scores(metrics)

@@ -16,7 +16,7 @@ def export(
 ) -> None:
     """Write a trained model as a verified ONNX file."""
     from tfrobust import serving
-    from tfrobust.storage import output_file
+    from tfrobust.core.storage import output_file
 
     if model.endswith(".keras"):
         with output_file(out) as scratch:

@@ -16,9 +16,9 @@ import typer
 
 import tfrobust
 from tfrobust.cli.quiet import VERBOSE_VARIABLE, quiet_tensorflow
+from tfrobust.core.liveness import watch
+from tfrobust.core.storage import StorageError
 from tfrobust.faults import TooManyFaults, UsageError, printable
-from tfrobust.liveness import watch
-from tfrobust.storage import StorageError
 
 _COMMANDS = ("audit", "train", "evaluate", "predict", "export", "supervise")
 _VERBOSE_HELP = "Add --verbose to see tracebacks and TensorFlow's own messages."

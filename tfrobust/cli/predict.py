@@ -30,9 +30,10 @@ def predict(
 ) -> None:
     """Write a mask for each image."""
     from tfrobust.audit import progress_bar
-    from tfrobust.corpus import ReadLimits
-    from tfrobust.learner import toml_file
-    from tfrobust.serving import predict_folder, read_bundle
+    from tfrobust.segmentation.data import ReadLimits
+    from tfrobust.segmentation.learner import toml_file
+    from tfrobust.segmentation.predict.bundle import read_bundle
+    from tfrobust.segmentation.predict.folder import predict_folder
 
     bundle = read_bundle(model)
     tile_size = toml_file.parse(bundle.config.encode(), origin=model).get("tile_size")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tfrobust.faults import counted, printable
 
 if TYPE_CHECKING:
-    from tfrobust.reports.findings import Finding
+    from tfrobust.segmentation.reports.findings import Finding
 
 _WIDTH = 100
 _COLUMNS = {"iou": "IoU", "precision": "Precision", "recall": "Recall", "f1": "F1"}

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tfrobust import supervisor
+from tfrobust.core import supervisor
 
 
 def supervise(

@@ -13,11 +13,11 @@ import typer
 
 from tfrobust.cli import label_options as shared
 from tfrobust.cli.scores import print_findings, print_scores
+from tfrobust.core.liveness import watch
 from tfrobust.faults import UsageError, counted, printable
-from tfrobust.liveness import watch
 
 if TYPE_CHECKING:
-    from tfrobust.learner import LearnerConfig
+    from tfrobust.segmentation.learner import LearnerConfig
 
 
 def _option(metavar: str, text: str) -> Any:
@@ -85,7 +85,7 @@ def train(
     if sys.platform != "win32":  # A scheduler's request to save may come before there is a loop.
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
-    from tfrobust.learner import LearnerConfig
+    from tfrobust.segmentation.learner import LearnerConfig
 
     base = LearnerConfig() if config is None else LearnerConfig.from_toml(config)
     settings = base.replace(**{key: flags[key] for key in flags.keys() - {"config", "plan"}})
@@ -101,7 +101,7 @@ def train(
 
 
 def _print_plan(config: LearnerConfig) -> None:
-    from tfrobust.learner import Learner
+    from tfrobust.segmentation.learner import Learner
 
     with tempfile.TemporaryDirectory() as empty:  # With a run folder, data is split for training.
         print(Learner(config.replace(out=config.out or empty)).plan())
@@ -109,16 +109,16 @@ def _print_plan(config: LearnerConfig) -> None:
 
 def _supervise(config: LearnerConfig, flags: dict[str, Any]) -> int:
     """Refuses what it can without loading TensorFlow, then runs this command in a child."""
-    from tfrobust import supervisor
-    from tfrobust.learner import folders, run_folder
-    from tfrobust.learner.config import DATA_KEYS
-    from tfrobust.learner.planning.plan import open_keys
-    from tfrobust.storage import is_remote
+    from tfrobust.core import supervisor
+    from tfrobust.core.storage import is_remote
+    from tfrobust.segmentation.learner import folders, run_folder
+    from tfrobust.segmentation.learner.config import DATA_KEYS
+    from tfrobust.segmentation.learner.planning.plan import open_keys
 
     assert config.out is not None
     is_new = not Path(config.out, run_folder.DATA).exists()  # Else its own rules read the data.
     if is_new and not any(is_remote(getattr(config, key) or "") for key in DATA_KEYS):
-        folders.find_corpus(config)
+        folders.find_dataset_files(config)
     if not is_remote(config.out):
         run_folder.check(Path(config.out), config, open_keys(config))
     words = [
@@ -139,7 +139,7 @@ def _supervise(config: LearnerConfig, flags: dict[str, Any]) -> int:
 def _train_here(config: LearnerConfig) -> None:
     signal.signal(signal.SIGTERM, _leave)
 
-    from tfrobust.learner import Learner
+    from tfrobust.segmentation.learner import Learner
 
     learner = Learner(config)
     learner.train()

@@ -1,0 +1,173 @@
+"""Finite damage is caught, a lasting change is accepted, and a run that diverges says so."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.core.training.builders import assert_same_state, dense, errors, rows
+from tfrobust import FaultPolicy, TooManyFaults, UsageError, fit_robust
+
+IN_ORDER = {"batch_size": 8, "shuffle": False, "verbose": 0}
+
+
+def linear(optimizer="adam", loss="mse", **options):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+    model.compile(optimizer, loss, **{"jit_compile": False, **options})
+    return model
+
+
+def normalized(**options):
+    """No layer comes before the normalization, so a huge row harms its statistics alone."""
+    keras.utils.set_random_seed(0)
+    layers = keras.layers.BatchNormalization(), keras.layers.Dense(4)
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile("adam", "mse", **{"jit_compile": False, **options})
+    return model
+
+
+def bounded(targets, outputs):
+    return tf.reduce_mean(tf.sin(outputs - targets), axis=-1)
+
+
+DAMAGE = {
+    "the change of": (normalized, lambda x, y: (x, np.ones_like(x))),
+    "the loss": (linear, lambda x, y: (x, x)),
+    "the norm of the gradients": (lambda **o: linear(loss=bounded, **o), lambda x, y: (x, 0 * x)),
+}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"jit_compile": True}, {"steps_per_execution": 4}], ids=str
+)
+@pytest.mark.parametrize("sign", DAMAGE)
+def test_a_huge_row_is_named_and_leaves_no_trace(sign, options):
+    make, pair = DAMAGE[sign]
+    models = []
+    for factor in (1e6, np.nan):
+        x, y = rows(200)
+        x[171] *= factor
+        models.append(make(**options))
+        history = fit_robust(models[-1], *pair(x, y), **IN_ORDER)
+        assert errors(history) == [("spike" if factor == 1e6 else "non_finite", 171)]
+        assert factor != 1e6 or history.faults[0].message.startswith(sign)
+    assert_same_state(*models)
+
+
+@pytest.mark.parametrize("batch_size", [4, 16])
+def test_a_huge_row_in_the_very_first_batch_is_named(batch_size):
+    models = dense(), dense()
+    for model, factor, code in zip(models, (1e6, np.nan), ("spike", "non_finite"), strict=True):
+        x, y = rows(32)
+        x[2] *= factor
+        history = fit_robust(model, x, y, **{**IN_ORDER, "batch_size": batch_size})
+        assert errors(history) == [(code, 2)]
+    assert_same_state(*models)
+
+
+def test_the_test_can_be_turned_off():
+    x, y = rows(200)
+    x[171] *= 1e6
+    assert not fit_robust(dense(), x, y, policy=FaultPolicy(spike_factor=None), **IN_ORDER).faults
+
+
+@pytest.mark.parametrize(("batch_size", "found"), [(8, None), (1, 160)])
+def test_a_whole_batch_that_spikes_once_is_skipped(batch_size, found):
+    x, _ = rows(200)
+    x[160 : 160 + batch_size] *= 1e4
+    history = fit_robust(linear(), x, x, **{**IN_ORDER, "batch_size": batch_size})
+    assert errors(history) == [("spike", found)]
+    assert history.counts[0].samples == 200 - batch_size
+
+
+def test_a_lasting_change_of_the_data_costs_one_warning_and_no_step():
+    x, _ = rows(320)
+    x[160:] *= 1e3
+    expected, model = linear(), linear()
+    expected.fit(x, x, epochs=2, **IN_ORDER)
+    history = fit_robust(model, x, x, epochs=2, **IN_ORDER)
+    assert [(f.code, f.severity, f.step) for f in history.faults] == [("spike", "warning", 20)]
+    assert_same_state(model, expected)
+
+
+def test_a_lasting_change_of_the_loss_costs_one_warning_and_no_step():
+    weight, (x, _) = tf.Variable(1.0), rows(240)
+    model = linear(
+        loss=lambda goal, outputs: weight * keras.losses.mean_squared_error(goal, outputs)
+    )
+    raiser = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda step, logs: step == 19 and weight.assign(1e5)
+    )
+    history = fit_robust(model, x, x, callbacks=[raiser], **IN_ORDER)
+    assert [(f.code, f.severity, f.step) for f in history.faults] == [("spike", "warning", 20)]
+    assert history.counts[0].steps == 30
+
+
+def test_a_rare_and_heavily_weighted_class_after_a_loss_near_zero_is_no_spike():
+    x, y = np.ones((400, 4), "float32"), np.zeros(400, "int32")
+    y[-3] = 1
+    model = linear(keras.optimizers.Adam(0.3), keras.losses.SparseCategoricalCrossentropy(True))
+    losses = []
+    spy = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: losses.append(logs["loss"])
+    )
+    options = {**IN_ORDER, "batch_size": 1, "class_weight": {1: 1000}, "callbacks": [spy]}
+    assert fit_robust(model, x, y, **options).faults == []
+    assert losses[-3] > 1000 * losses[-4]
+
+
+X = rows(128)[0]
+
+
+def test_a_diverged_run_blames_no_sample_and_goes_on_at_a_lower_rate(tmp_path):
+    def train(rate):
+        model = linear(keras.optimizers.SGD(rate))
+        return fit_robust(model, X, X, epochs=8, checkpoint_dir=tmp_path, **IN_ORDER)
+
+    with pytest.raises(TooManyFaults, match=r"(?s)diverged.*Lower the learning rate") as stop:
+        train(5.0)
+    assert [f.severity for f in stop.value.faults if f.code == "diverged"] == ["error"]
+    assert {fault.item for fault in stop.value.faults} == {None}
+    assert train(0.2).history["loss"][-1] < 1e-3
+    with pytest.raises(UsageError, match="first learning rate"):
+        train(0.1)
+
+
+RATES = {
+    "variable": lambda: (keras.optimizers.SGD(10.0), []),
+    "schedule": lambda: (
+        keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(10.0, 1000, 0.9)),
+        [],
+    ),
+    "callback": lambda: (
+        keras.optimizers.SGD(),
+        [keras.callbacks.LearningRateScheduler(lambda epoch: 10.0)],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", RATES)
+def test_rewinds_halve_the_rate_until_the_run_holds(kind, tmp_path):
+    optimizer, callbacks = RATES[kind]()
+    model, policy = linear(optimizer), FaultPolicy(max_rewinds=5)
+    history = fit_robust(model, X, X, epochs=22, policy=policy, callbacks=callbacks, **IN_ORDER)
+    rewinds = [fault.severity for fault in history.faults if fault.code == "diverged"]
+    assert set(rewinds) == {"warning"}
+    assert float(optimizer.learning_rate) == pytest.approx(10 / 2 ** len(rewinds), rel=0.05)
+    assert history.history["loss"][-1] < 1e-3
+    model.save(tmp_path / "model.keras")
+    keras.saving.load_model(tmp_path / "model.keras")
+
+
+def test_a_rewind_goes_back_to_a_late_healthy_state():
+    model = linear(keras.optimizers.SGD(0.2))
+    wrecker = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: (
+            epoch == 5 and model.weights[0].assign(np.full((4, 4), 1e30))
+        )
+    )
+    policy = FaultPolicy(max_rewinds=1)
+    history = fit_robust(model, X, X, epochs=7, policy=policy, callbacks=[wrecker], **IN_ORDER)
+    assert [fault.code for fault in history.faults] == ["non_finite"] * 10 + ["diverged"]
+    assert history.history["loss"][-1] < 1e-3

@@ -1,1 +1,0 @@
-from tests.learner.runs import trained  # noqa: F401

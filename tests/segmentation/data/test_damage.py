@@ -1,0 +1,83 @@
+"""Valid files of each format, cut and corrupted at random."""
+
+import contextlib
+import gzip
+
+import nibabel
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.segmentation.data.builders import disc, encoded, paletted, photo, save
+from tests.segmentation.data.medical import dicom_bytes
+from tfrobust.faults import FaultError
+from tfrobust.segmentation.data import (
+    ImageFormat,
+    LabelScheme,
+    Pair,
+    ReadLimits,
+    read_image,
+    read_pair,
+)
+from tfrobust.segmentation.data.survey.pair_scan import ScanRequest, inspect
+
+PIXELS = photo(seed=1)
+VOLUME = nibabel.Nifti1Image(PIXELS[..., :1], np.eye(4)).to_bytes()
+FILES = {
+    **{end: encoded(PIXELS, end) for end in (".png", ".jpg", ".bmp", ".gif", ".webp", ".npy")},
+    "palette.png": encoded(paletted(disc(1), [[0, 0, 0], [9, 9, 200]]), ".png"),
+    "progressive.jpg": encoded(PIXELS, ".jpg", progressive=True),
+    ".tif": encoded(PIXELS, ".tif"),
+    "tiled.tif": encoded(PIXELS[..., 0] / 7, ".tif", tile=(16, 16), compression="zlib"),
+    "stack.tif": encoded(np.stack([disc()] * 2), ".tif"),
+    ".dcm": dicom_bytes(PIXELS[None]),
+    ".nii": VOLUME,
+    ".nii.gz": gzip.compress(VOLUME, mtime=0),
+}
+RGB = ImageFormat(channels=3, dtype="uint8")
+SCHEME = LabelScheme(names=("a", "b"), labels=(0, 255))
+LIMITS = ReadLimits(max_pixels=1_000_000)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("damage")
+    save(root / "good.png", disc())
+    return root
+
+
+@pytest.mark.parametrize("name", FILES)
+@settings(max_examples=80)
+@given(data=st.data())
+def test_damage_gives_pixels_or_a_finding(folder, name, data):
+    content = bytearray(FILES[name])
+    place = st.integers(0, min(300, len(content) - 1)) | st.integers(0, len(content) - 1)
+    for start, patch in data.draw(st.lists(st.tuples(place, st.binary(min_size=1, max_size=4)))):
+        content[start : start + len(patch)] = patch
+    length = data.draw(st.none() | place)
+    bad, good = str(save(folder / f"bad{name}", bytes(content[:length]))), str(folder / "good.png")
+    for pair in (Pair("", bad, good), Pair("", good, bad)):
+        found = inspect(ScanRequest(pair, LIMITS.max_pixels))
+        assert found.faults or found.slices or (found.image and found.mask)
+        with contextlib.suppress(FaultError):
+            sample = read_pair(pair, SCHEME, RGB, LIMITS)
+            assert sample.image.shape == (32, 48, 3)
+            assert set(np.unique(sample.mask)) <= {0, 1, 255}
+
+
+@pytest.mark.parametrize("name", [".png", "palette.png", ".jpg", "progressive.jpg"])
+def test_every_cut_png_or_jpeg_is_a_finding(folder, name):
+    content = FILES[name]
+    for length in range(1, len(content), 1 + len(content) // 700):
+        with pytest.raises(FaultError) as caught:
+            read_image(save(folder / "cut", content[:length]), RGB)
+        assert caught.value.fault.code == "truncated"
+
+
+@pytest.mark.parametrize("name", [".jpg", "progressive.jpg"])
+def test_every_cut_jpeg_with_an_end_marker_is_a_finding(folder, name):
+    content = FILES[name]
+    for length in range(2, len(content) - 4):
+        with pytest.raises(FaultError):
+            read_image(save(folder / "cut", content[:length] + b"\xff\xd9"), RGB)

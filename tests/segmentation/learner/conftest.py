@@ -1,0 +1,1 @@
+from tests.segmentation.learner.runs import trained  # noqa: F401

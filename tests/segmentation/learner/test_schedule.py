@@ -1,0 +1,58 @@
+import types
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tfrobust import LearnerConfig
+from tfrobust.core.training.distribute.cluster import Cluster
+from tfrobust.segmentation.learner.callbacks import schedule
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = types.SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr(schedule, "time", types.SimpleNamespace(monotonic=lambda: now.seconds))
+    return now
+
+
+def run(config, clock, *, steps, state=None):
+    """Returns the rate of each step, in epochs of ten steps of a second each."""
+    run_clock = schedule.RunClock(config, Cluster(tf.distribute.get_strategy()), 10)
+    hooks, rates = (run_clock, schedule.Schedule(config, run_clock, 1.0, None)), []
+    model = types.SimpleNamespace(optimizer=types.SimpleNamespace(), stop_training=False)
+    for hook in hooks:
+        hook.set_model(model)
+    run_clock.on_train_begin()
+    if state:
+        run_clock.set_state(state)
+    while len(rates) < steps and not model.stop_training:
+        epoch, step = divmod(len(rates), 10)
+        run_clock.on_epoch_begin(epoch)
+        for hook in hooks:
+            hook.on_train_batch_begin(step)
+        rates.append(model.optimizer.learning_rate)
+        clock.seconds += 1
+        run_clock.on_train_batch_end(step)
+    return rates, run_clock
+
+
+@pytest.mark.parametrize("length", [{"epochs": 6}, {"minutes": 1}])
+def test_the_rate_warms_up_and_decays_until_the_run_ends(clock, length):
+    rates, _ = run(LearnerConfig(warmup=0.1, **length), clock, steps=60)
+    peak = int(np.argmax(rates))
+    assert peak in (6, 7)
+    assert max(rates[0], rates[-1]) < 0.03
+    assert rates[peak:] == sorted(rates[peak:], reverse=True)
+
+
+def test_a_schedule_by_epoch_is_level_within_each(clock):
+    rates, _ = run(LearnerConfig(epochs=3, warmup=0, schedule_by="epoch"), clock, steps=30)
+    assert rates == np.repeat(sorted(set(rates), reverse=True), 10).tolist()
+
+
+def test_the_time_spent_outlasts_a_restart_and_the_pause_does_not_count(clock):
+    config = LearnerConfig(minutes=1)
+    state = run(config, clock, steps=45)[1].get_state()
+    clock.seconds += 1000
+    assert len(run(config, clock, steps=99, state=state)[0]) == 15

@@ -1,0 +1,1 @@
+"""Makes any Keras training survive faults. Nothing here knows about images."""

@@ -1,0 +1,198 @@
+"""Loads whole batches in Python, with a try/except around each sample.
+
+Each thread loads a run of samples that is as long as it must be to fill one batch, so nothing is
+copied again unless a sample has failed unexpectedly.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.core.guards.buffers import Buffers
+from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
+from tfrobust.core.guards.load_in_threads import read_ahead
+from tfrobust.core.guards.python_function import try_sample
+from tfrobust.core.guards.tfdata.pipeline_ops import PipelineOp, labelled
+from tfrobust.faults import Fault, FaultLog, FaultPolicy, SampleId, as_fault_log
+
+_MOST_THREADS = 8
+# A larger batch is loaded in parts, which bounds the memory that all threads hold.
+_MOST_RUN_BYTES = 2**26
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadedSample:
+    """The arrays of a sample, and the warnings to record about it."""
+
+    value: Sequence[np.ndarray]
+    warnings: Sequence[Fault] = ()
+
+
+class WorkerShard(NamedTuple):
+    """The part of a data set that one worker of a cluster reads."""
+
+    worker: int = 0
+    workers: int = 1
+
+
+class SampleSource(Protocol):
+    """Samples of one shape, which depend on the number of the pass alone.
+
+    A draw is a row of integers that says what a sample is made from. The first is its number.
+
+    Attributes:
+        spec: The arrays of one sample.
+        total: How many distinct samples there are. A pass may draw one several times.
+        files: The files that it reads, by which a resume notices that the data changed.
+        faults: Faults found before the pipeline was built, and already shown.
+        epoch: The number of the next pass, which a resumed run sets.
+    """
+
+    spec: tuple[tf.TensorSpec, ...]
+    total: int
+    files: Sequence[str]
+    faults: Sequence[Fault]
+    epoch: int
+
+    def __len__(self) -> int:
+        """Returns the number of samples in a pass, if no more of them fail."""
+
+    def draws(self, epoch: int) -> np.ndarray:
+        """Returns the draws of a pass."""
+
+    def have_failed(self, draws: np.ndarray) -> np.ndarray:
+        """Returns which draws are expected to fail. Each is still tried."""
+
+    def identify(self, number: int) -> SampleId:
+        """Returns the identity of the sample with this number."""
+
+    def sample(self, draw: np.ndarray) -> LoadedSample:
+        """Returns the arrays of a draw, of any type that widens to `spec`. Thread-safe."""
+
+
+def guarded_batches(
+    source: SampleSource,
+    size: int,
+    *,
+    fault_log: FaultLog | None = None,
+    policy: FaultPolicy | None = None,
+) -> tf.data.Dataset:
+    """Returns `source` in batches. A sample that fails is recorded, and the next takes its place.
+
+    `fault_log` and `policy` are as for `guarded_map`.
+    """
+    loader = BatchLoader(source, size, FaultRelay(policy, as_fault_log(fault_log)), WorkerShard())
+    loader.relay.account.total = source.total
+    loader.relay.outages.watch(source.files)
+    options = tf.data.Options()
+    # There is nothing to tune, and the tuner's thread can hold up the end of a pass for a minute.
+    options.autotune.enabled = False
+    options.experimental_warm_start = False  # An iterator that is never read must not use a pass.
+    batches = tf.data.Dataset.with_options(loader.as_dataset(), options)
+    settings = {"loader": loader, "size": size, "ledger": loader.relay}
+    return labelled(batches, PipelineOp("loader", settings=settings))
+
+
+class BatchLoader:
+    """The batches of a source, or one worker's share of each.
+
+    Attributes:
+        size: The most samples in one of its batches.
+        length: The number of batches in a pass, if no more samples fail.
+        spec: The spec of a batch.
+    """
+
+    def __init__(
+        self, source: SampleSource, size: int, relay: FaultRelay, share: WorkerShard
+    ) -> None:
+        self.source, self.relay, self._share = source, relay, share
+        self.size = -(-size // share.workers)
+        self.length = -(-len(range(share.worker, len(source), share.workers)) // self.size)
+        self.spec = tuple(tf.TensorSpec([None, *each.shape], each.dtype) for each in source.spec)
+        self._threads = min(max(os.cpu_count() or 1, 2), _MOST_THREADS)
+        sizes = [spec.shape.num_elements() * spec.dtype.size for spec in source.spec]
+        self._run_length = min(self.size, max(_MOST_RUN_BYTES // sum(sizes), 1))
+        self._buffers = [Buffers(self._run_length * each, self._threads + 2) for each in sizes]
+
+    def batches(self, count: Callable[[int], None] | None = None) -> Iterator[list[np.ndarray]]:
+        """Yields each batch of the next pass: the numbers of its samples, then its arrays.
+
+        `count` is told of the samples that are lost, in place of the account.
+        """
+        count = count or self.relay.account.leave_out
+        draws = self.source.draws(self.source.epoch)[self._share.worker :: self._share.workers]
+        self.source.epoch += 1
+        starts = np.flatnonzero(~self.source.have_failed(draws))[:: self._run_length]
+        load, positions = self.relay.callback(self._load), itertools.count()
+        held: list[list[np.ndarray]] = []
+        for found, columns in read_ahead(
+            load, np.split(draws, starts[1:]), threads=self._threads, depth=self._threads
+        ):
+            for (sample, findings), position in zip(found, positions, strict=False):
+                if findings:
+                    count(self.relay.record(findings, sample, position))
+            held.append(columns)
+            while sum(len(part[0]) for part in held) >= self.size:
+                joined = _joined(held)
+                yield [column[: self.size] for column in joined]
+                rest = [column[self.size :] for column in joined]
+                held = [rest] if len(rest[0]) else []
+        if any(len(part[0]) for part in held):
+            yield _joined(held)
+
+    def identify(self, numbers: np.ndarray) -> list[SampleId]:
+        """Returns the identities of the samples in a batch."""
+        return list(map(self.source.identify, numbers.tolist()))
+
+    def as_dataset(
+        self,
+        keys_of: Callable[[np.ndarray], np.ndarray] | None = None,
+        count: Callable[[int], None] | None = None,
+    ) -> tf.data.Dataset:
+        """Returns the `batches`, or pairs of the `keys_of` their samples' numbers and them."""
+
+        def generate() -> Iterator[tuple[object, ...]]:
+            batches = self.batches(count)
+            while batch := self.relay.callback(next)(batches, None):
+                if keys_of is None:  # No loop will learn which samples it has used.
+                    self.relay.account.clear(functools.partial(self.identify, batch[0]))
+                arrays = tuple(batch[1:])
+                yield arrays if keys_of is None else (keys_of(batch[0]), arrays)
+
+        spec = self.spec if keys_of is None else (tf.TensorSpec([None], tf.int64), self.spec)
+        # Given types and shapes, and not a signature, tf.data takes the arrays without a copy.
+        return tf.compat.v1.data.Dataset.from_generator(
+            generate,
+            tf.nest.map_structure(lambda each: each.dtype, spec),
+            tf.nest.map_structure(lambda each: each.shape, spec),
+        )
+
+    def _load(self, run: np.ndarray) -> tuple[list[tuple[SampleId, list[PendingFault]]], list]:
+        found, numbers, values = [], [], []
+        for draw in run:
+            sample = self.source.identify(int(draw[0]))
+            loaded = try_sample(self.source.sample, draw, sample, self.relay)
+            if isinstance(loaded, PendingFault):
+                found.append((sample, [loaded]))
+            else:
+                found.append((sample, [PendingFault(each) for each in loaded.warnings]))
+                numbers.append(draw[0])
+                values.append(loaded.value)
+        columns = [np.array(numbers, np.int64)]
+        for index, (spec, buffers) in enumerate(zip(self.source.spec, self._buffers, strict=True)):
+            columns.append(buffers.empty((len(values), *spec.shape), spec.dtype.as_numpy_dtype))
+            for row, value in enumerate(values):
+                columns[-1][row] = value[index]
+        return found, columns
+
+
+def _joined(parts: list[list[np.ndarray]]) -> list[np.ndarray]:
+    return parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))

@@ -1,0 +1,198 @@
+"""Groups a stream into batches, so that a sample of another shape costs only itself."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.core.guards.fault_relay import PendingFault
+from tfrobust.core.guards.tf_private import inline_cond, inline_map
+from tfrobust.core.guards.tfdata.keyed_dataset import WINDOW, KeyedDataset, contents, flatten
+from tfrobust.faults import Account, Fault, FaultPolicy, SampleId, commonest_cause
+
+Dataset: TypeAlias = tf.data.Dataset
+
+# So many samples of other shapes, and such a share of all, are the nature of the data.
+_MANY_MISFITS, _MISFIT_SHARE = 10, 0.05
+
+
+def batch_stream(
+    stream: KeyedDataset,
+    *,
+    size: int,
+    whole: bool,
+    padding: Any = None,
+    ragged: Sequence[tf.DType] = (),
+) -> KeyedDataset:
+    """Returns `stream` in batches of `size`, without the samples that have failed.
+
+    Args:
+        stream: The samples.
+        size: The batch size.
+        whole: Whether a short last batch is left out, as with `drop_remainder`.
+        padding: The shapes and values of a `padded_batch`.
+        ragged: The types of the row splits of a `ragged_batch`.
+    """
+    window = size * -(-WINDOW // size)
+    places = [] if stream.batched else _dense_places(stream.spec)
+    is_trusted = stream.bare or (not (stream.guarded or stream.fallible) and _declared(stream.spec))
+    if padding is not None:
+        limits = [np.asarray(tf.nest.flatten(padding[0])[place]) for place in places]
+        if any((each >= 0).any() for each in limits):
+            stream = _without_misfits(stream.boxed(), window, functools.partial(_bound, limits))
+    elif places and size > 1 and not ragged and not is_trusted:
+        stream = _without_misfits(stream.boxed(), window, functools.partial(_vote, size))
+    stream = stream.settled(window)
+
+    def group(samples: Dataset) -> Dataset:
+        if ragged:
+            return samples.ragged_batch(size, whole, ragged[0])
+        if padding is None:
+            return samples.batch(size, drop_remainder=whole)
+        shapes = samples.element_spec[0].shape, padding[0]
+        return samples.padded_batch(size, shapes, (np.int64(0), padding[1]), whole)
+
+    if stream.stretches is None or stream.fallible or ragged or padding is not None:
+        batches = stream.grouped(stream.elements, size, group)
+    else:
+        batches = stream.stretches.rebatch(size, drop_remainder=whole)
+    if stream.batched:
+        rows = [-1, *stream.key_shape]
+        batches = inline_map(batches, lambda keys, batch: (tf.reshape(keys, rows), batch))
+    return stream.replace(
+        elements=batches,
+        spec=batches.element_spec[1],
+        outline=stream.outline.map(lambda *_: 0).batch(size, drop_remainder=whole),
+        batch_size=size * (stream.batch_size or 1),
+    )
+
+
+def _dense_places(spec: Any) -> list[int]:
+    """Returns where the tensors that must agree in shape stand among the flat parts of `spec`."""
+    places, place = [], 0
+    for leaf in tf.nest.flatten(spec):
+        if isinstance(leaf, tf.TensorSpec) and leaf.shape.rank != 0:
+            places.append(place)
+        place += len(flatten(leaf))
+    return places
+
+
+def _declared(spec: Any) -> bytes:
+    """Returns the shapes that `spec` declares, as `_shapes_of` writes them, if it fixes all."""
+    shapes = [flatten(spec)[place].shape for place in _dense_places(spec)]
+    return _written(shapes) if all(shape.is_fully_defined() for shape in shapes) else b""
+
+
+def misfit(sample: SampleId, value: Any, spec: Any) -> PendingFault | None:
+    """Returns the finding of a sample whose tensors do not have the shapes that `spec` fixes."""
+    pairs = zip(flatten(value), flatten(spec), strict=True)
+    shapes = [
+        (leaf.shape, each.shape) for leaf, each in pairs if leaf.shape.rank or each.shape.rank
+    ]
+    if all(its == declared for its, declared in shapes):
+        return None
+    return _mismatch(sample, *map(_written, zip(*shapes, strict=True)))
+
+
+def _written(shapes: Sequence[tf.TensorShape]) -> bytes:
+    return ", ".join("x".join(map(str, shape)) for shape in shapes).encode()
+
+
+def _shapes_of(boxed: tf.Tensor, spec: Any) -> tf.Tensor:
+    parts = contents(boxed, spec)
+    sizes = (tf.strings.as_string(tf.shape(parts[place])) for place in _dense_places(spec))
+    return tf.strings.join([tf.strings.reduce_join(each, separator="x") for each in sizes], ", ")
+
+
+def _without_misfits(stream: KeyedDataset, window: int, rule: Callable[..., Any]) -> KeyedDataset:
+    """Leaves out the samples whose shapes break a `rule`, which is `_vote` or `_bound`."""
+    stream = stream.survivors(window)
+    relay, catalogue, removal = stream.relay, stream.catalogue, stream.removal()
+    misfits: dict[SampleId, Fault] = {}
+    is_declared = bool(_declared(stream.spec))
+
+    def settle(
+        first: np.int64, state: np.ndarray, keys: np.ndarray, shapes: np.ndarray
+    ) -> tuple[np.ndarray, ...]:
+        state, fits = rule(state, shapes.tolist())
+        kept, lost = np.flatnonzero(fits), np.logical_not(fits).astype(int)
+        for row in np.flatnonzero(lost).tolist():
+            sample = catalogue.sample(keys[row].tolist())
+            finding = _mismatch(sample, shapes[row], state[0])
+            relay.record([finding], sample, int(first) + row)
+            if not is_declared:
+                misfits[sample] = finding.fault.of(sample)
+                _stop_if_by_design(misfits.values(), relay.account, int(first) + len(keys))
+        return np.array(state, object), removal.keys_left(keys, kept, lost), kept
+
+    def judge(votes: tf.Tensor, numbered: tuple[Any, ...]) -> tuple[Any, Any]:
+        number, (keys, shapes, boxes) = numbered
+
+        def settled() -> tuple[Any, Any]:
+            call, inputs = relay.callback(settle), [number * window, votes, keys, shapes]
+            state, left, kept = tf.numpy_function(call, inputs, [tf.string, tf.int64, tf.int64])
+            left.set_shape([None, *keys.shape[1:]])
+            kept.set_shape([None])
+            return tf.reshape(state, [2]), (left, tf.gather(boxes, kept))
+
+        are_usual = tf.reduce_all(shapes == tf.where(votes[0] == "", votes[1], votes[0]))
+        return inline_cond(are_usual & ~removal.is_waiting, lambda: (votes, (keys, boxes)), settled)
+
+    measured = inline_map(
+        stream.elements, lambda key, boxed: (key, _shapes_of(boxed, stream.spec), boxed)
+    )
+    windows = stream.grouped(measured, window).enumerate()
+    fitting = windows.scan(tf.constant([_declared(stream.spec), b""]), judge).unbatch()
+    return stream.replace(elements=fitting, removals=(*stream.removals, removal)).unboxed()
+
+
+def _stop_if_by_design(misfits: Collection[Fault], account: Account, seen: int) -> None:
+    """Training on the commonest shape alone would lose sound data, unless the user allows that."""
+    among = max(account.total or seen, len(misfits))
+    is_allowed = account.accountant.policy.max_fault_fraction > FaultPolicy.max_fault_fraction
+    if len(misfits) >= _MANY_MISFITS and len(misfits) > _MISFIT_SHARE * among and not is_allowed:
+        reason = f"{len(misfits):,} of {among:,} samples do not have the shape of their batch"
+        account.accountant.stop(
+            f"{reason}, which is too many to be damage", commonest_cause(misfits)
+        )
+
+
+def _bound(limits: list[np.ndarray], _: np.ndarray, shapes: Sequence[bytes]) -> tuple[Any, Any]:
+    """Returns what `padded_batch` allows, as the state, and which of `shapes` fit into it."""
+
+    def fits(shape: bytes, limit: np.ndarray) -> bool:
+        sides = np.array(shape.replace(b"x", b" ").split(), int)
+        return len(sides) == len(limit) and bool(np.all((limit < 0) | (sides <= limit)))
+
+    allowed = ", ".join("x".join(str(n) if n >= 0 else "?" for n in each) for each in limits)
+    return [allowed.encode(), b""], [all(map(fits, each.split(b", "), limits)) for each in shapes]
+
+
+def _vote(size: int, state: np.ndarray, shapes: Sequence[bytes]) -> tuple[Any, Any]:
+    """Returns the state after a window of samples, and which of them fit.
+
+    Shapes are left alone while every batch agrees within itself, as `Dataset.batch` asks. From
+    the first batch that does not, all must have the commonest shape. `state` holds that shape
+    once it is settled, and the commonest of the window before.
+    """
+    required, before = state
+    votes = collections.Counter(shapes)
+    if before:
+        votes[before] += WINDOW // 2
+    commonest = votes.most_common(1)[0][0]
+    disagree = any(len(set(shapes[i : i + size])) > 1 for i in range(0, len(shapes), size))
+    required = required or (commonest if disagree else b"")
+    return [required, commonest], [required in (b"", shape) for shape in shapes]
+
+
+def _mismatch(sample: SampleId, shape: bytes, required: bytes) -> PendingFault:
+    pairs, files = list(zip(shape.split(b", "), required.split(b", "), strict=True)), sample.files
+    odd = next((place for place, (its, others) in enumerate(pairs) if its != others), 0)
+    path = files[odd] if len(files) == len(pairs) else sample.path
+    message = f"its shape is ({shape.decode()}), and others have ({required.decode()})"
+    return PendingFault(Fault(code="shape_mismatch", stage="batch", path=path, message=message))

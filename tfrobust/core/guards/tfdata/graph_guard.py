@@ -1,0 +1,255 @@
+"""A try/except around a graph function, inside tf.data.
+
+Each stretch of elements is mapped in a data set of its own, with `ignore_errors`. Only if some are
+missing from the result is Python called, which tries those again where the error can be read.
+`ignore_errors` so covers this function alone: an error from an earlier step still reaches the
+reader, and cannot hang it.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.core.guards import native_log, tf_private
+from tfrobust.core.guards.fault_relay import PendingFault
+from tfrobust.core.guards.tf_private import Traced, inline_cond, inline_map
+from tfrobust.core.guards.tfdata import functions as graphs
+from tfrobust.core.guards.tfdata.batching import misfit
+from tfrobust.core.guards.tfdata.keyed_dataset import (
+    KeyedDataset,
+    blank,
+    box,
+    can_be_bare,
+    fixed_rows,
+    flatten,
+    is_full,
+    take_rows,
+    unbox,
+)
+from tfrobust.core.guards.tfdata.retry import Retry
+from tfrobust.core.liveness import watch
+from tfrobust.faults import SampleId
+
+Dataset: TypeAlias = tf.data.Dataset
+
+_STRETCH_BYTES = 2**22
+_LONGEST_STRETCH = 128
+_MOST_FILES_IN_A_STRETCH = 16  # Longer ones would keep slow loading from overlapping the steps.
+_USUAL_SIDE = 256
+
+
+def guard_functions(stream: KeyedDataset, functions: Sequence[Traced]) -> KeyedDataset:
+    """Maps `functions` over `stream`, one after another. Where one raises, the box is emptied."""
+    spec = functions[-1].output_spec
+    if all(map(graphs.is_infallible, functions)) and not stream.guarded:
+
+        def apply(key: tf.Tensor, value: Any) -> tuple[tf.Tensor, Any]:
+            return key, _run(functions, value)
+
+        if calls := functions[-1].parallel_calls:
+            return stream.replace(elements=stream.elements.map(apply, calls, True), spec=spec)
+        return stream.replace(elements=_mapped(stream.elements, apply, functions), spec=spec)
+    if any(map(graphs.reads_files, functions)):
+        stream = stream.named_by_values()
+    if not stream.guarded and (stream.batched or stream.fallible or not can_be_bare(stream.spec)):
+        stream = stream.boxed()
+    guard = _Guard(stream, functions)
+    length = 1 if guard.journalled or stream.batched else _stretch_length(stream, functions)
+    attempts = inline_map(stream.stacked(length), guard.attempts)
+    if threads := _threads(functions, length):
+        results = attempts.interleave(lambda each: each, threads, 1, threads, deterministic=True)
+    else:
+        results = attempts.flat_map(lambda each: each)
+    stream = stream.replace(
+        elements=results.unbatch(),
+        stretches=results,
+        spec=spec,
+        guarded=True,
+        bare=guard.gives_bare,
+    )
+    if size := guard.whole_size:  # A batch that has lost rows is filled from the next.
+        stream = stream.settled()
+        return stream.replace(elements=stream.elements.rebatch(size, drop_remainder=True))
+    return stream
+
+
+def _stretch_length(stream: KeyedDataset, functions: Sequence[Traced]) -> int:
+    """Returns how many elements share a data set, which costs more than a small one's work."""
+    size = 0
+    for part in flatten([stream.spec, functions[-1].output_spec]):
+        sides = [None, None, 3] if part.shape.rank is None else part.shape
+        size += math.prod(side or _USUAL_SIDE for side in sides) * part.dtype.size
+    most = _MOST_FILES_IN_A_STRETCH if any(map(graphs.reads_files, functions)) else _LONGEST_STRETCH
+    return min(max(_STRETCH_BYTES // max(size, 1), 1), most)
+
+
+def _threads(functions: Sequence[Traced], length: int) -> int | None:
+    """Returns how many stretches to map at once, or `None` for one on the reader's thread."""
+    stateful = list(filter(graphs.is_stateful, functions))
+    if any(not each.parallel_calls or tf_private.ops_are_deterministic() for each in stateful):
+        return None
+    if calls := max(each.parallel_calls or 0 for each in functions):
+        return calls
+    return None if length == _LONGEST_STRETCH else os.cpu_count() or 1
+
+
+def _mapped(dataset: Dataset, function: Any, calling: Sequence[Traced]) -> Dataset:
+    if all(map(graphs.can_run_inline, calling)):
+        return inline_map(dataset, function)
+    return dataset.map(tf.autograph.experimental.do_not_convert(function))
+
+
+def _run(functions: Sequence[Traced], value: Any) -> Any:
+    for function in functions:
+        value = function(value)
+    return value
+
+
+class _Guard:
+    """The two attempts on each element. `attempts` and `_first` are traced."""
+
+    def __init__(self, stream: KeyedDataset, functions: Sequence[Traced]) -> None:
+        # TensorFlow keeps a callback for ever, so this must not refer to the stream and its data.
+        self._spec, self._key_shape = stream.spec, stream.key_shape
+        self._functions, self._is_batched = functions, stream.batched
+        self._output_spec, self._takes_bare = (
+            functions[-1].output_spec,
+            stream.bare or not stream.guarded,
+        )
+        self.gives_bare = not stream.batched and can_be_bare(self._output_spec)
+        # The rows in a batch, if `drop_remainder` has fixed them and the functions keep them.
+        keys = stream.elements.element_spec[0]
+        self.whole_size = (
+            fixed_rows([keys, stream.spec, self._output_spec]) if stream.batched else None
+        )
+        # Inside `interleave`, a function may have captured parts of the outer element.
+        captured = (each for function in functions for each in function.function.captured_inputs)
+        self._outer = list(filter(tf.is_symbolic_tensor, captured))
+        self._relay, self._catalogue = stream.relay, stream.catalogue
+        reads = stream.named and not stream.has_records and any(map(graphs.reads_files, functions))
+        self.journalled = watch.supervised() and reads and not stream.batched
+        # Finding the cause is slow, and a file that fails again in each epoch has the same one.
+        self._known: dict[SampleId, PendingFault] = {}
+        self._has_stable_ids = stream.stable
+        self._tokens: dict[SampleId, list[int]] = {}
+
+    def attempts(self, keys: tf.Tensor, *rest: Any) -> Dataset:
+        """Returns a data set of one element: the keys, notes and values that a stretch becomes."""
+        count, values = tf.shape(keys, tf.int64)[0], rest[-1]
+        notes = rest[0] if len(rest) > 1 else tf.fill([count], "")
+        rows, given = tf.range(count), values
+        if len(rest) > 1 and self._takes_bare:
+            rows = tf.where(notes == "")[:, 0]
+            given = take_rows(values, rows)
+        stretch = Dataset.from_tensor_slices((rows, given, *[keys] * self.journalled))
+        passed = _mapped(stretch, self._first, self._functions).ignore_errors()
+        # The last result is a blank, for all the rows that have none of their own.
+        last = Dataset.from_tensors((count, blank(self._output_spec, is_bare=self.gives_bare)))
+
+        def finish(found: tf.Tensor, results: Any) -> tuple[Any, ...]:
+            flat = tf.nest.flatten(results)
+
+            def mended() -> tuple[Any, ...]:
+                inputs = [keys, notes, found, *tf.nest.flatten(values), *flat, *self._outer]
+                types = [tf.int64, tf.string, *(each.dtype for each in flat)]
+                return tuple(tf.py_function(self._relay.callback(self._mend), inputs, types))
+
+            def whole() -> tuple[Any, ...]:
+                return keys, notes, *take_rows(flat, tf.range(count))
+
+            made = inline_cond(tf.size(found, tf.int64) > count, whole, mended)
+            shapes = [[None] * (1 + self._is_batched) + self._key_shape, [None]]
+            shapes += [[None, *each.shape[1:]] for each in flat]
+            made = list(map(tf.ensure_shape, made, shapes))
+            return *made[:2], tf.nest.pack_sequence_as(results, made[2:])
+
+        return inline_map(passed.concatenate(last).batch(count + 1), finish)
+
+    def _first(self, row: tf.Tensor, given: Any, key: tf.Tensor | None = None) -> tuple[Any, ...]:
+        # This raises for a box that is empty already.
+        value = given if self._takes_bare else unbox(given, self._spec)
+        if key is None:
+            return row, self._packed(_run(self._functions, value))
+        begin, end = map(self._relay.callback, (self._begin_read, self._end_read))
+        with tf_private.strictly_after([tf.numpy_function(begin, [key], tf.bool).op]):
+            result = self._packed(_run(self._functions, value))
+        with tf.control_dependencies(tf.nest.flatten(result)):
+            tf.numpy_function(end, [key], tf.bool)
+        return row, result
+
+    def _packed(self, result: Any) -> Any:
+        if not self.gives_bare:
+            return box(result)
+        return tf.nest.map_structure(
+            lambda leaf, spec: tf.ensure_shape(leaf, spec.shape), result, self._output_spec
+        )
+
+    def _begin_read(self, key: np.ndarray) -> bool:
+        sample = self._catalogue.sample(key.tolist())
+        self._tokens.setdefault(sample, []).append(watch.begin_read(sample.files))
+        return True
+
+    def _end_read(self, key: np.ndarray) -> bool:
+        for token in self._tokens.pop(self._catalogue.sample(key.tolist()), ()):
+            watch.end_read(token)
+        return True
+
+    def _mend(self, *tensors: tf.Tensor) -> tuple[Any, ...]:
+        """Tries again each row that has no result. Returns the keys, notes and flat values."""
+        keys, notes, found = (each.numpy() for each in tensors[:3])
+        rest = iter(tensors[3:])
+        values = _next_value(rest, self._spec if self._takes_bare else 0)
+        results = tf.nest.flatten(_next_value(rest, self._output_spec if self.gives_bare else 0))
+        outer = dict(zip(map(id, self._outer), rest, strict=True))
+        retry = Retry(self._functions, outer, self._relay, self._catalogue, self.journalled)
+        with tf.device("CPU"):
+            made = dict(
+                zip(found.tolist(), zip(*map(tf.unstack, results), strict=True), strict=True)
+            )
+            for row in range(len(notes)):
+                if row in made or (notes[row] and not self._is_batched):
+                    continue
+                given = take_rows(values, row)
+                if not (self._takes_bare or is_full(given)):
+                    continue
+                value = given if self._takes_bare else unbox(given, self._spec)
+                if self._is_batched:
+                    kept, findings, result = retry.batch(
+                        keys[row], value, self._spec, self.whole_size
+                    )
+                    if kept:  # See `can_be_bare`.
+                        keys = self._catalogue.without(keys[row], kept, [0] * keys.shape[1])[0][
+                            None
+                        ]
+                else:
+                    findings, result = self._second(retry, keys[row], value)
+                notes[row] += self._relay.note(*findings)
+                if result is not None:
+                    made[row] = tuple(tf.nest.flatten(self._packed(result)))
+            rows = [made.get(row, made[len(notes)]) for row in range(len(notes))]
+            return keys, notes, *map(tf.stack, zip(*rows, strict=True))
+
+    def _second(self, retry: Retry, key: np.ndarray, value: Any) -> tuple[list[PendingFault], Any]:
+        if self.journalled:
+            self._end_read(key)
+        sample = self._catalogue.sample(key.tolist())
+        result = self._known.get(sample) or retry.sample(key, value)
+        if self.gives_bare and not isinstance(result, PendingFault):
+            result = misfit(sample, result, self._output_spec) or result
+        if not isinstance(result, PendingFault):
+            return [], result
+        if result.error is not None:
+            native_log.handled(result.error)
+        if sample.path or self._has_stable_ids:
+            self._known[sample] = result
+        return [result], None
+
+
+def _next_value(tensors: Iterator[tf.Tensor], nesting: Any) -> Any:
+    return tf.nest.pack_sequence_as(nesting, [next(tensors) for _ in tf.nest.flatten(nesting)])

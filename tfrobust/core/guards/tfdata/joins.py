@@ -1,0 +1,144 @@
+"""Joins streams side by side and end to end."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tfrobust.core.guards.tf_private import Traced, inline_cond, inline_map, traced
+from tfrobust.core.guards.tfdata.graph_guard import guard_functions
+from tfrobust.core.guards.tfdata.keyed_dataset import KeyedDataset, box, empty_box, is_full, unbox
+from tfrobust.core.guards.tfdata.pipeline_ops import PipelineOp, describe
+
+Dataset: TypeAlias = tf.data.Dataset
+
+
+def common_batch(branches: Any) -> tuple[Any, PipelineOp | None, list[list[Traced]]]:
+    """Takes off the `batch` that every branch of a zip has, so that it can follow the zip.
+
+    Returns:
+        The branches before it, the step, and the functions that each branch maps after it.
+    """
+    endings = list(map(_ending, tf.nest.flatten(branches)))
+    steps = [step for step, _ in endings]
+    are_plain = all(step.kind == "batch" and "padding" not in step.settings for step in steps)
+    if not are_plain or any(step.settings != steps[0].settings for step in steps):
+        return branches, None, []
+    before = tf.nest.pack_sequence_as(branches, [step.inputs[0] for step in steps])
+    return before, steps[0], [functions for _, functions in endings]
+
+
+def _ending(dataset: Dataset) -> tuple[PipelineOp, list[Traced]]:
+    """Returns the last step that does more than pass on or map, and the functions after it."""
+    step = describe(dataset)
+    if step.kind not in ("map", "prefetch", "options", "ignore_errors"):
+        return step, []
+    earlier, functions = _ending(step.inputs[0])
+    return earlier, [*functions, *filter(None, [step.function])]
+
+
+def map_sides(
+    stream: KeyedDataset, sides: Sequence[Sequence[Traced]], nesting: Any
+) -> KeyedDataset:
+    """Maps each side of a zip's elements through functions of its own."""
+
+    def apply(zipped: Any) -> Any:
+        values = _sides_of(zipped, nesting)
+        for place, functions in enumerate(sides):
+            for function in functions:
+                values[place] = function(values[place])
+        return tf.nest.pack_sequence_as(nesting, values)
+
+    return guard_functions(stream, [traced(apply, stream.spec)]) if any(sides) else stream
+
+
+def _sides_of(zipped: Any, nesting: Any) -> list[Any]:
+    if isinstance(nesting, dict):
+        return [side for key in sorted(nesting) for side in _sides_of(zipped[key], nesting[key])]
+    if isinstance(nesting, tuple):
+        return [side for pair in zip(zipped, nesting, strict=True) for side in _sides_of(*pair)]
+    return [zipped]
+
+
+def zip_streams(streams: Sequence[KeyedDataset], nesting: Any) -> KeyedDataset:
+    """Zips streams, nested as `nesting` is. Where one side has failed, the whole element has."""
+    streams = _alike(streams)
+    # The sides that say which sample it is: one with batches, those with files, or the largest.
+    telling = (
+        [each for each in streams if each.batched][:1]
+        or [each for each in streams if each.named]
+        or [max(streams, key=_size)]
+    )
+
+    def join(*elements: tuple[Any, ...]) -> tuple[Any, ...]:
+        keys = [part[0] for part, each in zip(elements, streams, strict=True) if each in telling]
+        key = keys[0] if len(keys) == 1 else tf.concat([tf.reshape(k, [-1]) for k in keys], 0)
+        if not streams[0].guarded:
+            return key, tf.nest.pack_sequence_as(nesting, [value for _, value in elements])
+        _, notes, boxes = zip(*elements, strict=True)
+
+        def whole() -> tf.Tensor:
+            return box([unbox(b, each.spec) for b, each in zip(boxes, streams, strict=True)])
+
+        all_full = functools.reduce(tf.logical_and, map(is_full, boxes))
+        return key, tf.strings.join(notes), inline_cond(all_full, whole, empty_box)
+
+    totals = [each.total for each in streams if each in telling or not each.repeated]
+    return telling[0].replace(
+        elements=inline_map(Dataset.zip(tuple(each.elements for each in streams)), join),
+        spec=tf.nest.pack_sequence_as(nesting, [each.spec for each in streams]),
+        outline=Dataset.zip(tuple(each.outline for each in streams)),
+        total=telling[0].total and min(filter(None, totals)),
+        **_flags(streams),
+    )
+
+
+def merge_streams(
+    streams: Sequence[KeyedDataset], merge: Callable[[list[Dataset]], Dataset], spec: Any
+) -> KeyedDataset:
+    """Returns the elements of all `streams`, in the order that `merge` gives them."""
+    streams = _alike(streams)
+    width = max(each.key_shape.num_elements() for each in streams)
+
+    def widened(stream: KeyedDataset) -> Dataset:
+        if (own := stream.key_shape.num_elements()) == width:
+            return stream.elements
+
+        def widen(key: tf.Tensor, *rest: Any) -> tuple[Any, ...]:
+            key = key if stream.key_shape.rank else key[..., None]
+            return tf.gather(key, [place % own for place in range(width)], axis=-1), *rest
+
+        return inline_map(stream.elements, widen)
+
+    totals = [each.total or 0 for each in streams]
+    return streams[0].replace(
+        elements=merge(list(map(widened, streams))),
+        spec=spec,
+        outline=merge([each.outline.map(lambda *_: 0) for each in streams]),
+        total=sum(totals) if all(totals) else None,
+        named=any(each.named for each in streams),
+        has_records=any(each.has_records for each in streams),
+        stable=all(each.stable for each in streams),
+        **_flags(streams),
+    )
+
+
+def _size(stream: KeyedDataset) -> float:
+    """Returns the number of distinct samples. A counter, as `enumerate` makes, has none."""
+    if stream.total or not tf.executing_eagerly():
+        return stream.total or 0
+    return float("inf") if stream.outline.cardinality() == tf.data.UNKNOWN_CARDINALITY else 0
+
+
+def _alike(streams: Sequence[KeyedDataset]) -> list[KeyedDataset]:
+    is_guarded = any(stream.guarded for stream in streams)
+    return [stream.boxed() if is_guarded else stream for stream in streams]
+
+
+def _flags(streams: Sequence[KeyedDataset]) -> dict[str, Any]:
+    names = ("repeated", "fallible", "shifted")
+    flags = {name: any(getattr(stream, name) for stream in streams) for name in names}
+    return {**flags, "removals": tuple(each for stream in streams for each in stream.removals)}

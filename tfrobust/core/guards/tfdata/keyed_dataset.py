@@ -1,0 +1,324 @@
+"""A data set whose elements carry their keys, and keep their place when they fail.
+
+An element is `(key, value)` until it meets a guard, and `(key, note, box)` from there on. The box
+is an optional value, which is empty once the sample has failed, and the note says why. An empty
+box still travels through `shuffle`, `take`, `skip`, `cache` and `zip`, so a fault changes neither
+the order nor the pairing of other samples. It is removed, and entered in the ledger, only where
+samples are grouped or handed out.
+
+Packing a box takes a call of a function, which costs more than a small sample's own work. So small
+values of a fixed shape travel bare, as `(key, note, value)`, and zeros stand for one that failed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.core.guards.fault_relay import FaultRelay
+from tfrobust.core.guards.tf_private import inline_cond, inline_map
+from tfrobust.core.guards.tfdata.keys import KEYS_IN_A_SOURCE, Listing, SampleKeys, could_name_files
+from tfrobust.core.guards.tfdata.pipeline_ops import PipelineOp, labelled
+from tfrobust.core.guards.tfdata.removal import Removal
+from tfrobust.core.guards.tfdata.zips import ZipWatch
+
+Dataset: TypeAlias = tf.data.Dataset
+
+WINDOW = 16
+_MOST_BARE_BYTES = 2**14
+
+
+def flatten(value: Any) -> list[tf.Tensor]:
+    """Returns the plain tensors of a nested value, or the specs of a nested spec."""
+    return [part for part in tf.nest.flatten(value, expand_composites=True) if part is not None]
+
+
+def pack(spec: Any, parts: list[tf.Tensor]) -> Any:
+    """Reverses `flatten`."""
+    if not tf.executing_eagerly():
+        for part, part_spec in zip(parts, flatten(spec), strict=True):
+            part.set_shape(part_spec.shape)
+    return tf.nest.pack_sequence_as(spec, parts, expand_composites=True)
+
+
+def box(value: Any) -> tf.Tensor:
+    """Wraps a nested value in a scalar, without copying it."""
+    return tf.raw_ops.OptionalFromValue(components=flatten(value))
+
+
+def empty_box() -> tf.Tensor:
+    """Returns the box of a sample that has failed."""
+    return tf.raw_ops.OptionalNone()
+
+
+def blank(spec: Any, *, is_bare: bool) -> Any:
+    """Returns what stands for a sample that has failed: zeros, or an empty box."""
+    if not is_bare:
+        return empty_box()
+    return tf.nest.map_structure(lambda leaf: tf.zeros(leaf.shape, leaf.dtype), spec)
+
+
+def is_full(boxed: tf.Tensor) -> tf.Tensor:
+    """Returns whether a box holds a value."""
+    return tf.raw_ops.OptionalHasValue(optional=boxed)
+
+
+def contents(boxed: tf.Tensor, spec: Any) -> list[tf.Tensor]:
+    """Returns the tensors in a box, trusting none of the shapes that `spec` declares."""
+    types = [part.dtype for part in flatten(spec)]
+    shapes = [tf.TensorShape(None)] * len(types)
+    return tf.raw_ops.OptionalGetValue(optional=boxed, output_types=types, output_shapes=shapes)
+
+
+def unbox(boxed: tf.Tensor, spec: Any) -> Any:
+    """Returns the value in a box."""
+    return pack(spec, contents(boxed, spec))
+
+
+def can_be_bare(spec: Any) -> bool:
+    """Returns whether values of `spec` are small, and can be stacked.
+
+    None may be empty, since `unbatch` crashes TensorFlow 2.17 on rows without elements.
+    """
+    leaves = tf.nest.flatten(spec)
+    return (
+        all(
+            type(leaf) is tf.TensorSpec
+            and leaf.shape.num_elements()
+            and leaf.dtype not in (tf.variant, tf.resource)
+            for leaf in leaves
+        )
+        and sum(leaf.shape.num_elements() * leaf.dtype.size for leaf in leaves) <= _MOST_BARE_BYTES
+    )
+
+
+def fixed_rows(spec: Any) -> int | None:
+    """Returns the number of rows that `spec` fixes for all its tensors, if it does."""
+    sizes = {
+        leaf.shape[0] if type(leaf) is tf.TensorSpec and leaf.shape.rank else None
+        for leaf in tf.nest.flatten(spec)
+    }
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def take_rows(stacked: Any, rows: Any) -> Any:
+    """Returns some rows of each of the nested tensors."""
+    return tf.nest.map_structure(lambda leaf: tf.gather(leaf, rows), stacked)
+
+
+def keyed(dataset: Dataset, first_key: Any) -> Dataset:
+    """Returns each element of `dataset` after a key, counted from `first_key`."""
+    keys = Dataset.range(first_key, first_key + KEYS_IN_A_SOURCE)
+    return labelled(
+        Dataset.zip((keys, dataset)), PipelineOp("opaque")
+    )  # It is no zip of the user's.
+
+
+def length_of(dataset: Dataset) -> int | None:
+    """Returns the number of elements of `dataset`, if it is finite and known."""
+    length = int(dataset.cardinality()) if tf.executing_eagerly() else -1
+    return length if 0 <= length < KEYS_IN_A_SOURCE else None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class KeyedDataset:
+    """Keyed elements, and what is known of them.
+
+    Attributes:
+        elements: The data set.
+        spec: The spec of the values.
+        outline: A data set of the same length if nothing fails. It is never read.
+        ledger: Where faults are entered.
+        catalogue: What the keys stand for.
+        total: How many distinct samples there are, if that is known.
+        batch_size: The size of an element that is a batch. Its key has a row for each sample.
+        named: Whether the keys stand for files.
+        has_records: Whether each stands for a part of its file, such as a record or a line.
+        stable: Whether a key stands for the same sample in every pass.
+        repeated: Whether samples come round again, so that `outline` is not their number.
+        guarded: Whether elements have notes. A box may hold another shape than `spec` declares.
+        bare: Whether the values beside those notes are not in boxes.
+        stretches: The same elements in stacks of any length, if they were made that way.
+        fallible: Whether reading an element may raise, since no guard covers some step.
+        shifted: Whether a fault moves later elements forward.
+        removals: The places so far at which failed samples are taken out.
+        zips: What guards a later `zip`, for a stream that is read outside a rescue.
+    """
+
+    elements: Dataset
+    spec: Any
+    outline: Dataset
+    relay: FaultRelay
+    catalogue: SampleKeys
+    total: int | None
+    batch_size: int | None = None
+    named: bool = False
+    has_records: bool = False
+    stable: bool = False
+    repeated: bool = False
+    guarded: bool = False
+    bare: bool = False
+    stretches: Dataset | None = None
+    fallible: bool = False
+    shifted: bool = False
+    removals: tuple[Removal, ...] = ()
+    zips: ZipWatch | None = None
+
+    @property
+    def batched(self) -> bool:
+        """Whether an element is a batch."""
+        return self.batch_size is not None
+
+    @property
+    def key_shape(self) -> tf.TensorShape:
+        """The shape of one sample's key: a scalar, or a vector after a `zip` of files."""
+        return self.elements.element_spec[0].shape[int(self.batched) :]
+
+    def replace(self, **changes: Any) -> KeyedDataset:
+        """Returns a copy with other attributes."""
+        outdated: dict[str, Any] = {"stretches": None} if "elements" in changes else {}
+        return dataclasses.replace(self, **(outdated | changes))
+
+    def then(self, step: Callable[[Dataset], Dataset]) -> KeyedDataset:
+        """Applies a step that selects or orders elements without looking into them."""
+        outline, total = step(self.outline), self.total
+        if not (self.repeated or self.batched):
+            total = length_of(outline) or total
+        return self.replace(elements=step(self.elements), outline=outline, total=total)
+
+    def boxed(self) -> KeyedDataset:
+        """Returns the stream with its values in boxes."""
+        if not self.guarded:
+            elements = inline_map(self.elements, lambda key, value: (key, "", box(value)))
+            return self.replace(elements=elements, guarded=True)
+
+        def packed(key: tf.Tensor, note: tf.Tensor, value: Any) -> tuple[tf.Tensor, ...]:
+            choices = tf.stack([empty_box(), box(value)])
+            return key, note, tf.gather(choices, tf.cast(note == "", tf.int32))
+
+        return (
+            self.replace(elements=inline_map(self.elements, packed), bare=False)
+            if self.bare
+            else self
+        )
+
+    def stacked(self, size: int) -> Dataset:
+        """Returns the elements in stacks of `size`."""
+        if self.stretches is None or self.fallible:
+            return self.grouped(self.elements, size)
+        return self.stretches.rebatch(size)
+
+    def grouped(
+        self, elements: Dataset, size: int, group: Callable[[Dataset], Dataset] | None = None
+    ) -> Dataset:
+        """Returns `elements`, which come from this stream, in batches that `group` makes."""
+        group = group or (lambda each: each.batch(size))
+        if not self.fallible or size == 1:
+            return group(elements)
+        # `batch` throws away the elements that it holds when its input raises. This keeps them.
+        return elements.group_by_window(
+            lambda *_: tf.constant(0, tf.int64), lambda _, window: group(window), size
+        )
+
+    def named_by_values(self) -> KeyedDataset:
+        """Keys elements by the files that they name, if the keys name none: ids become paths."""
+        if self.named or self.batched or not could_name_files(self.spec):
+            return self
+        listing, relay = Listing(), self.relay
+        first_key = self.catalogue.add(listing)
+
+        def enlist(key: np.ndarray, *leaves: np.ndarray) -> np.ndarray:
+            if (place := listing.add(leaves)) is None:
+                return key
+            relay.outages.watch(listing.files(place))
+            return np.where(key < 0, key, first_key + place)
+
+        def rename(key: tf.Tensor, note: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            def named() -> tf.Tensor:
+                leaves = [each for each in contents(boxed, self.spec) if each.dtype != tf.variant]
+                call = self.relay.callback(enlist)
+                return tf.reshape(tf.numpy_function(call, [key, *leaves], tf.int64), key.shape)
+
+            return inline_cond(is_full(boxed), named, lambda: key), note, boxed
+
+        elements = inline_map(self.boxed().elements, rename)
+        return self.replace(elements=elements, named=True, guarded=True, bare=False)
+
+    def removal(self) -> Removal:
+        """Returns a new place at which to take out samples, for the caller to add to `removals`."""
+        return Removal(self.relay, self.catalogue, is_repeated=self.repeated, zips=self.zips)
+
+    def survivors(self, window: int = WINDOW, *, clears: bool = False) -> KeyedDataset:
+        """Records all findings, and returns each element that is left, less its note.
+
+        Args:
+            window: How many elements are looked at together.
+            clears: Whether to tell the account of the good samples, as no loop will.
+        """
+        removal = self.removal()
+        left = self.replace(removals=(*self.removals, removal), shifted=True)
+        if self.batched:
+            return left.replace(elements=self._surviving_batches(removal))
+        stacks = self._surviving_stacks(removal, window, clears)
+        return left.replace(elements=stacks.unbatch(), stretches=stacks)
+
+    def settled(self, window: int = WINDOW, *, clears: bool = False) -> KeyedDataset:
+        """Returns the survivors, out of their boxes."""
+        if not self.guarded:
+            return self
+        left = self.survivors(window, clears=clears)
+        return left.replace(guarded=False, bare=False) if self.bare else left.unboxed()
+
+    def unboxed(self) -> KeyedDataset:
+        """Returns the values of a stream of `(key, box)` pairs, with their keys."""
+        elements = inline_map(self.elements, lambda key, boxed: (key, unbox(boxed, self.spec)))
+        return self.replace(elements=elements, guarded=False)
+
+    def losing_keys(self) -> KeyedDataset:
+        """Returns the stream, for a step that will not hand on its keys one for one."""
+        for removal in self.removals:
+            removal.keeps_keys = False
+        return self
+
+    def values(self) -> KeyedDataset:
+        """Returns a stream whose elements are the survivors' values alone."""
+        left = self.settled(clears=True).losing_keys()
+        return left.replace(elements=inline_map(left.elements, lambda _, value: value))
+
+    def _surviving_stacks(self, removal: Removal, window: int, clears: bool) -> Dataset:
+        def settle(number: tf.Tensor, elements: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+            keys, notes, values = elements
+
+            def entered() -> tuple[tf.Tensor, ...]:
+                call = self.relay.callback(removal.of_window)
+                inputs = [number * window, keys, notes, clears]
+                left, kept = tf.numpy_function(call, inputs, [tf.int64, tf.int64])
+                left.set_shape([None, *keys.shape[1:]])
+                kept.set_shape([None])
+                return left, take_rows(values, kept)
+
+            if clears:
+                return entered()
+            is_clean = tf.reduce_all(notes == "") & ~removal.is_waiting
+            return inline_cond(is_clean, lambda: (keys, values), entered)
+
+        return inline_map(self.stacked(window).enumerate(), settle)
+
+    def _surviving_batches(self, removal: Removal) -> Dataset:
+        def settle(position: tf.Tensor, element: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:
+            keys, note, boxed = element
+
+            def entered() -> tf.Tensor:
+                inputs = [self.batch_size, position, keys, note, is_full(boxed)]
+                left = tf.numpy_function(self.relay.callback(removal.of_batch), inputs, tf.int64)
+                return tf.ensure_shape(left, keys.shape)
+
+            is_clean = (note == "") & ~removal.is_waiting
+            return inline_cond(is_clean, lambda: keys, entered), boxed
+
+        judged = inline_map(self.elements.enumerate(), settle)
+        return judged.filter(lambda _, boxed: is_full(boxed))

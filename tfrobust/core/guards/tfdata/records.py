@@ -1,0 +1,174 @@
+"""Keys the records and lines of files, and keeps a damaged one from costing the others.
+
+TensorFlow's reader is used up to its first error, and `RecordFile` reads the rest of that file.
+The error shows as a gap in a count of the attempts, since `ignore_errors` follows the counter.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
+from tfrobust.core.guards.tf_private import inline_cond, inline_map
+from tfrobust.core.guards.tfdata.keyed_dataset import keyed
+from tfrobust.core.guards.tfdata.keys import SampleKeys
+from tfrobust.core.guards.tfdata.record_files import (
+    WHOLE_FILE,
+    LostRecords,
+    RecordFile,
+    RecordFormat,
+)
+from tfrobust.core.guards.tfdata.zips import ZIP_ADVICE
+from tfrobust.faults import UsageError
+
+Dataset: TypeAlias = tf.data.Dataset
+
+_STRETCH = 32
+
+
+class Records:
+    """The elements of one reader. Methods with tensors as arguments are traced.
+
+    Args:
+        form: How the reader cuts a file.
+        spec: The spec of a record.
+        ledger: Where losses are noted.
+        catalogue: Where each file is added.
+        is_paired: Whether a loss of unknown size would put a `zip` out of step.
+    """
+
+    def __init__(
+        self,
+        form: RecordFormat,
+        spec: Any,
+        relay: FaultRelay,
+        catalogue: SampleKeys,
+        *,
+        is_paired: bool,
+    ) -> None:
+        self._format, self._spec, self._is_paired = form, spec, is_paired
+        self._relay, self._catalogue = relay, catalogue
+        self._types = [leaf.dtype for leaf in tf.nest.flatten(spec)]
+        self._blank = [b"" if each == tf.string else each.as_numpy_dtype(0) for each in self._types]
+        self._files: dict[bytes, tuple[RecordFile, int]] = {}
+        # What is left to read of each opening of a file in which an error has been met.
+        self._rests: dict[int, Iterator[tuple[Any, ...]]] = {}
+        self._openings = itertools.count()
+
+    def of(self, names: tf.Tensor) -> Dataset:
+        """Returns the keys, notes and values of each stretch of records in the files."""
+        return Dataset.from_tensor_slices(tf.reshape(names, [-1])).flat_map(self._of_file)
+
+    @tf.autograph.experimental.do_not_convert
+    def _of_file(self, name: tf.Tensor) -> Dataset:
+        call = self._relay.callback
+        opened = tf.reshape(tf.numpy_function(call(self._open), [name], tf.int64), [3])
+        opening, first_key, most = opened[0], opened[1], opened[2]
+
+        def sound(number: tf.Tensor, stretch: tuple[Any, ...]) -> tuple[Any, ...]:
+            """Returns the records of a stretch that come before any gap."""
+            (attempts, values), start = stretch, number * _STRETCH
+            slots = tf.range(tf.size(attempts, tf.int64))
+            good = tf.math.count_nonzero(attempts == number * (_STRETCH + 1) + slots)
+
+            def broken() -> tf.Tensor:
+                inputs = [opening, name, start + good]
+                with tf.control_dependencies([tf.numpy_function(call(self._break), inputs, bool)]):
+                    return tf.identity(good)
+
+            count = inline_cond(good == tf.size(slots, tf.int64), lambda: good - 1, broken)
+            keys = first_key + start + tf.range(count)
+            values = tuple(tf.gather(each, tf.range(count)) for each in values)
+            return count > 0, (
+                keys,
+                tf.fill([count], ""),
+                tf.nest.pack_sequence_as(self._spec, values),
+            )
+
+        def rest(_: tf.Tensor) -> tuple[Any, ...]:
+            types = [tf.int64, tf.string, *self._types]
+            keys, notes, *values = tf.numpy_function(call(self._more), [opening, name], types)
+            for each in (keys, notes, *values):
+                each.set_shape([None])
+            return tf.size(keys) > 0, (keys, notes, tf.nest.pack_sequence_as(self._spec, values))
+
+        stretches = self._attempts(name, most).batch(_STRETCH + 1).enumerate()
+        native = _while_any(inline_map(stretches, sound))
+        mended = _while_any(inline_map(Dataset.from_tensors(0).repeat(), rest))
+        return native.concatenate(mended)
+
+    def _attempts(self, name: tf.Tensor, most: tf.Tensor) -> Dataset:
+        """Returns the number and record of each attempt that passes.
+
+        A blank ends each stretch, so that a reader which fails for ever cannot hang this. One more
+        ends the file, so that an error in its last record leaves a gap.
+        """
+        records = self._format.open(name, self._format.compression).take(most)
+        blank = Dataset.from_tensors(tuple(self._blank))
+        records = records if isinstance(self._spec, tuple) else Dataset.zip((records,))
+        turns = Dataset.from_tensor_slices(np.array([0] * _STRETCH + [1], np.int64)).repeat()
+        taken = Dataset.choose_from_datasets([records, blank.repeat()], turns)
+        return keyed(taken.concatenate(blank), 0).ignore_errors()
+
+    def _open(self, name: bytes) -> np.ndarray:
+        """Returns a number for this opening, the first record's key, and how many to read."""
+        if name not in self._files:
+            file = RecordFile(os.fsdecode(name), self._format, self._relay)
+            first = self._catalogue.add(lambda place: file.identify(place + WHOLE_FILE))
+            self._files[name] = file, first - WHOLE_FILE
+        opening, (file, first_key) = next(self._openings), self._files[name]
+        if loss := file.check():
+            self._rests[opening] = self._rows(name, WHOLE_FILE, iter([loss]))
+        most = 0 if loss else file.most_records()
+        return np.array([opening, first_key, -1 if most is None else most], np.int64)
+
+    def _break(self, opening: np.int64, name: bytes, count: np.int64) -> bool:
+        if int(opening) not in self._rests:
+            records = self._files[name][0].after(int(count))
+            self._rests[int(opening)] = self._rows(name, int(count), records)
+        return True
+
+    def _more(self, opening: np.int64, name: bytes) -> list[np.ndarray]:
+        if int(opening) not in self._rests and (ending := self._files[name][0].ending()):
+            self._rests[int(opening)] = self._rows(name, ending[0], iter(ending[1:]))
+        rows = list(itertools.islice(self._rests.get(int(opening), ()), _STRETCH))
+        if not rows:
+            self._rests.pop(int(opening), None)
+        types = [np.int64, object, *(each.as_numpy_dtype for each in self._types)]
+        return [np.array([row[n] for row in rows], each) for n, each in enumerate(types)]
+
+    def _rows(self, name: bytes, index: int, records: Iterator[Any]) -> Iterator[tuple[Any, ...]]:
+        """Yields the key, note and values of each record, from the one at `index`."""
+        file, first_key = self._files[name]
+        keys = itertools.count(first_key + index)
+        for record in records:
+            if not isinstance(record, LostRecords):
+                leaves = record if isinstance(record, tuple) else (record,)
+                yield (
+                    next(keys),
+                    b"",
+                    *(each if type(each) is bytes else each.numpy() for each in leaves),
+                )
+                continue
+            if self._is_paired and not record.is_exact:
+                raise UsageError(f"One side of a zip has failed: {record.fault}\n{ZIP_ADVICE}")
+            fault = record.fault.of(file.identify((key := next(keys)) - first_key))
+            yield (
+                key,
+                self._relay.note(PendingFault(fault, is_estimate=not record.is_exact)),
+                *self._blank,
+            )
+            others = self._relay.note(PendingFault(fault, together=1))
+            yield from ((next(keys), others, *self._blank) for _ in range(record.records - 1))
+
+
+def _while_any(stretches: Dataset) -> Dataset:
+    """Returns the stretches of `(has_rows, stretch)` pairs, up to the first that has none."""
+    taken = stretches.take_while(lambda has_rows, _: has_rows)
+    return inline_map(taken, lambda _, stretch: stretch)

@@ -1,0 +1,119 @@
+"""The steps that turn one element into several, or cut batches anew, with their keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from tfrobust.core.guards.tf_private import inline_map, traced
+from tfrobust.core.guards.tfdata.functions import are_alike
+from tfrobust.core.guards.tfdata.keyed_dataset import KeyedDataset, blank, is_full, unbox
+from tfrobust.core.guards.tfdata.pipeline_ops import PipelineOp
+
+Dataset: TypeAlias = tf.data.Dataset
+
+_BATCHING = {"BatchDatasetV2", "PaddedBatchDatasetV2"}
+_NEEDING_A_GUARD = "TFRecordDataset", "TextLineDataset", "CSVDataset", "FixedLength", "MapDataset"
+
+
+def python_source(step: PipelineOp) -> Callable[[Any], Dataset] | None:
+    """Returns the function of a `flat_map` in Python, if the steps that it builds need a guard.
+
+    Those exist only while it is traced. It must give the same graph again, which it does not if
+    a variable that it refers to has changed since.
+    """
+    function, source = step.function, step.settings["source"]
+    assert function is not None
+    operations = {node.op.removeprefix("Parallel") for node in function.nodes}
+    if not any(each.startswith(_NEEDING_A_GUARD) for each in operations):
+        return None
+    if "GeneratorDataset" in operations:  # Its maps are those of `from_generator` itself.
+        return None
+
+    def build(value: Any) -> Dataset:
+        return source(*value) if type(value) is tuple else source(value)
+
+    try:
+        return build if are_alike(function, traced(build, function.input_spec)) else None
+    except Exception:  # It needs AutoGraph, or cannot be traced twice.
+        return None
+
+
+def expanded(
+    stream: KeyedDataset, parts_of: Callable[[tf.Tensor, Any], KeyedDataset]
+) -> KeyedDataset:
+    """Returns a data set for each element: the stream that `parts_of` makes of its key and value.
+
+    One that has failed stays a single empty box. What is known is that of the parts.
+    """
+    made: list[KeyedDataset] = []
+    stream = (stream.boxed() if stream.guarded else stream).losing_keys()
+
+    def parts(key: tf.Tensor, value: Any) -> Dataset:
+        inner = parts_of(key, value)
+        made.append(inner if inner.bare else inner.boxed())
+        return made[-1].elements
+
+    def lost(key: tf.Tensor, note: tf.Tensor) -> Dataset:
+        shape = made[-1].elements.element_spec[0].shape
+        keys = tf.fill([side or 1 for side in shape], key)
+        keys = tf.raw_ops.PlaceholderWithDefault(input=keys, shape=shape)
+        return Dataset.from_tensors((keys, note, blank(made[-1].spec, is_bare=made[-1].bare)))
+
+    def expand(key: tf.Tensor, *rest: Any) -> Dataset:
+        key = tf.reshape(key, [-1])[0]
+        if not stream.guarded:
+            return parts(key, rest[0])
+        note, boxed = rest
+        return tf.cond(
+            is_full(boxed), lambda: parts(key, unbox(boxed, stream.spec)), lambda: lost(key, note)
+        )
+
+    elements = stream.elements.map(tf.autograph.experimental.do_not_convert(expand))
+    inner = made[-1]
+    return inner.replace(
+        elements=elements,
+        total=None,
+        repeated=inner.repeated or stream.repeated,
+        fallible=inner.fallible or stream.fallible,
+        shifted=inner.shifted or stream.shifted or stream.guarded,
+        removals=(*stream.removals, *inner.removals),
+    )
+
+
+def key_for_each_row(batches: KeyedDataset) -> KeyedDataset:
+    """Returns batches with as many keys as rows. A `map` may have made several of each sample."""
+
+    def align(keys: tf.Tensor, batch: Any) -> tuple[tf.Tensor, Any]:
+        rows = tf.cast(tf.shape(tf.nest.flatten(batch)[0])[0], tf.int32)
+        return tf.gather(keys, tf.range(rows) * tf.shape(keys)[0] // tf.maximum(rows, 1)), batch
+
+    batches = batches.settled()
+    return batches.replace(elements=inline_map(batches.elements, align))
+
+
+def only_batches(step: PipelineOp) -> bool:
+    """Returns whether a `group_by_window` makes a batch of each window, as bucketing does."""
+    kinds = {node.op for node in step.settings["reduce"].nodes if "Dataset" in node.op}
+    return bool(kinds) and kinds <= _BATCHING
+
+
+def bucketed(stream: KeyedDataset, step: PipelineOp) -> KeyedDataset:
+    """Applies a `group_by_window` for which `only_batches` holds."""
+    bucket_of, reduce, size_of = step.function, step.settings["reduce"], step.settings["size_of"]
+    assert bucket_of is not None
+    stream = stream.settled()
+
+    def batched(bucket: tf.Tensor, window: Dataset) -> Dataset:
+        keys = inline_map(window, lambda key, _: key).batch(size_of(bucket))
+        batches = reduce((bucket, inline_map(window, lambda _, value: value)))
+        return Dataset.zip((keys.repeat(), batches))
+
+    batches = stream.elements.group_by_window(
+        lambda _, value: bucket_of(value), batched, window_size_func=size_of
+    )
+    return stream.replace(
+        elements=batches, spec=batches.element_spec[1], batch_size=1, fallible=True
+    )

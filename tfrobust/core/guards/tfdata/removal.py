@@ -1,0 +1,137 @@
+"""Takes the samples that have failed out of a stream, and sends their number on with the others.
+
+A pipeline reads ahead, caches and shuffles its batches, so the moment at which a sample fails says
+nothing of the epoch that would have used it. Its loss is therefore marked on the key of the sample
+that takes its place, and is counted when that one is handed out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.core.guards.fault_relay import FaultRelay
+from tfrobust.core.guards.tf_private import local_variable
+from tfrobust.core.guards.tfdata.keys import SampleKeys
+from tfrobust.core.guards.tfdata.zips import ZipWatch
+from tfrobust.faults import SampleId
+
+
+class Removal:
+    """One place in a pipeline where samples are taken out. tf.data calls its methods.
+
+    Args:
+        ledger: Where the faults are recorded.
+        catalogue: What the keys stand for.
+        is_repeated: Whether more samples always follow, to which a loss can be left.
+        zips: Refuses a loss that would put a `zip` out of step, where no rescue sees to that.
+
+    Attributes:
+        is_waiting: Whether there are losses that the next good sample has to take along.
+        keeps_keys: Whether the keys reach the reader. If not, a loss is counted at once.
+        is_cut: Whether a later step, such as `take`, leaves out a part of what comes from here.
+        is_cached: Whether a later `cache` keeps this from running again after a whole pass.
+        marked: How many losses of this pass it has marked, or has yet to mark.
+    """
+
+    def __init__(
+        self,
+        relay: FaultRelay,
+        catalogue: SampleKeys,
+        *,
+        is_repeated: bool = False,
+        zips: ZipWatch | None = None,
+    ) -> None:
+        self._relay, self._catalogue = relay, catalogue
+        self._is_repeated, self._zips = is_repeated, zips
+        with tf.init_scope(), tf.device("CPU"):
+            self.is_waiting = local_variable(tf.constant(False))
+        self.keeps_keys = True
+        self.is_cut = self.is_cached = self._has_ended = False
+        self.marked = self._waiting = self._at_once = 0
+
+    def begin_pass(self) -> None:
+        """Forgets the last pass, unless a cache will give it again."""
+        if self.is_cached and self._has_ended:
+            self.marked, self._at_once = self.marked + self._at_once, 0
+        else:
+            self.marked = self._at_once = 0
+        self._leave_waiting(0)
+
+    def was_cached_with(self, count: int) -> None:
+        """Takes the losses of an earlier run, which has filled the cache that follows."""
+        self.marked, self._has_ended = count, True
+
+    def end_pass(self) -> None:
+        """Notes that a pass was read to its end."""
+        self._has_ended = True
+
+    def of_window(
+        self, start: np.int64, keys: np.ndarray, notes: np.ndarray, clears: np.bool_
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Records the findings of some samples. Returns the keys and the rows of the good ones."""
+        relay, catalogue = self._relay, self._catalogue
+        kept, lost = np.flatnonzero(notes == b""), np.zeros(len(notes), int)
+        if start == 0 == len(kept):
+            relay.raise_if_bug([relay.findings(note)[0] for note in notes])
+        for row in np.flatnonzero(notes).tolist():
+            sample = catalogue.sample(keys[row].tolist())
+            lost[row] = relay.record(relay.findings(notes[row]), sample, int(start) + row)
+        if self._zips:
+            self._zips.check(relay.findings(b"".join(notes)), is_first=start == 0)
+        if clears:
+            relay.account.clear(lambda: catalogue.samples(keys[kept]))
+        return self.keys_left(keys, kept, lost), kept
+
+    def of_batch(
+        self, size: np.int64, position: np.int64, keys: np.ndarray, note: bytes, is_left: np.bool_
+    ) -> np.ndarray:
+        """Records the findings of a batch, which `is_left` or lost whole. Returns its keys."""
+        relay, batch = self._relay, SampleId(None, int(position))
+        findings = relay.findings(note)
+        if position == 0 and not is_left:
+            relay.raise_if_bug(findings)
+        self.add(relay.record(findings, batch, int(position * size)))
+        if self._zips:
+            self._zips.check(findings, is_first=True)
+        if is_left:
+            return self.hand_on(keys)
+        relay.account.beside("batches").count(batch, findings[0].fault, int(position))
+        self._leave_waiting(self._waiting + self._catalogue.losses_in(keys, is_batch=True))
+        return keys
+
+    def keys_left(
+        self, keys: np.ndarray, kept: Sequence[int] | np.ndarray, lost: np.ndarray
+    ) -> np.ndarray:
+        """Returns the `kept` rows of `keys`, marked with how many are `lost` at each row."""
+        count = int(lost.sum())
+        if not self.keeps_keys:
+            self.add(count)
+            return keys[np.asarray(kept, int)]
+        self.marked += count
+        lost[0] += self._waiting
+        keys, waiting = self._catalogue.without(keys, kept, lost, may_wait=self._is_repeated)
+        self._leave_waiting(waiting)
+        return keys
+
+    def add(self, count: int) -> None:
+        """Takes some lost samples, which stood before the next batch."""
+        if self.keeps_keys:
+            self.marked += count
+            self._leave_waiting(self._waiting + count)
+        else:
+            self._at_once += count
+            self._relay.account.leave_out(count)
+
+    def hand_on(self, keys: np.ndarray) -> np.ndarray:
+        """Returns the keys of a batch, marked with the losses that wait for it."""
+        if not self._waiting:
+            return keys
+        return self.keys_left(keys, range(len(keys)), np.zeros(len(keys), int))
+
+    def _leave_waiting(self, count: int) -> None:
+        if bool(count) != bool(self._waiting):
+            self.is_waiting.assign(bool(count))
+        self._waiting = count

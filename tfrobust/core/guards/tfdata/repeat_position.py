@@ -1,0 +1,83 @@
+"""Lets an endless `repeat` start at any place, so that a resume need not read up to it.
+
+Each key gains a column that says in which lap, and where in it, the element stands.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.core.guards.tf_private import inline_map
+from tfrobust.core.guards.tfdata.keyed_dataset import KeyedDataset
+
+Dataset: TypeAlias = tf.data.Dataset
+
+_PLACES_IN_A_LAP = 2**34
+# Places are negative, which tells them from the keys of samples.
+_FIRST_PLACE = -(2**62)
+
+
+class RepeatPosition:
+    """The laps of one `repeat`."""
+
+    def __init__(self) -> None:
+        self._first_lap = self._skipped = 0
+        self._laps = itertools.count()
+
+    def repeated(self, stream: KeyedDataset) -> Dataset:
+        """Returns the elements of `stream` for ever."""
+        elements, is_batched, is_scalar = stream.elements, stream.batched, not stream.key_shape.rank
+
+        def placed(place: tf.Tensor, element: tuple[Any, ...]) -> tuple[Any, ...]:
+            key = tf.expand_dims(element[0], -1) if is_scalar else element[0]
+            column = tf.fill([tf.shape(key)[0], 1], place) if is_batched else tf.reshape(place, [1])
+            return tf.concat([key, column], -1), *element[1:]
+
+        def lap(_: tf.Tensor) -> Dataset:
+            first = tf.reshape(
+                tf.numpy_function(stream.relay.callback(self._next), [], tf.int64), []
+            )
+            return Dataset.zip((Dataset.range(first, first + _PLACES_IN_A_LAP), elements))
+
+        def begin(_: tf.Tensor) -> Dataset:
+            skipped = tf.numpy_function(stream.relay.callback(self._begin), [], tf.int64)
+            return laps.skip(tf.reshape(skipped, []))
+
+        once = Dataset.from_tensors(0)
+        laps = once.flat_map(tf.autograph.experimental.do_not_convert(lap)).repeat()
+        return inline_map(once.flat_map(tf.autograph.experimental.do_not_convert(begin)), placed)
+
+    @staticmethod
+    def place_of(keys: Any) -> list[int]:
+        """Returns the lap of a batch's last sample, and its place in that lap."""
+        return list(divmod(int(np.asarray(keys)[-1, -1]) - _FIRST_PLACE, _PLACES_IN_A_LAP))
+
+    def start_at(self, lap: int, place: int, shuffles: Sequence[Dataset]) -> None:
+        """Has the next pass start here. `shuffles` draw a new order in each lap."""
+        self._first_lap, self._skipped = lap, place
+        for shuffle in shuffles:
+            use_orders(shuffle, lap)
+
+    def _begin(self) -> np.int64:
+        self._laps, skipped = itertools.count(self._first_lap), self._skipped
+        self._first_lap = self._skipped = 0
+        return np.int64(skipped)
+
+    def _next(self) -> np.int64:
+        return np.int64(_FIRST_PLACE + next(self._laps) * _PLACES_IN_A_LAP)
+
+
+def use_orders(shuffle: Dataset, count: int) -> None:
+    """Moves a shuffle on by `count` orders without reading it: each new iterator draws one."""
+    zero = Dataset.from_tensors(np.int64(0))
+    unread = Dataset.choose_from_datasets([zero, inline_map(shuffle, lambda *_: np.int64(0))], zero)
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_warm_start = False
+    options.experimental_optimization.apply_default_optimizations = False
+    for _ in unread.repeat().take(count).batch(max(count, 1)).with_options(options):
+        pass

@@ -1,0 +1,148 @@
+"""The second attempt on an element: from Python, where the error can be read."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.core.guards import native_log
+from tfrobust.core.guards.blame import input_fault
+from tfrobust.core.guards.causes import explained, is_bug
+from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
+from tfrobust.core.guards.tf_private import Traced
+from tfrobust.core.guards.tfdata.functions import files_read
+from tfrobust.core.guards.tfdata.keyed_dataset import take_rows
+from tfrobust.core.guards.tfdata.keys import SampleKeys
+from tfrobust.core.liveness import watch
+from tfrobust.faults import Fault, FaultError, files_of
+
+_FEW_ROWS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Retry:
+    """Runs graph functions, one after another, and says what is wrong if one raises.
+
+    Attributes:
+        functions: The user's functions.
+        outer: The value of each symbolic tensor that they have captured, by its `id`.
+        ledger: What waits for the storage.
+        catalogue: What the keys stand for.
+        is_journalled: Whether the supervisor is told of the files that are read.
+    """
+
+    functions: Sequence[Traced]
+    outer: Mapping[int, tf.Tensor]
+    relay: FaultRelay
+    catalogue: SampleKeys
+    is_journalled: bool
+
+    def sample(self, key: np.ndarray, value: Any) -> Any:
+        """Returns the result for one sample, or else a `PendingFault`."""
+        sample = self.catalogue.sample(key.tolist())
+        calls: list[tuple[Traced, Any]] = []
+
+        def read() -> Any:
+            calls.clear()
+            with watch.reading(sample.files if self.is_journalled else ()):
+                return self._run(value, calls)
+
+        try:
+            return self.relay.outages.read(read)
+        except FaultError as error:
+            return PendingFault(error.fault)
+        except tf.errors.OpError as error:
+            if is_bug(error):
+                raise
+            files = [name for call in calls for name in files_read(*call)]
+            behind = files_read(*calls[-1], error) if len({*files, *sample.files}) > 1 else []
+            fault = input_fault(
+                sample,
+                error,
+                value,
+                function=lambda other: self._run(other, []),
+                others=self.catalogue.neighbours(key),
+                read=files,
+                decoding=behind[0] if len(behind) == 1 else None,
+            )
+            return PendingFault(fault, error=error.with_traceback(None))
+
+    def batch(
+        self, keys: np.ndarray, batch: Any, spec: Any, size: int | None
+    ) -> tuple[list[int], list[PendingFault], Any]:
+        """Returns the rows that are kept, the findings, and the result for those rows or `None`.
+
+        `size` is the number of rows that the functions are traced for, if it is fixed.
+        """
+        samples, findings = self.catalogue.samples(keys), []
+        kept = list(range(len(samples)))
+
+        def part(rows: list[int]) -> Any:
+            return take_rows(batch, np.resize(rows, size or len(rows)))
+
+        if has_rows := _has_rows(spec, batch, len(samples), size):
+            for row in self._suspects(part, list(kept)):
+                if isinstance(found := self.sample(keys[row], part([row])), PendingFault):
+                    findings.append(dataclasses.replace(found, sample=samples[row]))
+                    kept.remove(row)
+            if not kept:
+                return kept, findings, None
+        try:
+            result = self.relay.outages.read(
+                lambda: self._run(part(kept) if has_rows else batch, [])
+            )
+            return (
+                kept,
+                findings,
+                take_rows(result, np.arange(len(kept))) if size and has_rows else result,
+            )
+        except tf.errors.OpError as error:
+            if is_bug(error):
+                raise
+            rest = [samples[row] for row in kept]
+            message = f"the batch of {len(rest)} that starts at {rest[0]}: {explained(error)}"
+            lost = Fault(code="input_error", stage="batch", related=files_of(rest), message=message)
+            whole = PendingFault(lost, together=len(rest), error=error.with_traceback(None))
+            return kept, [*findings, whole], None
+
+    def _suspects(self, part: Callable[[list[int]], Any], rows: list[int]) -> Iterator[int]:
+        """Halves `rows`, which fail together, and yields those of the last few that still do."""
+        if len(rows) <= _FEW_ROWS:
+            yield from rows
+            return
+        for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+            try:
+                self.relay.outages.read(functools.partial(self._run, part(half), []))
+                continue
+            except tf.errors.OpError:
+                pass
+            yield from self._suspects(part, half)
+
+    def _run(self, value: Any, calls: list[tuple[Traced, Any]]) -> Any:
+        for function in self.functions:
+            calls.append((function, value))
+            captured = [
+                self.outer.get(id(each), each) for each in function.function.captured_inputs
+            ]
+            try:
+                value = function.run_apart(value, captured)
+            except tf.errors.OpError as error:
+                native_log.handled(error)
+                raise
+        return value
+
+
+def _has_rows(spec: Any, batch: Any, count: int, size: int | None) -> bool:
+    """Returns whether a batch has `count` rows, and its spec leaves that open or has `size`."""
+    return all(
+        isinstance(each, (tf.TensorSpec, tf.RaggedTensorSpec))
+        and each.shape.rank
+        and each.shape[0] == size
+        and leaf.shape[0] == count
+        for each, leaf in zip(tf.nest.flatten(spec), tf.nest.flatten(batch), strict=True)
+    )

@@ -1,0 +1,267 @@
+"""Batches from a `PyDataset`, which is indexed directly so that its errors can be caught."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import random
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrobust.core.guards.batch_loader import WorkerShard
+from tfrobust.core.guards.blame import file_in_use
+from tfrobust.core.guards.causes import explained, is_bug
+from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
+from tfrobust.core.guards.load_in_threads import read_ahead
+from tfrobust.core.liveness import watch
+from tfrobust.core.training.adapters.adapter import Adapter
+from tfrobust.core.training.adapters.generator import first_batches, spec_of_most
+from tfrobust.core.training.adapters.single_rows import (
+    files_shown,
+    is_flow,
+    read_singly,
+    row_readers,
+)
+from tfrobust.core.training.batches import Batch, as_tensors, size_of
+from tfrobust.core.training.step.diagnosis import holds_non_finite
+from tfrobust.faults import Account, Fault, SampleId, UsageError, commonest_cause
+
+_FIRST_BATCHES_TRIED = 100
+_LONGEST_TURN = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """What is left of a batch.
+
+    Attributes:
+        data: Its tensors, or `None` if no sample is left.
+        findings: Those of single samples, by their row. At `None`, the loss of the whole batch.
+        numbers: Where each row of the whole batch stands in a Keras image flow.
+    """
+
+    data: Any
+    findings: dict[int | None, PendingFault] = dataclasses.field(default_factory=dict)
+    numbers: np.ndarray | None = None
+
+
+class PythonBatches(Adapter):
+    """Batches that Python code loads, each of which may have lost some samples."""
+
+    why_read_again = "Python code may keep state"
+
+    def __init__(self, account: Account, files: Sequence[str]) -> None:
+        super().__init__(account)
+        self._relay, self._files = FaultRelay(), files
+        self._bad: set[SampleId] = set()
+        self._starts: list[tuple[int, int]] = []  # The first position and index of each batch.
+
+    def opened(
+        self, *, seed: int | None, share: WorkerShard | None
+    ) -> AbstractContextManager[None]:
+        return self._relay.reporting_to(self.account, self._files)
+
+    def example(self) -> Batch:
+        return self._first[0]
+
+    def files(self) -> Sequence[str]:
+        return self._files
+
+    def identity(self) -> str:
+        return f"{self.length} {self._first[0].digest()}"
+
+    def _identify(self, numbers: Any) -> list[SampleId]:
+        raise NotImplementedError
+
+    def _measure(self, loads: Iterator[Loaded]) -> list[Loaded]:
+        """Learns the spec from the first batches, and returns all that it has loaded for that."""
+        tried: list[Loaded] = []
+
+        def usable() -> Iterator[Batch]:
+            for loaded in itertools.islice(loads, _FIRST_BATCHES_TRIED):
+                tried.append(loaded)
+                if loaded.data is not None:
+                    yield Batch(loaded.data, range(size_of(loaded.data)))
+                elif all(each.data is None for each in tried):
+                    found = [finding for each in tried for finding in each.findings.values()]
+                    # All its batches count as all its samples, however few they are.
+                    self._relay.raise_if_bug(found, are_all=len(tried) == self.length)
+
+        with self.opened(seed=None, share=None):
+            self._first = first_batches(usable())
+            if not self._first:
+                list(self._accepted(enumerate(tried)))
+                cause = commonest_cause(self.account.accountant.faults)
+                self.account.accountant.stop("no batch could be loaded", cause)
+        self.spec = spec_of_most(self._first)
+        return tried
+
+    def _accepted(self, loads: Iterable[tuple[int, Loaded]]) -> Iterator[Batch]:
+        """Enters the findings of each numbered batch of a pass, and yields what is left of it."""
+        batches, bad = self.account.beside("batches", self.length), set()
+        start = size = 0
+        self._starts = []
+        for position, (index, loaded) in enumerate(loads):
+            watch.beat()
+            self._starts.append((start, index))
+            if whole := loaded.findings.get(None):
+                # Its size is not known, so it is taken to be like its neighbour.
+                lost = dataclasses.replace(
+                    whole, together=size or self.batch_size or 1, is_estimate=True
+                )
+                self._relay.enter([lost], SampleId(), start)
+                batches.count(SampleId(None, index), whole.fault, position)
+                start += lost.together
+                continue
+            batches.clear([SampleId(None, index)].copy)
+            size = len(loaded.findings) + (0 if loaded.data is None else size_of(loaded.data))
+            numbers = (
+                loaded.numbers
+                if loaded.numbers is not None and len(loaded.numbers) == size
+                else None
+            )
+            for row, finding in loaded.findings.items():
+                assert row is not None
+                sample = finding.sample or SampleId(None, start + row)
+                sample = sample if numbers is None else self._identify(numbers[[row]])[0]
+                bad.add(sample)
+                self._relay.enter(
+                    [dataclasses.replace(finding, sample=sample)], sample, start + row
+                )
+            kept = np.delete(np.arange(size), np.array(list(loaded.findings), int))
+            if len(kept) and numbers is not None:
+                yield Batch(loaded.data, numbers[kept], self._identify)
+            elif len(kept):
+                yield Batch(loaded.data, start + kept)
+            start += size
+        # The loop knows these samples only by their places, so it cannot say that they read well.
+        self.account.clear((self._bad - bad).copy)
+        self._bad = bad
+
+
+class PyDatasetAdapter(PythonBatches):
+    """A `PyDataset`. A batch that raises is read again one sample at a time, if it allows that."""
+
+    def __init__(self, dataset: keras.utils.PyDataset, account: Account, *, shuffle: bool) -> None:
+        super().__init__(account, files_shown(dataset))
+        self._dataset, self._shuffle = dataset, shuffle
+        self._turn = threading.Lock()
+        self.length = dataset.num_batches
+        if self.length == 0:
+            raise UsageError("The PyDataset has no batches. Check that it finds its files.")
+        if is_flow(dataset):
+            self.has_stable_ids, account.total = True, dataset.n
+        self._measure(map(self._load, range(self.length or 2**62)))
+        self._epochs_ended = 0
+
+    def read(self, number: int) -> Iterator[Batch]:
+        indices: Sequence[int] = range(self.length or 2**62)
+        if self._shuffle and self.length:
+            indices = list(indices)
+            random.Random(self._epochs_ended).shuffle(indices)  # The order of `Model.fit`.
+        workers, depth = self._dataset.workers, self._dataset.max_queue_size
+        loads: Iterator[Loaded] = map(self._load_in_turn, indices)
+        if workers > 1:
+            loads = read_ahead(
+                self._relay.callback(self._load), indices, threads=workers, depth=depth
+            )
+        return self._accepted(zip(indices, loads, strict=True))
+
+    def locate(self, sample: SampleId, row: Batch) -> SampleId:
+        """Reads the sample at that position alone, and takes its files if the values agree."""
+        if self.has_stable_ids or sample.item is None or not self._files:
+            return sample
+        if not self._turn.acquire(timeout=_LONGEST_TURN):
+            return sample
+        states, files = (random.getstate(), np.random.get_state()), list[str]()
+        try:
+            start, index = max(each for each in self._starts if each[0] <= sample.item)
+            read = row_readers(self._dataset, index)[sample.item - start][1]
+            again = Batch(read(files), range(1))
+        except Exception:  # It cannot be read singly, so its position must do.
+            return sample
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            self._turn.release()
+        is_same = again.digests([0]) == row.digests([0]) or (
+            holds_non_finite(again.data) and holds_non_finite(row.data)
+        )
+        first, *related = dict.fromkeys(files or [""])
+        return SampleId(first, None, (*related,)) if is_same and first else sample
+
+    def begin_epoch(self) -> None:
+        self._dataset.on_epoch_begin()
+
+    def end_epoch(self) -> None:
+        self._dataset.on_epoch_end()
+        self._epochs_ended += 1
+
+    def _identify(self, numbers: Any) -> list[SampleId]:
+        return samples_of_flows([self._dataset], np.asarray(numbers)[:, None])
+
+    def _load_in_turn(self, index: int) -> Loaded:
+        with self._turn:  # `locate` must not draw from the random numbers of a batch.
+            return self._load(index)
+
+    def _load(self, index: int) -> Loaded:
+        dataset, findings = self._dataset, dict[int | None, PendingFault]()
+        seen = getattr(dataset, "total_batches_seen", None) if is_flow(dataset) else None
+
+        def read() -> Any:
+            if seen is not None and dataset.workers <= 1:
+                dataset.total_batches_seen = seen  # It seeds this batch, also after an outage.
+            return dataset[index]
+
+        data = failure = None
+        try:
+            data = as_tensors(self._relay.outages.read(read, is_witness=seen is None))
+        except Exception as error:
+            if is_bug(error):
+                raise
+            failure = error
+        if failure is not None:
+            rows, findings = read_singly(dataset, index)
+            if not findings or ((data := _stacked(rows)) is None and rows):
+                return Loaded(None, {None: lost_batch(f"batch {index} of the PyDataset", failure)})
+        if seen is None:
+            return Loaded(data, findings)
+        size = dataset.batch_size
+        return Loaded(data, findings, dataset.index_array[index * size : (index + 1) * size].copy())
+
+
+def lost_batch(which: str, error: Exception) -> PendingFault:
+    """Returns the finding of a batch that is lost whole."""
+    message = f"{which} is lost: {explained(error)}"
+    fault = Fault(code="input_error", stage="batch", path=file_in_use(error), message=message)
+    return PendingFault(fault, error=error)
+
+
+def samples_of_flows(flows: Sequence[Any], numbers: Any) -> list[SampleId]:
+    """Returns the identity of each row of `numbers`, which has a column for each Keras flow."""
+    listed = [
+        (place, flow.filepaths) for place, flow in enumerate(flows) if hasattr(flow, "filepaths")
+    ]
+    samples = []
+    for row in np.asarray(numbers).tolist():
+        first, *related = [str(paths[row[place]]) for place, paths in listed] or [""]
+        samples.append(SampleId(first, None, (*related,)) if first else SampleId(None, row[0]))
+    return samples
+
+
+def _stacked(rows: list[Any]) -> Any:
+    """Returns batches of one sample as one batch, or `None` if they do not fit together."""
+    try:
+        return tf.nest.map_structure(_joined, *rows) if rows else None
+    except (ValueError, TypeError, tf.errors.InvalidArgumentError):
+        return None
+
+
+def _joined(*parts: Any) -> Any:
+    return None if parts[0] is None else tf.concat(parts, 0)

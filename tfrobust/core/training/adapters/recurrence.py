@@ -1,0 +1,38 @@
+"""Tells whether Python code gives a sample the same values each time that it comes round."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tfrobust.core.training.batches import Batch
+
+_SAMPLES = 64
+
+
+class Recurrence:
+    """Watches the first samples of an endless pipeline through all its laps.
+
+    Args:
+        is_known: Whether an earlier run has already seen them recur unchanged.
+    """
+
+    def __init__(self, *, is_known: bool = False) -> None:
+        self._digests: dict[bytes, str] = {}
+        self._repeats = _SAMPLES if is_known else 0
+        self._has_changed = False
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether enough have come round again, and none with other values."""
+        return self._repeats >= _SAMPLES and not self._has_changed
+
+    def see(self, batch: Batch) -> None:
+        """Looks at a batch, whose last column of keys is the place in the laps."""
+        if self._has_changed:
+            return
+        keys = [key.tobytes() for key in np.asarray(batch.keys)[:, :-1]]
+        has_room = len(self._digests) < _SAMPLES
+        if rows := [row for row, key in enumerate(keys) if has_room or key in self._digests]:
+            for row, digest in zip(rows, batch.digests(rows), strict=True):
+                self._repeats += keys[row] in self._digests
+                self._has_changed |= self._digests.setdefault(keys[row], digest) != digest

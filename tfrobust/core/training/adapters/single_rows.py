@@ -1,0 +1,113 @@
+"""Reads one batch of a `PyDataset` sample by sample, to find those that fail.
+
+Nearly every `PyDataset` cuts its samples into batches by an attribute such as `batch_size`, so a
+shallow copy in which that is 1 gives them singly. The lists of files in the copy note what is taken
+from them, which tells the files of a sample in whatever way they are shuffled.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tfrobust.core.guards.blame import file_in_use, input_fault
+from tfrobust.core.guards.causes import is_bug
+from tfrobust.core.guards.fault_relay import PendingFault
+from tfrobust.core.guards.tfdata.keys import is_path
+from tfrobust.core.training.batches import as_tensors, size_of
+from tfrobust.faults import SampleId
+
+_BATCH_SIZE = re.compile(r"_*(batch_?(size|sz)?|bs)", re.IGNORECASE)
+
+
+def is_flow(source: Any) -> bool:
+    """Returns whether `source` is an iterator of Keras's `ImageDataGenerator`."""
+    return all(hasattr(source, name) for name in ("index_generator", "index_array", "n"))
+
+
+def files_shown(dataset: Any) -> list[str]:
+    """Returns the files that a data set lists in its attributes."""
+    return [os.fspath(path) for paths in _file_lists(dataset).values() for path in paths]
+
+
+def read_singly(dataset: Any, index: int) -> tuple[list[Any], dict[Any, PendingFault]]:
+    """Returns a batch of one for each good sample of a batch, and the finding of each bad row.
+
+    Both are empty if the data set cannot be read in this way.
+    """
+    rows, findings = [], {}
+    for row, (number, read) in enumerate(row_readers(dataset, index)):
+        taken: list[str] = []
+        try:
+            rows.append(read(taken))
+        except Exception as error:
+            if is_bug(error):
+                raise
+            findings[row] = finding_of(error, taken, number)
+    return (rows, findings) if all(size_of(each) == 1 for each in rows) else ([], {})
+
+
+def row_readers(dataset: Any, index: int) -> list[tuple[int, Callable[[list[str]], Any]]]:
+    """Returns each sample's number, and what reads it and adds its files to a list."""
+    sizes = {
+        name: int(value)
+        for name, value in vars(dataset).items()
+        if _BATCH_SIZE.fullmatch(name) and isinstance(value, (int, np.integer))
+    }
+    if len(set(sizes.values())) != 1 or (size := max(sizes.values())) < 1:
+        return []
+    single, lists = copy.copy(dataset), _file_lists(dataset)
+    vars(single).update(dict.fromkeys(sizes, 1))
+    end = (index + 1) * size
+    if dataset.num_batches is not None:
+        if not dataset.num_batches <= -(-single.num_batches // size) <= dataset.num_batches + 1:
+            return []
+        end = min(end, single.num_batches)
+    taken: list[str] = []
+    vars(single).update({name: _noting(paths, taken) for name, paths in lists.items()})
+
+    def read(number: int, files: list[str]) -> Any:
+        taken.clear()
+        try:
+            return as_tensors(single[number])
+        finally:
+            files += taken
+
+    return [(number, functools.partial(read, number)) for number in range(index * size, end)]
+
+
+def finding_of(error: Exception, files: list[str], number: int) -> PendingFault:
+    """Returns the finding of a sample that has these files, as far as they are known."""
+    files = [each for each in dict.fromkeys(files) if os.path.isfile(each) or each in str(error)]
+    first, *related = files or [file_in_use(error) or ""]
+    sample = SampleId(first, None, (*related,)) if first else SampleId(None, number)
+    fault = input_fault(sample, error, (), function=lambda _: None)
+    return PendingFault(fault, sample if first else None, error=error)
+
+
+def _file_lists(dataset: Any) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(dataset).items()
+        if isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim == 1)
+        if len(value) and isinstance(value[0], (str, os.PathLike)) and is_path(os.fspath(value[0]))
+    }
+
+
+def _noting(paths: Any, taken: list[str]) -> Any:
+    """Returns a list or an array like `paths`, which adds what is taken from it to `taken`."""
+    kind: Any = np.ndarray if isinstance(paths, np.ndarray) else list
+
+    class Noting(kind):
+        def __getitem__(self, place: Any) -> Any:
+            found = paths[place]
+            taken.extend(map(os.fspath, np.ravel(np.array(found, object))))
+            return found
+
+    return Noting(paths) if kind is list else paths.view(Noting)

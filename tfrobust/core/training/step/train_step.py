@@ -1,0 +1,196 @@
+"""The training step of a whole cluster: it commits on every replica, or on none."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tfrobust.core.training.adapters.adapter import Adapter
+from tfrobust.core.training.batches import Batch
+from tfrobust.core.training.distribute.replicas import Replicas, Shards
+from tfrobust.core.training.step.failure import StepFailed
+from tfrobust.core.training.step.guarded import GuardedStep, Outcome
+from tfrobust.core.training.step.spikes import SpikeWatch
+from tfrobust.core.training.step.transaction import StepDefinition
+from tfrobust.faults import UsageError
+
+_FEWEST_ROWS = 4  # Among fewer, none can be said to stand out.
+
+
+class PeerFailed(StepFailed):
+    """The step was rolled back for a fault that another worker records."""
+
+
+class TrainStep:
+    """Runs `model.train_step` on a batch.
+
+    A worker that raised inside the gradient collective would hang the others. So in a cluster
+    each first rehearses its batch with the optimizers switched off, and all vote on going on.
+
+    Args:
+        replicas: The replicas of a compiled model.
+        adapter: The input, which gives the spec of a batch.
+        weigh: Adds sample weights to a batch.
+        may_run_ahead: Whether the callbacks can do with hearing of a step some steps late.
+
+    Attributes:
+        spikes: What follows the steps that commit.
+        needs_full_batches: Whether the model has failed on a batch for its size alone.
+    """
+
+    def __init__(
+        self,
+        replicas: Replicas,
+        adapter: Adapter,
+        weigh: Callable[[Any], Any],
+        *,
+        may_run_ahead: bool,
+    ) -> None:
+        self.replicas, self._model, self._cluster = replicas, replicas.model, replicas.cluster
+        self.spikes = SpikeWatch(adapter.account.accountant.policy.spike_factor)
+        self.needs_full_batches = False
+        self._adapter, self._weigh, self._may_run_ahead = adapter, weigh, may_run_ahead
+        self._filler: Batch | None = None
+        self._build()
+
+    @property
+    def step(self) -> GuardedStep:
+        """The step, traced anew if a callback has compiled the model again."""
+        if self._model.train_function is not self._keras_function:
+            self._build()
+            self.spikes.begin_afresh()
+        return self._step
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """Every variable that the step is known to use."""
+        return self.step.transaction.variables
+
+    def build(self, batch: Batch | None) -> None:
+        """Creates the variables that a step on `batch` would, and changes none."""
+        with contextlib.suppress(StepFailed):
+            shards = self.shards_of(batch if batch and batch.size else self._idle_batch())
+            self.step.programs.for_batch(shards.parts)
+            if self._model.run_eagerly:
+                self._probe(shards, commit=False)
+
+    def shards_of(self, batch: Batch, slots: int = 0, *, share: float = 1.0) -> Shards:
+        """Cuts a batch that had `slots` rows. Where shapes are fixed, copies fill the gaps."""
+        replicas, transaction = self.replicas, self._step.transaction
+        is_fixed = transaction.is_compiled or replicas.static or self.needs_full_batches
+        size = max(batch.size, slots if is_fixed else 0)
+        size += -size % replicas.count if replicas.static else 0
+        return replicas.split(batch.filled(size), share=share)
+
+    def commit(self, batch: Batch, slots: int) -> tuple[dict[str, Any], int]:
+        """Trains on this worker's part of a batch, or raises `StepFailed` on every worker.
+
+        Returns the logs, and the number of samples on all workers. With none, nothing is done.
+        """
+        samples = sum(size for (size,) in self._cluster.gather(batch.size))
+        if not samples:
+            return {}, 0
+        if self._cluster.size > 1:
+            outcome = self._commit_together(batch, slots, samples)
+        else:
+            outcome = self.step(self.shards_of(batch, slots), self.spikes.limits)
+        assert outcome.reading is not None
+        self.spikes.observe(outcome.reading, samples)
+        return outcome.outputs, samples
+
+    def trial(self, batch: Batch, slots: int = 0, *, strictness: float = 1.0) -> StepFailed | None:
+        """Returns how a step on this worker alone would fail, if it would, and leaves no trace."""
+        limits = self.spikes.limits
+        limits = limits if limits is None or strictness == 1 else limits / strictness
+        try:
+            self._probe(self.shards_of(batch, slots), limits, commit=False)
+        except StepFailed as failure:
+            return failure
+        return None
+
+    def calibrate(self, batch: Batch, slots: int) -> None:
+        """Before there are recent steps, lets a batch's ordinary rows show what is usual."""
+        spikes = self.spikes
+        if spikes.factor is None or spikes.limits is not None or batch.size < _FEWEST_ROWS:
+            return
+        if 0 < len(rows := batch.ordinary_rows(spikes.factor)) < batch.size:
+            with contextlib.suppress(StepFailed):
+                shards = self.shards_of(batch.take(rows).filled(batch.size), slots)
+                if reading := self._probe(shards, commit=False).reading:
+                    spikes.prime(reading)
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns what a restart needs, to take the same decisions and trace the same graphs."""
+        return {
+            "traced_shapes": self.step.programs.shapes(),
+            "spikes": self.spikes.get_state(),
+            "needs_full_batches": self.needs_full_batches,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Takes back what `get_state` returned, and creates every variable that there was."""
+        self.needs_full_batches = state.get("needs_full_batches", False)
+        self.step.programs.retrace(state["traced_shapes"])
+        if self._model.run_eagerly and state["traced_shapes"]:
+            self.build(None)
+        self.spikes.set_state(state.get("spikes", {}))
+
+    def _build(self) -> None:
+        model, replicas, spec = self._model, self.replicas, self._adapter.spec
+        model.make_train_function()
+        self._keras_function = model.train_function
+        rehearsal = StepDefinition(function=model.train_step, prepare=self._weigh, trains=True)
+        probe = dataclasses.replace(rehearsal, measures_gradients=True)
+        is_alone = self._cluster.size == 1
+        can_run_ahead = is_alone and replicas.is_accelerated and not model.run_eagerly
+        self.runs_ahead = can_run_ahead and self._may_run_ahead
+        task = dataclasses.replace(probe, applies=True)
+        self._step = self._probe = GuardedStep(replicas, task, spec, runs_ahead=self.runs_ahead)
+        if not is_alone:
+            self._rehearsal, self._probe = (
+                GuardedStep(replicas, each, spec) for each in (rehearsal, probe)
+            )
+
+    def _commit_together(self, batch: Batch, slots: int, samples: int) -> Outcome:
+        step, limits, failure = self.step, self.spikes.limits, None
+        own = batch if batch.size else self._idle_batch()
+        shards = self.shards_of(own, slots, share=batch.size / samples)
+        try:
+            program = step.programs.for_batch(shards.parts)
+            if batch.size:
+                self._rehearsal(shards, limits, commit=False)
+                self._filler = batch.take([0])
+        except StepFailed as error:
+            failure = error
+        self._vote(failure)
+        program.allows_nan = True  # The rehearsal has judged the inputs.
+        outcome = step.settle(step.launch(program, [shards], limits if batch.size else None))
+        try:
+            self._vote(outcome.failure)
+        except PeerFailed:
+            step.roll_back(program)
+            raise
+        return outcome
+
+    def _idle_batch(self) -> Batch:
+        """Returns a sample to run with weight zero, since every worker must join the step."""
+        self._filler = self._filler or self._adapter.example()
+        if self._filler is None:
+            raise UsageError("This worker has no data at all. Give each worker some samples.")
+        return self._filler
+
+    def _vote(
+        self,
+        failure: StepFailed | None,
+    ) -> None:
+        """Raises on every worker if the step has failed on any, as it has on the first of them."""
+        ballots = self._cluster.gather_bytes(json.dumps(vars(failure)).encode() if failure else b"")
+        first = next((index for index, ballot in enumerate(ballots) if ballot), None)
+        if first is not None:
+            kind = StepFailed if first == self._cluster.index else PeerFailed
+            raise kind(**json.loads(ballots[first]))

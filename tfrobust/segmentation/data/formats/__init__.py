@@ -1,0 +1,66 @@
+"""Files to pixels. Each module here decodes one family of formats, and is imported on need."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import io
+from typing import BinaryIO
+
+from tfrobust.segmentation.data.errors import BadFileError
+from tfrobust.segmentation.data.files import read_file
+from tfrobust.segmentation.data.formats.control import decode_as
+from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
+from tfrobust.segmentation.data.formats.registry import (
+    FORMAT_OF_EXTENSION,
+    HEAD_SIZE,
+    diagnose,
+    extension_of,
+    identify,
+)
+from tfrobust.segmentation.data.tables import parse_json
+
+
+def decode_file(path: str, *, max_pixels: int, page: int | None = None) -> DecodedFile:
+    """Decodes a file in full, whatever its extension says.
+
+    Args:
+        path: The file.
+        max_pixels: The size past which it is refused.
+        page: The page of a stack. `None` gives the first, and sets `DecodedFile.pages`.
+
+    Raises:
+        Refusal: The file cannot be used.
+    """
+
+    def decode(file: BinaryIO) -> DecodedFile:
+        source = _embedded(file) if path.lower().endswith(".json") else file
+        return decode_stream(source, max_pixels, page, extension_of(path))
+
+    return read_file(path, decode)
+
+
+def _embedded(file: BinaryIO) -> BinaryIO:
+    """Returns the image that a labelme file holds."""
+    try:
+        return io.BytesIO(base64.b64decode(parse_json(file.read())["imageData"]))
+    except (KeyError, TypeError, ValueError):
+        raise BadFileError("not_an_image", "this JSON file holds no image") from None
+
+
+def decode_stream(
+    file: BinaryIO, max_pixels: int, page: int | None, extension: str = ""
+) -> DecodedFile:
+    """Does what `decode_file` does, with a file that is open or in memory."""
+    head = file.read(HEAD_SIZE)
+    name = identify(head)
+    if name is None:
+        raise BadFileError(*diagnose(head))
+    file.seek(0)
+    decoded = decode_as(name, file, max_pixels, page)
+    if (page or 0) >= decoded.pages:
+        raise BadFileError("multi_page", f"the file has no page {(page or 0) + 1}", "check")
+    if FORMAT_OF_EXTENSION.get(extension, name) != name:
+        warning = ("wrong_extension", f"this {extension} file holds {name} data")
+        return dataclasses.replace(decoded, warnings=(*decoded.warnings, warning))
+    return decoded

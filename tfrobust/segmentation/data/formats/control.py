@@ -1,0 +1,77 @@
+"""Tells a bad file from a bad decoder, by a control: a known good file of the same format."""
+
+from __future__ import annotations
+
+import errno
+import importlib
+import traceback
+from pathlib import Path
+from typing import BinaryIO
+
+from tfrobust.segmentation.data.errors import BadFileError
+from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
+from tfrobust.segmentation.data.formats.registry import FORMATS
+
+_KNOWN_GOOD = Path(__file__).with_name("known_good")
+_PIXELS_ENOUGH = 2**16
+_PACKAGE = __name__.partition(".")[0]
+_LIBRARY_OF_MODULE = {"PIL": "pillow"}
+
+
+def decode_as(name: str, file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
+    """Decodes a file of the format `name`. An error that is not the file's fault is raised as is.
+
+    Raises:
+        Refusal: The file cannot be used.
+    """
+    try:
+        return _decode(name, file, max_pixels, page)
+    except MemoryError:
+        raise BadFileError("out_of_memory", "the pixels do not fit in memory") from None
+    except BadFileError as error:
+        bad_file = error
+    except Exception as error:  # Decoders raise every kind of exception on damaged input.
+        is_io_error = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+        if is_io_error or _is_bug(error):
+            raise
+        reason = str(error) or type(error).__name__
+        cut = isinstance(error, EOFError) or "truncated" in reason.lower()
+        bad_file = BadFileError("truncated" if cut else "corrupt", f"bad {name} data: {reason}")
+    if bad_file.code in ("truncated", "corrupt"):
+        check_decoder(name)
+    raise bad_file
+
+
+def check_decoder(name: str) -> None:
+    """Decodes the known good file of a format. If that fails, the decoder's own error is raised."""
+    try:
+        with open(_KNOWN_GOOD / f"sample{FORMATS[name].extensions[0]}", "rb") as file:
+            _decode(name, file, _PIXELS_ENOUGH, None)
+    except (BadFileError, OSError) as error:  # A reader would put these down to the user's file.
+        raise RuntimeError(
+            f"The {name} decoder fails on a sound file too ({error}), so the data is not to blame. "
+            "Install tfrobust again."
+        ) from error
+
+
+def _decode(name: str, file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
+    try:
+        decoder = importlib.import_module(f"{__package__}.{FORMATS[name].decoder}")
+        decoded: DecodedFile = decoder.decode(file, max_pixels, page)
+        return decoded
+    except ImportError as error:
+        module = (error.name or "").partition(".")[0]
+        if module == _PACKAGE:
+            raise
+        library = _LIBRARY_OF_MODULE.get(module, module)
+        remedy = f": pip install --force-reinstall {library}" if library else ""
+        message = f"a codec for {name} cannot be loaded ({error}){remedy}"
+        raise BadFileError("missing_decoder", message) from None
+
+
+def _is_bug(error: Exception) -> bool:
+    """No file explains an unknown name, though damage can leave a library's variable unset."""
+    if not isinstance(error, UnboundLocalError):
+        return isinstance(error, (NameError, ImportError))
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return bool(frame.f_globals["__name__"].startswith(f"{_PACKAGE}."))

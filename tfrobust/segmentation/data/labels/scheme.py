@@ -1,0 +1,204 @@
+"""The label scheme: which mask values or colours are which classes."""
+
+from __future__ import annotations
+
+import colorsys
+import dataclasses
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tfrobust.faults import UsageError
+from tfrobust.segmentation.data.labels.class_list import BACKGROUND, Entry
+from tfrobust.segmentation.data.labels.colours import GREY, Colour, is_grey, unpack
+from tfrobust.segmentation.data.labels.masks import FILL_VALUES
+from tfrobust.segmentation.data.options import EDITION
+from tfrobust.segmentation.data.versions import VERSION, check_version
+
+StoredLabel = int | str | list[int]
+
+_GOLDEN_RATIO = 0.618034
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LabelScheme:
+    """How the masks of one data set become class indices, and back.
+
+    Attributes:
+        names: The name of each class.
+        labels: What stands for each class in a mask: a value, or a colour packed as 0xRRGGBB.
+        ignored: The labels that the loss and the scores leave out.
+        by_colour: Whether the labels are colours.
+        palette: The packed colour of each value, where the masks share a palette.
+        channel: The colour channel that holds the values, where one does.
+        binary: Whether every non-zero label is the second class.
+        shown_as: The packed colour that a class list gives each class, or -1.
+        by_index: Whether a palette file is read by its indices, whatever its colours.
+        despite_tag: The labels that are classes even in a file that tags them as nodata.
+        keys: The id or name of each class in the annotations, where masks are drawn from such.
+        aliases: Further names in the annotations, each with its class index, or -1 to ignore it.
+        mask_scale: How many times larger the images are, where the masks are at another scale.
+        edition: The rules of reading. See `options.EDITION`.
+    """
+
+    names: tuple[str, ...]
+    labels: tuple[int, ...]
+    ignored: tuple[int, ...] = ()
+    by_colour: bool = False
+    palette: tuple[int, ...] = ()
+    channel: int | None = None
+    binary: bool = False
+    shown_as: tuple[int, ...] = ()
+    by_index: bool = False
+    despite_tag: tuple[int, ...] = ()
+    keys: tuple[int | str, ...] = ()
+    aliases: tuple[tuple[str, int], ...] = ()
+    mask_scale: float | None = None
+    edition: int = EDITION
+
+    @property
+    def num_classes(self) -> int:
+        """The number of classes, without the ignored label."""
+        return len(self.labels)
+
+    @property
+    def ignore_index(self) -> int:
+        """What ignored pixels hold in a mask that has been read: 255, or 65535 past 255 classes."""
+        return 255 if self.num_classes <= 255 else 65535
+
+    @property
+    def dtype(self) -> type[np.uint8] | type[np.uint16]:
+        """The type of a mask that has been read."""
+        return np.uint8 if self.num_classes <= 255 else np.uint16
+
+    @property
+    def sources(self) -> list[StoredLabel]:
+        """The mask value or `[r, g, b]` of each class, or its id or name in the annotations."""
+        return list(self.keys) or [self.source_of(label) for label in self.labels]
+
+    @property
+    def ignore_label(self) -> StoredLabel | None:
+        """The ignored mask value or `[r, g, b]`; the first, if there are several."""
+        return self.source_of(self.ignored[0]) if self.ignored else None
+
+    @property
+    def colours(self) -> list[Colour]:
+        """A colour in which to show each class: its own, where it has one."""
+        return [self._display_colour(index) for index in range(self.num_classes)]
+
+    @functools.cached_property
+    def index_of(self) -> dict[int, int]:
+        """The class index of each label, the ignored ones included."""
+        indices = {label: index for index, label in enumerate(self.labels)}
+        fills = dict.fromkeys(FILL_VALUES if self.edition > 1 else (), self.ignore_index)
+        return fills | indices | dict.fromkeys(self.ignored, self.ignore_index)
+
+    @functools.cached_property
+    def index_of_name(self) -> dict[str, int]:
+        """The class index of each name that an annotation may use."""
+        indices = {name: index for index, name in enumerate(self.names)}
+        plain = (index for name, index in indices.items() if Entry(name).is_background)
+        others = {name: self.ignore_index if i < 0 else i for name, i in self.aliases}
+        return {BACKGROUND: next(plain, 0)} | indices | others
+
+    def label_for(self, given: int | str) -> int:
+        """Returns the label that a value or a colour such as `#9b9b9b` stands for here."""
+        if isinstance(given, int):
+            if self.by_colour and not 0 <= given <= 255:
+                raise UsageError("The masks hold colours. Give one to ignore, such as #9b9b9b.")
+            return given * (GREY if self.by_colour else 1)
+        colour = int(given[1:], 16)
+        if self.by_colour:
+            return colour
+        if colour in self.palette and not self.by_index:
+            return self.palette.index(colour)
+        if is_grey(colour) and not self.palette and not self.keys:
+            return colour & 255
+        raise UsageError(f"The masks hold values, and none shows as {given}. Ignore a value.")
+
+    def ignoring(self, given: int | str) -> LabelScheme:
+        """Returns the scheme with one more value, colour or annotation's id left out."""
+        if self.keys:
+            names = [n for n, key in zip(self.names, self.keys, strict=True) if key == given]
+            return dataclasses.replace(self, aliases=(*self.aliases, *((n, -1) for n in names)))
+        ignored = dict.fromkeys((*self.ignored, self.label_for(given)))
+        return dataclasses.replace(self, ignored=tuple(ignored))
+
+    @functools.cached_property
+    def value_of_colour(self) -> dict[int, int]:
+        """The palette turned round. Where a colour repeats, a class wins, then the lowest value."""
+        order = sorted(range(len(self.palette)), key=lambda v: (v in self.index_of, -v))
+        return {self.palette[value]: value for value in order}
+
+    @functools.cached_property
+    def has_grey_palette(self) -> bool:
+        """Whether the masks share a palette of greys, in which a grey file may show the same."""
+        return bool(self.palette) and all(map(is_grey, self.palette))
+
+    def source_of(self, label: int) -> StoredLabel:
+        """Returns a label as users know it."""
+        return list(unpack(label)) if self.by_colour else label
+
+    def __str__(self) -> str:
+        if not self.labels:
+            return "no mask could be read as classes"
+        if self.binary:
+            reading = "0 is background, and every other value is foreground"
+        elif self.keys:
+            reading = "the background, and those that the annotations name"
+        elif self.by_colour:
+            reading = "colours"
+        else:
+            where = "palette indices" if self.palette else "values"
+            if self.channel is not None:
+                where = f"{('red', 'green', 'blue')[self.channel]} channel values"
+            reading = f"{where} {_ranges(self.labels)}"
+        ignored = " and ".join(str(self.source_of(label)) for label in self.ignored)
+        count = f"{self.num_classes:,} class{'' if self.num_classes == 1 else 'es'}"
+        return f"{count}: {reading}" + (f"; {ignored} ignored" if ignored else "")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the scheme as JSON values."""
+        return {"version": VERSION} | json.loads(json.dumps(dataclasses.asdict(self)))
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> LabelScheme:
+        """Reads what `to_dict` returned."""
+        check_version(stored, "label scheme")
+        known = {field.name for field in dataclasses.fields(cls)}
+        values: dict[str, Any] = {k: _frozen(v) for k, v in stored.items() if k in known}
+        return cls(**{"edition": 1, **values})
+
+    def _display_colour(self, index: int) -> Colour:
+        label = self.labels[index]
+        if self.shown_as and self.shown_as[index] >= 0:
+            return unpack(self.shown_as[index])
+        if self.by_colour:
+            return unpack(label)
+        if 0 <= label < len(self.palette) and max(unpack(self.palette[label])) >= 64:
+            return unpack(self.palette[label])
+        if index == 0:
+            return 0, 0, 0
+        red, green, blue = colorsys.hsv_to_rgb(
+            (index - 1) * _GOLDEN_RATIO % 1, 0.75, 0.95 if index % 2 else 0.75
+        )
+        return round(red * 255), round(green * 255), round(blue * 255)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _ranges(values: tuple[int, ...]) -> str:
+    """Returns `0-10, 99` for such values."""
+    spans: list[list[int]] = []
+    for value in sorted(values):
+        if spans and value == spans[-1][-1] + 1:
+            spans[-1].append(value)
+        else:
+            spans.append([value])
+    parts = [f"{s[0]}-{s[-1]}" if len(s) > 2 else ", ".join(map(str, s)) for s in spans]
+    return ", ".join(parts[:12] + ["..."] * (len(parts) > 12))

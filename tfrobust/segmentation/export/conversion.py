@@ -1,0 +1,71 @@
+"""Converts a function through tf2onnx, and mends what that gets wrong for Keras 3."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import tensorflow as tf
+import tf2onnx
+
+from tfrobust.segmentation.export.rewrites import rewrite
+from tfrobust.segmentation.predict.errors import ExportError, first_line
+
+Forward = Callable[..., dict[str, tf.Tensor]]
+
+_LOG = logging.getLogger("tf2onnx")
+
+
+def convert(forward: Forward, specs: list[tf.TensorSpec], opset: int) -> onnx.ModelProto:
+    """Returns `forward` as ONNX, with its outputs named and ordered as it returns them."""
+    order: list[str] = []
+
+    @tf.function
+    def traced(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        outputs = forward(*inputs)
+        order[:] = outputs
+        return outputs
+
+    try:
+        with contextlib.ExitStack() as stack:
+            # Traces through inner functions: Keras hides a grouped convolution in a compiled one.
+            stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+            tf.config.run_functions_eagerly(True)
+            concrete = traced.get_concrete_function(*specs)
+        with contextlib.ExitStack() as stack:
+            stack.callback(_LOG.setLevel, _LOG.level)
+            _LOG.setLevel(logging.CRITICAL)  # What it cannot convert is named once, below.
+            converted, _ = tf2onnx.convert.from_function(
+                traced, specs, opset=opset, custom_op_handlers={"Erfc": (_erfc, [])}
+            )
+    except Exception as error:  # Tracing runs the model's own code.
+        raise ExportError(f"The model cannot be converted to ONNX: {first_line(error)}") from error
+    graph = converted.graph
+    unknown = {node.op_type for node in graph.node if not onnx.defs.has(node.op_type, node.domain)}
+    if unknown:
+        raise ExportError(
+            f"The model cannot be converted to ONNX, which lacks {', '.join(sorted(unknown))}. "
+            "Replace the layers that use these TensorFlow operations."
+        )
+    # A constant that a layer holds, such as Normalization's mean, comes out as another input.
+    constants = {inner.name: outer for outer, inner in concrete.graph.captures}
+    for value in [value for value in graph.input if value.name in constants]:
+        array = np.asarray(constants[value.name])
+        graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
+        graph.input.remove(value)
+    graph.output.sort(key=lambda output: order.index(output.name))
+    rewrite(graph)
+    return converted
+
+
+def _erfc(graph: Any, node: Any, name: str, _arguments: Any) -> None:
+    """Rewrites erfc, which GELU is made of, as 1 - erf."""
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(graph.get_dtype(node.input[0]))
+    one = graph.make_const(f"{name}/one", np.ones((), dtype))
+    erf = graph.make_node("Erf", [node.input[0]])
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])

@@ -1,0 +1,91 @@
+"""Reads the pairs of a survey, through a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfrobust.core.storage import original_path
+from tfrobust.core.storage.witnesses import Witnesses
+from tfrobust.faults import Fault, FaultError, with_paths
+from tfrobust.segmentation.data import (
+    DatasetSummary,
+    Pair,
+    ReadLimits,
+    Sample,
+    SurveyedPair,
+    read_pair,
+)
+from tfrobust.segmentation.data.images.resizing import resize_nearest, resize_smoothly
+from tfrobust.segmentation.data.layouts.folder_names import SPLITS
+from tfrobust.segmentation.inputs.augmentation import Size
+from tfrobust.segmentation.inputs.cache import PixelCache
+
+
+class Loader:
+    """Turns pairs into pixels, which callers must not change. Thread-safe.
+
+    Attributes:
+        failures: The fault of each pair that could not be read, the last time that it was tried.
+        witnesses: Files of each split, and of `all`, that could be read at the start.
+    """
+
+    def __init__(self, survey: DatasetSummary, *, limits: ReadLimits, cache: PixelCache) -> None:
+        self.survey = survey
+        self.failures: dict[Pair, Fault] = {}
+        self._limits = limits
+        self._cache = cache
+        self.witnesses = {name: Witnesses() for name in (*SPLITS, "all")}
+        for name, witnesses in self.witnesses.items():
+            pairs = [each.pair for each in survey.pairs if name in ("all", each.pair.split)]
+            witnesses.add([path for pair in pairs for path in (pair.image, pair.mask)])
+
+    def load(self, pair: Pair, size: Size | None = None) -> Sample:
+        """Returns a pair at its own size, or at `size`.
+
+        Raises:
+            FaultError: The pair cannot be used.
+        """
+        return self._cache.get((pair, size), lambda: self.read(pair, size))
+
+    def read(self, pair: Pair, size: Size | None = None) -> Sample:
+        """Does what `load` does, and keeps nothing."""
+        survey = self.survey
+        kept = survey.masks.pop(pair.mask, None)
+        try:
+            sample = read_pair(pair, survey.scheme, survey.image_format, self._limits, kept)
+        except FaultError as error:
+            self.failures[pair] = fault = as_given(error.fault)
+            raise FaultError(fault) from None
+        self.failures.pop(pair, None)
+        size = size or sample.mask.shape
+        image, mask = resize_smoothly(sample.image, size), resize_nearest(sample.mask, size)
+        return Sample(image, mask, tuple(map(as_given, sample.warnings)))
+
+
+def as_given(fault: Fault) -> Fault:
+    """Returns `fault` with URLs in place of the local copies of remote files."""
+    return with_paths(fault, original_path)
+
+
+def rejections(survey: DatasetSummary) -> dict[Pair, Fault]:
+    """Returns each rejected pair, in the split that it would have had, with its error."""
+    return {pair: as_given(fault) for pair, fault in survey.rejected.items()}
+
+
+def typical_size(pairs: Sequence[SurveyedPair]) -> Size:
+    """Returns the median height and width."""
+    sizes = [(each.height, each.width) for each in pairs]
+    height, width = np.sort(sizes, axis=0)[len(sizes) // 2].tolist()
+    return height, width
+
+
+def class_pixels(pairs: Sequence[SurveyedPair], num_classes: int) -> np.ndarray:
+    """Returns a row for each pair, of its pixels in each class."""
+    counts = np.zeros((len(pairs), num_classes), np.int64)
+    for row, each in zip(counts, pairs, strict=True):
+        for label, pixels in each.class_pixels.items():
+            if label < num_classes:
+                row[label] = pixels
+    return counts

@@ -1,0 +1,1 @@
+"""Tiled prediction, and the files in which a trained model is kept."""

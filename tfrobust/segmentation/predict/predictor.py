@@ -1,0 +1,180 @@
+"""Predicts classes or probabilities for images of any size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tfrobust.faults import Fault, FaultError, UsageError
+from tfrobust.segmentation.data.images.resizing import resize_smoothly
+from tfrobust.segmentation.predict.runtimes import Runtime, keras_runtime, onnx_runtime
+from tfrobust.segmentation.predict.tiling import (
+    Block,
+    Size,
+    Span,
+    blended_blocks,
+    interpolate,
+    spans,
+)
+
+if TYPE_CHECKING:
+    import keras
+
+    from tfrobust.segmentation.export.backend import Model
+
+_OVERLAP = 128
+_MANY_CLASSES = 32
+# A model that fails at some size is tried again on an input padded to a multiple of these.
+_STRIDES = (1, 32, 128)
+
+
+class Predictor:
+    """Predicts with a segmentation model, in blended tiles where an image is large.
+
+    ```python
+    classes = Predictor.from_keras(model).predict(image)
+    ```
+
+    Args:
+        runtime: What runs the model.
+        resize: The height and width that training resized its images to, if it did.
+        tile_size: The longest side that the model is given at once. By default 768, or 512 for
+            more than 32 classes. A model with a fixed input size gets tiles of that size.
+    """
+
+    def __init__(
+        self, runtime: Runtime, *, resize: Size | None = None, tile_size: int | None = None
+    ) -> None:
+        if tile_size is None:
+            tile_size = 512 if (runtime.output_shape[-1] or 0) > _MANY_CLASSES else 768
+        if tile_size < 1:
+            raise UsageError(f"tile_size is {tile_size}. Give 1 or more.")
+        self._runtime = runtime
+        self._resize = resize
+        self._tile_size = tile_size
+        self._strides: tuple[int, ...] = _STRIDES
+
+    @classmethod
+    def from_keras(
+        cls, model: keras.Model, *, resize: Size | None = None, tile_size: int | None = None
+    ) -> Predictor:
+        """Predicts with a functional or Sequential model, always with its current weights."""
+        return cls(keras_runtime(model), resize=resize, tile_size=tile_size)
+
+    @classmethod
+    def from_onnx(
+        cls, model: Model, *, resize: Size | None = None, tile_size: int | None = None
+    ) -> Predictor:
+        """Predicts with an ONNX file through ONNX Runtime, without loading TensorFlow."""
+        return cls(onnx_runtime(model), resize=resize, tile_size=tile_size)
+
+    def predict(
+        self, images: np.ndarray, *, probabilities: bool = False, output_size: Size | None = None
+    ) -> np.ndarray:
+        """Returns a class number for each pixel, or a float32 probability for each class.
+
+        Args:
+            images: Raw pixels: one image as (H, W) or (H, W, C), or a batch as (N, H, W, C).
+            probabilities: Whether to return probabilities, along a last axis.
+            output_size: The height and width of the result. By default, those of the image.
+
+        Raises:
+            FaultError: If an image, or the model's output for it, is not finite.
+        """
+        images = np.asarray(images)
+        if images.ndim == 4 and len(images):
+            return np.stack(
+                [
+                    self.predict(image, probabilities=probabilities, output_size=output_size)
+                    for image in images
+                ]
+            )
+        result = None
+        for rows, columns, logits in self.logits(images, output_size=output_size):
+            values = softmax(logits) if probabilities else most_likely(logits)
+            if result is None:
+                size = output_size or images.shape[:2]
+                result = np.empty((*size, *values.shape[2:]), values.dtype)
+            result[rows, columns] = values
+        assert result is not None
+        return result
+
+    def logits(self, image: np.ndarray, *, output_size: Size | None = None) -> Iterator[Block]:
+        """Yields the rows, columns and logits of small blocks that cover one image's output."""
+        image = image[..., None] if image.ndim == 2 else image
+        channels = self._runtime.input_shape[3]
+        if image.ndim != 3 or not image.size or channels not in (None, image.shape[2]):
+            raise UsageError(
+                f"The model takes images of shape (height, width, {channels or 'channels'}), "
+                f"or a batch of them, and got {image.shape}."
+            )
+        height, width = output_size or image.shape[:2]
+        if min(height, width) < 1:
+            raise UsageError(f"output_size is {output_size}. Give a height and width of 1 or more.")
+        if self._resize is not None:
+            image = resize_smoothly(image, self._resize, rounded=False)
+        return blended_blocks(
+            lambda rows, columns: self._tile_logits(image[rows, columns]),
+            self._spans(image.shape[0], height, self._runtime.input_shape[1]),
+            self._spans(image.shape[1], width, self._runtime.input_shape[2]),
+        )
+
+    def _spans(self, length: int, output_length: int, fixed: int | None) -> list[Span]:
+        tile = fixed or self._tile_size
+        overlap = min(_OVERLAP, tile // 2)
+        return spans(length, output_length, tile=tile, overlap=overlap, fixed=fixed is not None)
+
+    def _tile_logits(self, tile: np.ndarray) -> np.ndarray:
+        tile = tile.astype(np.float32)
+        _require_finite(tile, "the image has NaN or infinite pixels")
+        logits = self._run_padded(tile)
+        _require_finite(logits, "the model's output is NaN or infinite")
+        if logits.shape[-1] == 1:
+            logits = np.concatenate([np.zeros_like(logits), logits], axis=-1)
+        return logits
+
+    def _run_padded(self, tile: np.ndarray) -> np.ndarray:
+        """Runs the model at the nearest size that it accepts, and returns logits for `tile`."""
+        batch, *fixed = self._runtime.input_shape[:3]
+        while True:
+            stride = self._strides[0]
+            size = [f or -(-n // stride) * stride for f, n in zip(fixed, tile.shape, strict=False)]
+            margins = [(0, full - n) for full, n in zip(size, tile.shape, strict=False)]
+            padded = np.pad(tile, [*margins, (0, 0)], "symmetric")
+            try:
+                logits = self._runtime.run(np.repeat(padded[None], batch or 1, axis=0))[0]
+            except Exception:  # Each runtime has its own errors for sizes that do not line up.
+                if len(self._strides) == 1 or None not in fixed:
+                    self._strides = _STRIDES
+                    raise
+            else:
+                if list(logits.shape[:2]) == size:
+                    return logits[: tile.shape[0], : tile.shape[1]]
+                if stride > 1 or None not in fixed:
+                    axes = zip(tile.shape, size, logits.shape, strict=False)
+                    return interpolate(logits, *(_centres(*axis) for axis in axes))
+            self._strides = self._strides[1:]
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """Returns probabilities along the last axis."""
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def most_likely(logits: np.ndarray) -> np.ndarray:
+    """Returns the class of the greatest logit, in the smallest type that holds every class."""
+    return logits.argmax(axis=-1).astype(np.min_scalar_type(logits.shape[-1] - 1))
+
+
+def _centres(count: int, input_length: int, output_length: int) -> np.ndarray:
+    """Returns where the first pixels of an input lie in a coarser output."""
+    centres = (np.arange(count) + 0.5) * output_length / input_length - 0.5
+    return np.clip(centres, 0, output_length - 1)
+
+
+def _require_finite(values: np.ndarray, message: str) -> None:
+    if not np.isfinite(values).all():
+        raise FaultError(Fault(code="non_finite", stage="check", message=message))

@@ -1,0 +1,68 @@
+"""A segmentation model as a function of arrays, whether Keras or ONNX Runtime runs it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tfrobust.faults import UsageError
+
+if TYPE_CHECKING:
+    import keras
+
+    from tfrobust.segmentation.export.backend import Model
+
+Shape = tuple[int | None, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime:
+    """A function from a float32 batch of images to logits, and the shapes that it declares."""
+
+    run: Callable[[np.ndarray], np.ndarray]
+    input_shape: Shape
+    output_shape: Shape
+
+
+def keras_runtime(model: keras.Model) -> Runtime:
+    """Traces `model` once for all sizes. Later changes to its weights are seen."""
+    import tensorflow as tf
+
+    _require_one_to_one(
+        [each.shape for each in model.inputs], [each.shape for each in model.outputs]
+    )
+    shape = tuple(model.inputs[0].shape)
+
+    @tf.function(input_signature=[tf.TensorSpec(shape)], autograph=False)
+    def forward(images: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.nest.flatten(model(images, training=False))[0], tf.float32)
+
+    return Runtime(lambda images: forward(images).numpy(), shape, tuple(model.outputs[0].shape))
+
+
+def onnx_runtime(model: Model) -> Runtime:
+    """Loads `model` into ONNX Runtime, with no fallback and without TensorFlow."""
+    from tfrobust.segmentation.export.backend import Backend, as_proto
+    from tfrobust.segmentation.export.engines import dimensions
+
+    proto = as_proto(model)
+    if any(tensor.external_data for tensor in proto.graph.initializer):
+        raise UsageError("The ONNX model takes its weights from other files, which are not read.")
+    inputs, outputs = (
+        [dimensions(each) or () for each in side]
+        for side in (proto.graph.input, proto.graph.output)
+    )
+    _require_one_to_one(inputs, outputs)
+    prepared = Backend.prepare(proto, runtime="onnxruntime")
+    return Runtime(lambda images: prepared.run([images])[0], inputs[0], outputs[0])
+
+
+def _require_one_to_one(inputs: list[Shape], outputs: list[Shape]) -> None:
+    if [len(shape) for shape in inputs] != [4] or [len(shape) for shape in outputs] != [4]:
+        raise UsageError(
+            f"The model maps {inputs} to {outputs}. Prediction needs one NHWC input and one "
+            "NHWC output of logits."
+        )
