@@ -1,8 +1,9 @@
 import json
+import threading
 
 import pytest
 
-from tfrobust.core.supervisor import supervise
+from tfrobust.core.supervisor import supervise, suspects
 
 READER = """
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +91,16 @@ def test_a_file_that_was_short_of_memory_is_tried_again_by_the_next_run(script, 
     assert last(script, "faults") == ["out_of_memory a.png"]
     assert supervise(reader, state_dir=tmp_path) == 0
     assert (script.starts, last(script, "faults")) == (6, [])
+
+
+def test_a_hang_of_the_storage_is_not_put_on_the_file(script, reader, tmp_path, monkeypatch):
+    is_back = threading.Event()
+    monkeypatch.setattr(suspects, "touch", lambda path: is_back.wait())
+    monkeypatch.setattr(suspects, "_SECONDS_TO_ANSWER", 0.1)
+    (tmp_path / "a.png").write_text("start < 3 and time.sleep(60)")
+    assert supervise(reader, hang_timeout=0.7) == 0
+    is_back.set()
+    assert (script.starts, last(script, "faults")) == (3, [])
 
 
 def test_ever_new_suspects_do_not_excuse_a_crash_for_ever(script):

@@ -71,8 +71,7 @@ class Outages:
                 result = read()
             except Exception as error:
                 if not self.wait(began, error):
-                    may_pass = _is_from_the_system(error) and not isinstance(error, _LASTING_ERRORS)
-                    if not (is_first and may_pass):
+                    if not (is_first and may_pass(error)):
                         raise
                     is_first = False
             else:
@@ -174,6 +173,11 @@ class Outages:
             "(outage_seconds)",
             f"{evidence}. No file is to blame: bring the storage back, and run this again.",
         )
+
+
+def may_pass(error: Exception | None) -> bool:
+    """Returns whether an error is of the disk or the network, and says nothing about a file."""
+    return _is_from_the_system(error) and not isinstance(error, _LASTING_ERRORS)
 
 
 def _is_from_the_system(error: BaseException | None) -> bool:

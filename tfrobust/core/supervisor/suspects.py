@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tfrobust.core.liveness.journal import Instructions, Read, cleared_paths
 from tfrobust.core.storage import write_json
+from tfrobust.core.storage.outage import may_pass
+from tfrobust.core.storage.witnesses import errors_of, touch
 from tfrobust.core.supervisor.failure import Failure, Kind
 from tfrobust.faults import UsageError, say
 
@@ -18,6 +22,7 @@ _NAME = "crashes.json"
 _STORED_KEYS = ("stamps", "kills", "convicted_for")  # Version 1's names for the fields below.
 _KILLS_TO_LEAVE_OUT = 3
 _LONGEST_WAIT = 10.0
+_SECONDS_TO_ANSWER = 5.0
 
 
 @dataclasses.dataclass
@@ -71,6 +76,9 @@ class Suspects:
         if had_company or not oldest.runs_alone:
             return False
         paths = tuple(sample[-1].paths)
+        if failure.kind is Kind.HUNG and _is_storage_away(paths):
+            say(f"the storage that holds {paths[0]} does not answer, so that file is not to blame")
+            return False
         suspect = self._known.setdefault(paths, _Suspect(_stamps(paths)))
         if failure.kind is Kind.KILLED and suspect.kills + 1 < _KILLS_TO_LEAVE_OUT:
             suspect.kills += 1
@@ -97,6 +105,13 @@ class Suspects:
                 write_json(self._path, {"version": 1, "cases": cases})
             else:
                 self._path.unlink(missing_ok=True)
+
+
+def _is_storage_away(paths: Sequence[str]) -> bool:
+    """Returns whether reading one byte hangs or meets an error of the disk, with no decoder."""
+    calls = [functools.partial(touch, path) for path in paths]
+    errors = errors_of(calls, time.monotonic() + _SECONDS_TO_ANSWER)
+    return any(map(may_pass, errors))
 
 
 def _load(path: Path) -> dict[tuple[str, ...], _Suspect]:
