@@ -1,12 +1,14 @@
 """A `PyDataset`, an image flow and a zip of flows lose only their bad samples, and name them."""
 
+import errno
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
 
-from tests.core.guards.files import empty, numbers, read, write_pairs
+from tests.core.guards.files import adapter_of, empty, numbers, read, write_pairs
 from tfrobust import UsageError, evaluate_robust, fit_robust, guarded_map
 from tfrobust.faults import SampleId
 
@@ -46,6 +48,29 @@ def test_a_data_set_that_shows_its_files_loses_one(tmp_path, workers):
         (images[0], ()),
     ]
     assert adapter.account.dropped == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "severities"),
+    [(OSError(errno.EIO, "planted"), []), (ValueError("planted"), ["warning"])],
+)
+def test_a_batch_that_fails_once_is_read_again(tmp_path, error, severities):
+    images, masks = write_pairs(tmp_path)
+    dataset, errors = Pairs(images, masks), []
+
+    def load(path):
+        if path == masks[4] and errors:
+            raise errors.pop()
+        return Pairs.load(dataset, path)
+
+    dataset.load = load
+    adapter = adapter_of(dataset)
+    errors.append(error)
+    with adapter.opened(seed=None, share=None):
+        assert numbers(adapter.read(0), 0) == list(range(12))[::-1]
+    assert (
+        not errors and [each.severity for each in adapter.account.accountant.faults] == severities
+    )
 
 
 def test_one_that_cannot_be_read_singly_loses_the_batch(tmp_path):

@@ -219,17 +219,28 @@ class PyDatasetAdapter(PythonBatches):
                 dataset.total_batches_seen = seen  # It seeds this batch, also after an outage.
             return dataset[index]
 
-        data = failure = None
-        try:
-            data = as_tensors(self._relay.outages.read(read, is_witness=seen is None))
-        except Exception as error:
-            if is_bug(error):
-                raise
-            failure = error
+        def attempt() -> tuple[Any, Exception | None]:
+            try:
+                return as_tensors(self._relay.outages.read(read, is_witness=seen is None)), None
+            except Exception as error:
+                if is_bug(error):
+                    raise
+                return None, error
+
+        data, failure = attempt()
         if failure is not None:
+            which = f"batch {index} of the PyDataset"
             rows, findings = read_singly(dataset, index)
-            if not findings or ((data := _stacked(rows)) is None and rows):
-                return Loaded(None, {None: lost_batch(f"batch {index} of the PyDataset", failure)})
+            # Where no sample fails alone, the error may have passed.
+            data = _stacked(rows) if findings else attempt()[0]
+            if data is None and (rows or not findings):
+                return Loaded(None, {None: lost_batch(which, failure)})
+            if not findings:
+                message = f"{which} failed once, and was read again: {explained(failure)}"
+                warning = Fault(
+                    code="input_error", severity="warning", stage="batch", message=message
+                )
+                self.account.accountant.record(warning)
         if seen is None:
             return Loaded(data, findings)
         size = dataset.batch_size
