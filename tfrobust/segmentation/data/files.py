@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import stat
 import time
 from collections.abc import Callable
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
-from tfrobust.segmentation.data.errors import BadFileError
+from tfrobust.segmentation.data.errors import BadFileError, bad_annotation
 
 Result = TypeVar("Result")
+
+TOO_DEEP = "is nested too deeply: the limit is about 1,000 levels"
 
 _RETRY_DELAYS = (0.05, 0.2, 0.5)
 _LASTING_ERRORS = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR}
@@ -21,7 +24,7 @@ def read_file(path: str, use: Callable[[BinaryIO], Result]) -> Result:
     """Returns what `use` makes of the open file. A passing I/O error is tried again.
 
     Raises:
-        Refusal: The file cannot be read.
+        BadFileError: The file cannot be read.
     """
     delays = iter(_RETRY_DELAYS)
     while True:
@@ -40,6 +43,16 @@ def read_file(path: str, use: Callable[[BinaryIO], Result]) -> Result:
 def read_bytes(path: str, most: int = -1) -> bytes:
     """Returns a file's content, or its first bytes."""
     return read_file(path, lambda file: file.read(most))
+
+
+def parse_json(data: bytes, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    """Parses an annotation file. Raises `BadFileError` with the place of any damage."""
+    try:
+        return json.loads(data, object_hook=object_hook)
+    except RecursionError:
+        raise bad_annotation(f"the JSON {TOO_DEEP}") from None
+    except ValueError as error:
+        raise bad_annotation(f"the JSON does not parse: {error}") from None
 
 
 def both_ends(path: str, size: int = 500_000) -> bytes:

@@ -9,8 +9,8 @@ from typing import Any
 
 import tomli_w
 
+from tfrobust.core.storage.tables import as_text
 from tfrobust.faults import UsageError
-from tfrobust.segmentation.data.tables import as_text
 
 if sys.version_info >= (3, 11):
     import tomllib

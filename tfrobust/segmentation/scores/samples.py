@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from tfrobust.core.storage.tables import as_cell
 from tfrobust.faults import SampleId, printable
-from tfrobust.segmentation.data.tables import as_cell
 
 _COLUMNS = (
     *("image", "mask", "item", "split"),

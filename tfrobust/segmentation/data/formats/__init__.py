@@ -8,7 +8,7 @@ import io
 from typing import BinaryIO
 
 from tfrobust.segmentation.data.errors import BadFileError
-from tfrobust.segmentation.data.files import read_file
+from tfrobust.segmentation.data.files import parse_json, read_file
 from tfrobust.segmentation.data.formats.control import decode_as
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
 from tfrobust.segmentation.data.formats.registry import (
@@ -18,7 +18,6 @@ from tfrobust.segmentation.data.formats.registry import (
     extension_of,
     identify,
 )
-from tfrobust.segmentation.data.tables import parse_json
 
 
 def decode_file(path: str, *, max_pixels: int, page: int | None = None) -> DecodedFile:

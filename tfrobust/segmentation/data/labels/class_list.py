@@ -1,4 +1,4 @@
-"""Class lists, however a person or a spreadsheet saved them."""
+"""Reads a class list: the names of the classes, perhaps with their mask values or colours."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import dataclasses
 import os
 import re
 
+from tfrobust.core.storage.tables import Row, Table, read_table
 from tfrobust.faults import UsageError
 from tfrobust.segmentation.data.errors import BadFileError
-from tfrobust.segmentation.data.files import read_bytes
+from tfrobust.segmentation.data.files import parse_json, read_bytes
 from tfrobust.segmentation.data.labels.colours import parse_colour
 from tfrobust.segmentation.data.options import PathLike
-from tfrobust.segmentation.data.tables import cells_of, parse_json, read_lines, separator_of
 
 FILE_NAMES = (
     *("classes.csv", "class_dict.csv", "class_names.txt"),
@@ -21,8 +21,9 @@ FILE_NAMES = (
 MOST_CLASSES = 4096
 BACKGROUND = "background"
 
-_LARGEST_FILE = 4_000_000
-_INNER_COMMAS = re.compile(r"[(\[]?\b\d{1,3}, ?\d{1,3}, ?\d{1,3}\b[)\]]?|(?<=[a-z]), (?=[a-z]{2})")
+_MAX_BYTES = 4_000_000
+# The commas in "(0, 128, 255)" and in "wall, brick".
+_INNER_COMMAS = r"[(\[]?\b\d{1,3}, ?\d{1,3}, ?\d{1,3}\b[)\]]?|(?<=[a-z]), (?=[a-z]{2})"
 _CVAT_ROW = re.compile(r"([^:]+):(\s*\d+,\s*\d+,\s*\d+\s*):[^:]*:[^:]*")
 _HEADINGS = {
     "name": r"((class|label|category)_?)?(names?|title)|class(es)?|labels?|categor(y|ies)",
@@ -33,8 +34,6 @@ _HEADINGS = {
     "b": r"b|blue",
 }
 _NUMBER = re.compile(r"'?([-+]?\d+([.,]\d*)?(e\+?\d\d?)?)", re.IGNORECASE)
-
-_Row = tuple[int, list[str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +57,13 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class ClassList:
-    """The rows of a class list, which all give the same things.
+    """The classes of a data set. Either all have a value or none has, and so with colours.
 
     Attributes:
         path: The file that it comes from.
-        entries: The rows.
-        are_drawn: Whether they name the shapes of annotations, and not the values of masks.
-        only_present: Whether a row counts only if some mask holds its value.
+        entries: The classes, in order.
+        are_drawn: Whether they are the classes of annotated shapes, and not of mask values.
+        only_present: Whether a class counts only if some mask holds its value.
     """
 
     path: str
@@ -93,29 +92,22 @@ def read_class_list(path: PathLike) -> ClassList:
         if (listed := read_dataset_json(path)) is None:
             raise UsageError(f"{path} has no labels with one value each. Pass a CSV as --classes.")
         return listed
-    rows = _split(read_lines(path, "class list", _LARGEST_FILE), path)
-    headers = [_header(cells, is_first=i == 0) for i, (_, cells) in enumerate(rows)]
-    columns = max(headers, key=len, default={})
-    if columns:
-        position = headers.index(columns)
-        rows = [row for row in rows[position + 1 :] if row[1] != rows[position][1]]
-    if len(columns) > 1 and rows and rows[-1][1][0].lower() == "total":
-        rows.pop()
-    parsed = [(line, _entry(cells, columns)) for line, cells in rows]
-    if given := [i for i, (_, entry) in enumerate(parsed) if entry and any(_gives(entry))]:
-        # Words alone above a table are its title; below it and apart from it, they are notes.
-        below = rows[given[-1] + 1 :]
-        are_notes = all(sum(map(bool, cells)) == 1 for _, cells in below)
-        if below and are_notes and below[0][0] > rows[given[-1]][0] + 1:
-            parsed = parsed[: given[-1] + 1]
-        parsed = parsed[0 if columns else given[0] :]
-    entries = [entry for _, entry in parsed if entry]
-    for line, entry in parsed:
-        if entry is None or _gives(entry) != _gives(entries[0]):
+    table = read_table(
+        path, "class list", max_bytes=_MAX_BYTES, separators="\t;,|:=", within_cell=_INNER_COMMAS
+    )
+    if len(table.rows) > 2 * MOST_CLASSES:
+        _check_count(path, len(table.rows))
+    table = table._replace(rows=_class_rows(table))
+    columns, rows = table.split_header(lambda row: _columns(row, is_first=row is table.rows[0]))
+    entries: list[Entry] = []
+    for row in _without_notes(rows, columns):
+        entry = _entry(row, columns)
+        if entry is None or (entries and _fields(entry) != _fields(entries[0])):
             raise UsageError(
-                f"{path}, line {line}: cannot read this class. Give every row a name, "
+                f"{path}, line {row.line}: cannot read this class. Give every row a name, "
                 "with a whole value, r,g,b from 0 to 255, or a colour such as #ff8800."
             )
+        entries.append(entry)
     if not entries:
         raise UsageError(f"{path} lists no classes. Write one name to a line.")
     if entries[0] == Entry("__ignore__"):  # labelme numbers its list from -1.
@@ -126,7 +118,7 @@ def read_class_list(path: PathLike) -> ClassList:
 def read_dataset_json(path: str) -> ClassList | None:
     """Reads the labels of nnU-Net or the Decathlon, if the file has such and each is one value."""
     with contextlib.suppress(BadFileError, AttributeError, KeyError, TypeError):
-        labels = parse_json(read_bytes(path, _LARGEST_FILE))["labels"]
+        labels = parse_json(read_bytes(path, _MAX_BYTES))["labels"]
         rows = [(v, k) if isinstance(v, str) and k.isdigit() else (k, v) for k, v in labels.items()]
         entries = tuple(Entry(name, _number(str(value).strip("[]"))) for name, value in rows)
         if entries and all(entry.value is not None for entry in entries):
@@ -141,34 +133,48 @@ def _check_count(path: str, count: int) -> None:
         )
 
 
-def _split(lines: dict[int, str], path: str) -> list[_Row]:
-    """Returns the cells of each line. In a list of bare names, the whole line is one cell."""
-    if len(lines) > 2 * MOST_CLASSES:
-        _check_count(path, len(lines))
-    if all(cvat := [_CVAT_ROW.fullmatch(line) for line in lines.values()]):
-        return [
-            (n, [row[1].strip(), row[2].strip()]) for n, row in zip(lines, cvat, strict=True) if row
-        ]
-    # The commas within a colour or a name say nothing of what separates the cells.
-    separator = separator_of([_INNER_COMMAS.sub("0", line) for line in lines.values()])
-    rows = [cells_of(line, separator) for line in lines.values()]
+def _class_rows(table: Table) -> list[Row]:
+    """Splits the rows again where the file is no ordinary table: CVAT's, or one of bare names."""
+    rows = table.rows
+    cvat = [
+        row._replace(cells=[found[1].strip(), found[2].strip()])
+        for row in rows
+        if (found := _CVAT_ROW.fullmatch(row.text))
+    ]
+    if len(cvat) == len(rows):
+        return cvat
     # "wall, brick" is a name, and so are "class 1" and "class 2": in a table the names differ.
-    named = {each.name for row in rows if (each := _entry(row, {})) and any(_gives(each))}
-    has_header = any(len(_header(row, is_first=False)) > 1 for row in rows)
-    if not has_header and len(named) < len(rows) / (1 if separator == " " else 2):
-        rows = [[line.strip(" \t,;").strip('"').strip()] for line in lines.values()]
-    return list(zip(lines, rows, strict=True))
+    names = {entry.name for row in rows if (entry := _entry(row, {})) and any(_fields(entry))}
+    has_header = any(len(_columns(row, is_first=False)) > 1 for row in rows)
+    if has_header or len(names) >= len(rows) / (1 if table.separator == " " else 2):
+        return rows
+    return [row._replace(cells=[row.text.strip(" \t,;").strip('"').strip()]) for row in rows]
 
 
-def _header(cells: list[str], *, is_first: bool) -> dict[str, int]:
-    """Returns the column of each heading, if the row is a header."""
-    words = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
+def _without_notes(rows: list[Row], columns: dict[str, int]) -> list[Row]:
+    """Drops what surrounds a table: a title, a row of totals, and notes after an empty line."""
+    if len(columns) > 1 and rows and rows[-1].cell(0).lower() == "total":
+        rows = rows[:-1]
+    entries = (_entry(row, columns) for row in rows)
+    full = [i for i, entry in enumerate(entries) if entry and any(_fields(entry))]
+    if not full:
+        return rows
+    below = rows[full[-1] + 1 :]
+    is_apart = below and below[0].line > rows[full[-1]].line + 1
+    are_notes = is_apart and all(sum(map(bool, row.cells)) == 1 for row in below)
+    return rows[0 if columns else full[0] : full[-1] + 1 if are_notes else None]
+
+
+def _columns(row: Row, *, is_first: bool) -> dict[str, int]:
+    """Returns the column of each key of `_HEADINGS`, or nothing if the row is not a header."""
+    words = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in row.cells]
     if any(_NUMBER.fullmatch(word) or parse_colour(word) is not None for word in words):
         return {}
     found = {
         role: [i for i, word in enumerate(words) if re.fullmatch(pattern, word)]
         for role, pattern in _HEADINGS.items()
     }
+    # In "label,name", the second column is the name, so the first must be the value.
     names = sorted(found["name"], key=lambda i: "name" not in words[i])
     found["name"], found["value"] = names[:1], found["value"] or names[1:]
     found["value"].sort(key=lambda i: "value" not in words[i])
@@ -178,19 +184,23 @@ def _header(cells: list[str], *, is_first: bool) -> dict[str, int]:
     return columns if names and len(columns) > 1 else {}
 
 
-def _entry(cells: list[str], columns: dict[str, int]) -> Entry | None:
-    if len(columns) > 1:
-        cell = {role: cells[i] if i < len(cells) else "" for role, i in columns.items()}
-        if "value" in cell and _number(cell["value"]) is None:  # As in "label,name" turned round.
-            cell["name"], cell["value"] = cell["value"], cell["name"]
-        value = _number(cell.get("value", ""))
-        spellings = [" ".join(str(_number(cell.get(channel, ""))) for channel in "rgb")]
-        if text := cell.get("colour"):  # It may spill over three cells, or have lost its "#00".
-            spellings += [text, ",".join(cells[columns["colour"] :][:3]), "#" + text.zfill(6)]
-        colour = next((c for c in map(parse_colour, spellings) if c is not None), None)
-        given = value is not None or colour is not None
-        return Entry(cell["name"], value, colour) if cell["name"] and given else None
-    cells = [cell for cell in cells if cell]
+def _entry(row: Row, columns: dict[str, int]) -> Entry | None:
+    """Returns the class in a row, or `None` if the row cannot be read."""
+    if len(columns) <= 1:
+        return _entry_without_header([cell for cell in row.cells if cell])
+    name, value, text = (row.cell(columns.get(key)) for key in ("name", "value", "colour"))
+    if "value" in columns and _number(value) is None:  # The headings may mean the reverse.
+        name, value = value, name
+    spellings = [" ".join(str(_number(row.cell(columns.get(channel)))) for channel in "rgb")]
+    if text:  # A colour may spill over three cells, or have lost its "#00" in a spreadsheet.
+        spellings += [text, ",".join(row.cells[columns["colour"] :][:3]), "#" + text.zfill(6)]
+    colour = next((each for each in map(parse_colour, spellings) if each is not None), None)
+    entry = Entry(name, _number(value), colour)
+    return entry if name and any(_fields(entry)) else None
+
+
+def _entry_without_header(cells: list[str]) -> Entry | None:
+    """Takes the words as the name, one number as the value, and three as the colour."""
     if len(cells) == 1:
         return Entry(cells[0])
     numbers = [n for cell in cells if (n := _number(cell.strip("()[]"))) is not None]
@@ -206,11 +216,13 @@ def _entry(cells: list[str], columns: dict[str, int]) -> Entry | None:
     return Entry(" ".join(words), next(iter(numbers), None), next(iter(colours), None))
 
 
-def _gives(entry: Entry) -> tuple[bool, bool]:
+def _fields(entry: Entry) -> tuple[bool, bool]:
+    """Returns whether a class has a value, and whether it has a colour."""
     return entry.value is not None, entry.colour is not None
 
 
 def _number(text: str) -> int | None:
+    """Reads a whole number, which a spreadsheet may have written as `3.0` or `3,00`."""
     found = _NUMBER.fullmatch(text.replace("\u2212", "-"))
     value = float(found[1].replace(",", ".")) if found else None
     return int(value) if value is not None and value.is_integer() else None

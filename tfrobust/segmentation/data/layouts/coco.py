@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tfrobust.faults import Fault, UsageError, counted
 from tfrobust.segmentation.data.errors import BadFileError, bad_annotation
-from tfrobust.segmentation.data.files import both_ends, read_bytes, relative
+from tfrobust.segmentation.data.files import both_ends, parse_json, read_bytes, relative
 from tfrobust.segmentation.data.labels.class_list import ClassList, Entry
 from tfrobust.segmentation.data.labels.coco_shapes import CocoImage, CocoObject
 from tfrobust.segmentation.data.labels.shapes import as_size
@@ -19,7 +19,6 @@ from tfrobust.segmentation.data.layouts.folder_names import Split, meaning_of, s
 from tfrobust.segmentation.data.layouts.path_index import PathIndex
 from tfrobust.segmentation.data.layouts.tree import stem_of
 from tfrobust.segmentation.data.pairs import DatasetFiles, Pair
-from tfrobust.segmentation.data.tables import parse_json
 
 _SIGN = re.compile(rb'"(image_id|file_name|categories)"\s*:')
 NAMED_SO = re.compile(r"instances|coco", re.IGNORECASE)

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfrobust.faults import Fault, counted
 from tfrobust.segmentation.data.errors import BadFileError, bad_annotation
-from tfrobust.segmentation.data.files import both_ends, read_bytes, relative
+from tfrobust.segmentation.data.files import both_ends, parse_json, read_bytes, relative
 from tfrobust.segmentation.data.formats import decode_stream
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
 from tfrobust.segmentation.data.images.resizing import Size
@@ -30,7 +30,6 @@ from tfrobust.segmentation.data.layouts.data_folders import DataFolders, only_bo
 from tfrobust.segmentation.data.layouts.path_index import PathIndex
 from tfrobust.segmentation.data.layouts.tree import stem_of
 from tfrobust.segmentation.data.pairs import Annotation, DatasetFiles, Pair
-from tfrobust.segmentation.data.tables import parse_json
 
 _SIGN = re.compile(rb'"(shapes|imagePath)"\s*:')
 _FILES_OPENED = 50

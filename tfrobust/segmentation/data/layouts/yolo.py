@@ -7,9 +7,10 @@ import os
 import re
 from typing import Any
 
+from tfrobust.core.storage.tables import as_text
 from tfrobust.faults import Fault, UsageError
 from tfrobust.segmentation.data.errors import BadFileError, bad_annotation
-from tfrobust.segmentation.data.files import both_ends, read_bytes, relative
+from tfrobust.segmentation.data.files import TOO_DEEP, both_ends, read_bytes, relative
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
 from tfrobust.segmentation.data.images.resizing import Size
 from tfrobust.segmentation.data.labels.class_list import ClassList, Entry, read_class_list
@@ -18,7 +19,6 @@ from tfrobust.segmentation.data.layouts.data_folders import DataFolders, only_bo
 from tfrobust.segmentation.data.layouts.folder_names import SPLITS, Split, meaning_of, normal
 from tfrobust.segmentation.data.layouts.tree import stem_of
 from tfrobust.segmentation.data.pairs import Annotation, DatasetFiles
-from tfrobust.segmentation.data.tables import TOO_DEEP, as_text
 
 _ROW = re.compile(
     rb"^(?:\xef\xbb\xbf)?[ \t]*(\d{1,9})(?:\.0)?((?:[ \t]+[-+.\deE]+){4,7})", re.MULTILINE

@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tfrobust.core.storage.tables import Row, read_lines, read_table
 from tfrobust.faults import Fault, UsageError, counted
 from tfrobust.segmentation.data.files import relative
 from tfrobust.segmentation.data.layouts.data_folders import DataFolders, some_of
@@ -19,9 +20,7 @@ from tfrobust.segmentation.data.layouts.naming import shared_part, suffixes_of
 from tfrobust.segmentation.data.layouts.path_index import PathIndex
 from tfrobust.segmentation.data.layouts.tree import Folder, read_tree, stem_of
 from tfrobust.segmentation.data.pairs import DatasetFiles, Pair
-from tfrobust.segmentation.data.tables import cells_of, read_lines, separator_of
 
-_LARGEST_FILE = 200_000_000
 _USUAL_PLACES = ((), ("splits",), ("ImageSets",), ("ImageSets", "Segmentation"))
 _OTHER_TASKS = ("main", "layout", "action")
 _HEADER = re.compile(r"(?i)\W*(images?|img|files?|names?|paths?|ids?|samples?|cases?)")
@@ -168,7 +167,7 @@ def _rows_of_lists(files: dict[str, str]) -> list[_Row]:
         _Row(split, list(_spellings(text)), path, number)
         for split, path in paths.items()
         if path
-        for number, text in read_lines(path, "split list", _LARGEST_FILE).items()
+        for number, text in read_lines(path, "split list").items()
     ]
 
 
@@ -184,33 +183,37 @@ def _spellings(line: str) -> Iterator[str]:
 
 
 def _rows_of_table(path: str, names: _Names) -> list[_Row]:
-    lines = read_lines(path, "split table", _LARGEST_FILE)
-    separator = separator_of(list(lines.values()))
-    table = {number: cells_of(line, separator) for number, line in lines.items()}
-    votes = collections.Counter(
-        n for row in table.values() for n, c in enumerate(row) if _split_named(c)
+    """Reads a table of name and split. Its columns are known by what they hold."""
+    rows = read_table(path, "split table").rows
+    counts = collections.Counter(
+        column for row in rows for column, cell in enumerate(row.cells) if _split_named(cell)
     )
-    if not votes:
+    if not counts:
         raise UsageError(
             f"{path} has no column of train, val and test. "
             "Give --splits a table of name and split, or a folder of lists."
         )
-    column = votes.most_common(1)[0][0]
-    splits = {n: _split_named("".join(row[column : column + 1])) for n, row in table.items()}
-    first = next(number for number, split in splits.items() if split)
-    for number, row in table.items():
-        cell = "".join(row[column : column + 1])
-        if cell and number > first and not splits[number] and row != next(iter(table.values())):
-            raise UsageError(f"{path}, line {number}: {cell!r} is none of train, val and test.")
+    column = counts.most_common(1)[0][0]
+    named: list[tuple[Split, Row]] = []
+    headers = []
+    for row in rows:
+        if split := _split_named(cell := row.cell(column)):
+            named.append((split, row))
+        elif not named:
+            headers.append(row.cells)
+        elif cell and row.cells not in headers:
+            raise UsageError(f"{path}, line {row.line}: {cell!r} is none of train, val and test.")
 
-    def rows_by(cells: slice) -> list[_Row]:
-        texts = {n: " ".join(row[cells]).lstrip("'") for n, row in table.items()}
-        return [_Row(split, [texts[n]], path, n) for n, split in splits.items() if split]
+    def with_names_in(cells: slice) -> list[_Row]:
+        return [
+            _Row(split, [" ".join(row.cells[cells]).lstrip("'")], path, row.line)
+            for split, row in named
+        ]
 
     # The names are in the column that fits best. Between spaces, a name may take several cells.
-    choices = [slice(n, n + 1) for n in range(min(len(table[first]), 20)) if n != column]
-    choices += [slice(0, -1), slice(1, None)] if separator == " " else []
-    return max(map(rows_by, choices), key=names.fit, default=[])
+    choices = [slice(n, n + 1) for n in range(min(len(named[0][1].cells), 20)) if n != column]
+    choices += [slice(0, -1), slice(1, None)]
+    return max(map(with_names_in, choices), key=names.fit)
 
 
 def _split_named(cell: str) -> Split | None:

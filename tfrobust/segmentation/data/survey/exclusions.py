@@ -9,9 +9,9 @@ import os
 from pathlib import Path
 
 from tfrobust.faults import Fault, UsageError
+from tfrobust.segmentation.data.files import TOO_DEEP
 from tfrobust.segmentation.data.options import PathLike
 from tfrobust.segmentation.data.pairs import Pair
-from tfrobust.segmentation.data.tables import TOO_DEEP
 from tfrobust.segmentation.data.versions import check_version
 
 
