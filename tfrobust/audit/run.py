@@ -22,6 +22,7 @@ from tfrobust.segmentation.data import (
 )
 from tfrobust.segmentation.data.layouts.folder_names import SPLITS
 from tfrobust.segmentation.data.splits.holdout import divide
+from tfrobust.segmentation.data.survey.digests import digests_of
 
 
 def audit_dataset(
@@ -92,7 +93,10 @@ def audit_dataset(
     for each in usable:
         pixels.update(each.class_pixels)
     division = divide(
-        [v.pair for v in usable], [v.pair for v in paired if not v.usable], split_options
+        [each.pair for each in usable],
+        [each.pair for each in paired if not each.usable],
+        split_options,
+        lambda: digests_of(usable, result.inspector, max_pixels),
     )
     lines = list(dataset_files.lines)
     if paired:

@@ -6,12 +6,13 @@ import collections
 import dataclasses
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from tfrobust.faults import Fault, UsageError, counted
 from tfrobust.segmentation.data.layouts.folder_names import SPLITS, Split, meaning_of
 from tfrobust.segmentation.data.layouts.tree import stem_of
 from tfrobust.segmentation.data.pairs import DatasetFiles, Pair
+from tfrobust.segmentation.data.splits.copies import leaders, original_name
 
 HELD_OUT = 0.2
 
@@ -24,11 +25,15 @@ class SplitOptions:
         val_fraction: The share that is held out where there is no such split. By default, a fifth.
         group_by: A regular expression. Pairs whose paths give the same first group stay together.
         fold: `K/N`: the K-th of N parts of the training and validation pairs, from 1.
+        settled: The splits that a run has already given its pairs, by name and slice.
+        joins_copies: Whether the copies of a picture stay on one side.
     """
 
     val_fraction: float | None = None
     group_by: str | None = None
     fold: str | None = None
+    settled: Mapping[tuple[str, int | None], Split] = dataclasses.field(default_factory=dict)
+    joins_copies: bool = True
 
     def __post_init__(self) -> None:
         if self.val_fraction is not None and not 0 < self.val_fraction < 1:
@@ -78,9 +83,7 @@ def name_hash(name: str) -> float:
     Folders such as `train` and `images` do not count, so that naming the root and naming the
     image folder give one split.
     """
-    *folders, stem = name.split("/")
-    name = "/".join([*(folder for folder in folders if meaning_of(folder).rest), stem])
-    digest = hashlib.sha256(name.encode("utf-8", "surrogatepass")).digest()
+    digest = hashlib.sha256(_plain(name).encode("utf-8", "surrogatepass")).digest()
     return int.from_bytes(digest[:8], "big") / 2**64
 
 
@@ -90,12 +93,17 @@ def hold_out(pairs: Sequence[Pair]) -> list[Pair]:
 
 
 def divide(
-    usable: Sequence[Pair], unusable: Sequence[Pair], options: SplitOptions
+    usable: Sequence[Pair],
+    unusable: Sequence[Pair],
+    options: SplitOptions,
+    digests: Callable[[], Mapping[Pair, bytes]] = dict,
 ) -> SplitAssignment:
     """Makes a validation split where there is none, or where a fold is asked for.
 
     A pair's side depends on its name or its group alone, so it stays as other files come and go.
-    The slices of a stack stay together, unless it is the only one. Each side gets a usable pair.
+    The slices of a stack stay together, unless it is the only one, and so do the copies of a
+    picture. Each side gets a usable pair. `digests` gives the hash of each image's pixels, and is
+    called only if a split is made.
     """
     groups, lines = _groups([*usable, *unusable], options.group_by)
     pooled = ("train", "val") if options.fold else ("train",)
@@ -108,14 +116,19 @@ def divide(
         )
     is_one_stack = len({pair.name for pair in pool}) == 1 and not groups
 
-    def lot_of(pair: Pair) -> float:
+    def name_of(pair: Pair) -> str:
         name = f"{pair.name}#{pair.slice}" if is_one_stack else pair.name
-        return name_hash(groups[pair.image].replace("/", "\\") if pair.image in groups else name)
+        return groups[pair.image].replace("/", "\\") if pair.image in groups else _plain(name)
 
-    lots = {pair: lot_of(pair) for pair in (*usable, *unusable) if pair.split in pooled}
-    drawn = {lots[pair] for pair in pool}
-    if groups and len(drawn) == 1:
+    names = {pair: name_of(pair) for pair in (*usable, *unusable) if pair.split in pooled}
+    if groups and len({names[pair] for pair in pool}) == 1:
         raise UsageError(f"--group-by {options.group_by} puts every sample in one group. Check it.")
+    copies = _copies(names, digests()) if options.joins_copies else {}
+    if copies and len({copies.get(names[pair], names[pair]) for pair in pool}) > 1:
+        names = {pair: copies.get(name, name) for pair, name in names.items()}
+        lines.append(f"Copies: kept together, of {counted(len(set(copies.values())), 'picture')}")
+    lots = {pair: name_hash(name) for pair, name in names.items()}
+    drawn = {lots[pair] for pair in pool}
     what = "groups" if groups else "names"
     if options.fold:
         chosen, how = (
@@ -127,10 +140,13 @@ def divide(
         chosen = {each for each in lots.values() if each < share} - {max(drawn)} | {min(drawn)}
         how = f"held out by a hash of the {what}"
 
+    sides: dict[Pair, Split] = {p: "val" if each in chosen else "train" for p, each in lots.items()}
+    kept = sides | _settled(names, options)
+    if len({kept[pair] for pair in pool}) > 1:
+        sides = kept
+
     def placed(pair: Pair) -> Pair:
-        if pair not in lots:
-            return pair
-        return dataclasses.replace(pair, split="val" if lots[pair] in chosen else "train")
+        return dataclasses.replace(pair, split=sides[pair]) if pair in sides else pair
 
     pairs = list(map(placed, usable))
     return SplitAssignment(
@@ -144,6 +160,33 @@ def describe_splits(pairs: list[Pair], *, held_out: bool, how: str = "") -> str:
     parts = [f"{sizes[name]:,} {name}" for name in SPLITS if name in sizes]
     how = f" (val is {how or 'held out by a hash of the names'})" if held_out else ""
     return f"Splits: {', '.join(parts) or 'no usable pair'}{how}"
+
+
+def _plain(name: str) -> str:
+    *folders, stem = name.split("/")
+    return "/".join([*(folder for folder in folders if meaning_of(folder).rest), stem])
+
+
+def _copies(names: Mapping[Pair, str], digests: Mapping[Pair, bytes]) -> dict[str, str]:
+    """Returns, for each name that has a copy under another, the name that they all go by."""
+    marks: dict[str, set[Hashable]] = collections.defaultdict(set)
+    pixels: dict[tuple[str, str], list[bytes]] = collections.defaultdict(list)
+    for pair, name in names.items():
+        if (original := original_name(pair.name)) != pair.name and pair.slice is None:
+            marks[name].add(_plain(original))
+        if pair in digests:
+            pixels[name, pair.image].append(digests[pair])
+    for (name, _), slices in pixels.items():
+        marks[name].add(tuple(slices))
+    return leaders(marks)
+
+
+def _settled(names: Mapping[Pair, str], options: SplitOptions) -> dict[Pair, Split]:
+    """Returns the side of each pair that a run has placed, and of each newcomer to its group."""
+    sides = {pair: options.settled.get((pair.name, pair.slice)) for pair in names}
+    known = {pair: side for pair, side in sides.items() if side == "train" or side == "val"}
+    of_group: dict[str, Split] = {names[pair]: side for pair, side in known.items()}
+    return {pair: of_group[name] for pair, name in names.items() if name in of_group} | known
 
 
 def _fold(lots: list[float], number: int, count: int) -> set[float]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import dataclasses
+import functools
 import itertools
 import os
 import time
@@ -36,6 +37,7 @@ from tfrobust.segmentation.data.splits.holdout import (
     name_hash,
 )
 from tfrobust.segmentation.data.survey.dataset_scan import scan_dataset
+from tfrobust.segmentation.data.survey.digests import digests_of
 from tfrobust.segmentation.data.survey.exclusions import Exclusions
 from tfrobust.segmentation.data.survey.pair_scanner import ProgressCallback
 from tfrobust.segmentation.data.survey.workers import cores
@@ -185,6 +187,8 @@ def survey_dataset(
 ) -> DatasetSummary:
     """Reads every mask and a sample of the images, in worker processes.
 
+    Where a validation split has to be made, every image is read, to find the copies.
+
     Args:
         corpus: What `discover` found.
         labels: The user's word on the classes.
@@ -242,7 +246,8 @@ def survey_dataset(
     found = [each.pair for each in usable]
     division = SplitAssignment(found, list(rejected))
     if validation:
-        division = divide(found, list(rejected), split_options)
+        digests = functools.partial(digests_of, usable, result.inspector, limits.max_pixels)
+        division = divide(found, list(rejected), split_options, digests)
     pairs, held_out = division.usable, bool(division.how)
     decoded = [pair for pair, each in zip(pairs, usable, strict=True) if each.found.image]
     decoded = [pair for pair in decoded if pair.split == "train"] or decoded
