@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from typing import Annotated
 
 import typer
 
 from tfrobust.cli.evaluate import Model
-from tfrobust.faults import printable
+from tfrobust.faults import UsageError, printable
 
 
 def export(
@@ -15,12 +16,13 @@ def export(
     out: Annotated[str, typer.Option(metavar="FILE.onnx", help="The file or URL to write.")],
 ) -> None:
     """Write a trained model as a verified ONNX file."""
+    if (extension := os.path.splitext(out)[1]).lower() not in ("", ".onnx"):
+        raise UsageError(f"export writes ONNX, and not {extension}. End --out in .onnx.")
+
     from tfrobust import serving
-    from tfrobust.core.storage import output_file
 
     if model.endswith(".keras"):
-        with output_file(out) as scratch:
-            serving.export_onnx(serving.load_model(model), scratch)
+        serving.export_onnx(serving.load_model(model), out)
     else:
         serving.read_bundle(model).export_onnx(out)
     print(printable(f"Wrote {out}, verified against Keras in ONNX Runtime"))

@@ -23,6 +23,11 @@ def status_of(*words):
     return ending.value.code
 
 
+def test_export_refuses_the_extension_of_another_format(trained, tmp_path, capsys):
+    assert status_of("export", trained.out, "--out", tmp_path / "model.tflite") == 2
+    assert "not .tflite" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
 def test_train_saves_on_sigterm_and_the_same_command_finishes(trained, tmp_path):
     config = trained.out / "config.toml"
     command = [*COMMAND, "train", "--config", config, "--out", tmp_path, "--epochs", "12"]
