@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import nibabel
 import numpy as np
 import pytest
@@ -85,6 +87,13 @@ def test_a_geotiff_keeps_its_place_and_its_holes(tmp_path):
         assert tiff.pages.first.tags[33550].value == (2, 2, 0)
         np.testing.assert_array_equal(tiff.asarray(), np.where(np.isnan(pixels), 255, MASK))
     assert ([fault.code for fault in result.faults], result.failed) == (["nodata"], 0)
+
+
+def test_the_name_of_a_projection_is_copied_in_its_own_encoding(tmp_path):
+    name = "Réseau géodésique|".encode("latin-1")
+    tifffile.imwrite(tmp_path / "scene.tif", IMAGE, extratags=[(34737, "s", 0, name, True)])
+    result = predict(tmp_path / "scene.tif", tmp_path / "out", ImageFormat(channels=1))
+    assert name in Path(result.written[0]).read_bytes()
 
 
 def test_paths_that_cannot_be_used(tmp_path):

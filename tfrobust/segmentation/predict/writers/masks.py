@@ -162,5 +162,13 @@ def _georeferencing(path: PathLike) -> list[tuple[Any, ...]]:
     import tifffile
 
     with tifffile.TiffFile(path) as tiff:
+
+        def value_of(tag: tifffile.TiffTag) -> Any:
+            if tag.dtype != tifffile.DATATYPE.ASCII:
+                return tag.value
+            # Text is copied as bytes: it may be in any encoding, and other tags point into it.
+            tiff.filehandle.seek(tag.valueoffset)
+            return tiff.filehandle.read(tag.count)
+
         tags = tiff.pages.first.tags.values()
-        return [(t.code, t.dtype, t.count, t.value, True) for t in tags if t.code in _GEO_TAGS]
+        return [(t.code, t.dtype, t.count, value_of(t), True) for t in tags if t.code in _GEO_TAGS]
