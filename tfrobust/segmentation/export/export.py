@@ -17,11 +17,12 @@ import tensorflow as tf
 
 from tfrobust.core.storage import output_file
 from tfrobust.faults import UsageError
-from tfrobust.segmentation.export import signature
+from tfrobust.segmentation.export import outer_steps, signature
 from tfrobust.segmentation.export.axes import name_axes
 from tfrobust.segmentation.export.backend import Backend
 from tfrobust.segmentation.export.conversion import Forward, convert
 from tfrobust.segmentation.networks.precision import in_float32
+from tfrobust.segmentation.networks.preparation import network_of
 from tfrobust.segmentation.predict.errors import ExportError, first_line
 
 
@@ -64,8 +65,12 @@ def export_onnx(
         nested = signature.input_signature(model, input_signature)
         specs = _named(nested)
         forward = _forward(model, nested)
-        converted = convert(forward, specs, opset)
         entries = dict(metadata or {})
+        if input_signature is None and network_of(model) is not model:
+            converted = _converted_in_parts(model, specs[0], opset)
+            entries[outer_steps.METADATA_KEY] = json.dumps(model.layers[1].settings)
+        else:
+            converted = convert(forward, specs, opset)
         if class_names is not None:
             entries["class_names"] = json.dumps(list(class_names))
         onnx.helper.set_model_props(converted, entries)
@@ -75,6 +80,20 @@ def export_onnx(
         _verify(converted, trials, tolerance)
     with output_file(path) as scratch:
         scratch.write_bytes(converted.SerializeToString())
+
+
+def _converted_in_parts(model: keras.Model, image: tf.TensorSpec, opset: int) -> onnx.ModelProto:
+    """Converts a run's network apart from the steps around it, so that they can be taken off."""
+    _, prepare, network, restore = model.layers
+    prepared = tf.TensorSpec(image.shape, name=outer_steps.NETWORK_INPUT)
+    logits = tf.TensorSpec(network.output.shape, name=outer_steps.NETWORK_OUTPUT)
+    converted = convert(
+        lambda images: {logits.name: signature.call(network, prepared, [images])}, [prepared], opset
+    )
+    before = convert(lambda images: {prepared.name: prepare(images)}, [image], opset)
+    after = convert(lambda *inputs: {restore.name: restore(*inputs)}, [logits, image], opset)
+    outer_steps.join(converted.graph, before.graph, after.graph)
+    return converted
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from tfrobust.segmentation.networks.layers.mirroring import AddMirrorImages, AverageMirrorImages
+from tfrobust.segmentation.networks.preparation import network_of
 
 
 @keras.saving.register_keras_serializable("tfrobust")
@@ -81,7 +82,7 @@ def with_input_scaling(
 
 def input_scaling(model: keras.Model) -> dict[str, list[float]] | None:
     """Returns the `mean` and `std` that `with_input_scaling` gave `model`, if it did."""
-    for layer in model.layers:
+    for layer in network_of(model).layers:
         if isinstance(layer, InputScaling):
             return {"mean": list(layer.mean), "std": list(layer.std)}
     return None

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfrobust.faults import Fault, FaultError, UsageError
-from tfrobust.segmentation.data.images.resizing import resize_smoothly
 from tfrobust.segmentation.predict.runtimes import Runtime, keras_runtime, onnx_runtime
 from tfrobust.segmentation.predict.tiling import (
     Block,
@@ -39,9 +38,13 @@ class Predictor:
 
     Args:
         runtime: What runs the model.
-        resize: The height and width that training resized its images to, if it did.
+        resize: The height and width that training resized its images to, if it did. A run's
+            model knows this itself.
         tile_size: The longest side that the model is given at once. By default 768, or 512 for
             more than 32 classes. A model with a fixed input size gets tiles of that size.
+
+    Attributes:
+        preparation: What is done to an image before the network sees it.
     """
 
     def __init__(
@@ -52,7 +55,9 @@ class Predictor:
         if tile_size < 1:
             raise UsageError(f"tile_size is {tile_size}. Give 1 or more.")
         self._runtime = runtime
-        self._resize = resize
+        self.preparation = runtime.preparation
+        if resize is not None and tuple(resize) != self.preparation.resize:
+            self.preparation = self.preparation.resizing(resize)
         self._tile_size = tile_size
         self._strides: tuple[int, ...] = _STRIDES
 
@@ -76,49 +81,60 @@ class Predictor:
         """Returns a class number for each pixel, or a float32 probability for each class.
 
         Args:
-            images: Raw pixels: one image as (H, W) or (H, W, C), or a batch as (N, H, W, C).
+            images: Raw pixels: one image as (H, W) or (H, W, C), or a batch as (N, H, W, C). A
+                run's model converts them as it does files, and takes a volume as a batch of slices.
             probabilities: Whether to return probabilities, along a last axis.
             output_size: The height and width of the result. By default, those of the image.
 
         Raises:
-            FaultError: If an image, or the model's output for it, is not finite.
+            FaultError: If an image cannot be converted, or the model's output is not finite.
         """
-        images = np.asarray(images)
-        if images.ndim == 4 and len(images):
-            return np.stack(
-                [
-                    self.predict(image, probabilities=probabilities, output_size=output_size)
-                    for image in images
-                ]
-            )
+        images = np.asanyarray(images)
+        if images.ndim not in (2, 3, 4) or not images.size:
+            raise self._wrong_shape(images)
+        batch = images if images.ndim == 4 else np.atleast_3d(images)[None]
+        channels = self._runtime.input_shape[3] or batch.shape[3]
+        results = [
+            self.predict_converted(image, probabilities=probabilities, output_size=output_size)
+            for image in self.preparation.converted(batch, channels)
+        ]
+        return np.stack(results) if images.ndim == 4 else results[0]
+
+    def predict_converted(
+        self, image: np.ndarray, *, probabilities: bool = False, output_size: Size | None = None
+    ) -> np.ndarray:
+        """Does what `predict` does, for one image that the reader has converted."""
         result = None
-        for rows, columns, logits in self.logits(images, output_size=output_size):
+        for rows, columns, logits in self.logits(np.asarray(image), output_size=output_size):
             values = softmax(logits) if probabilities else most_likely(logits)
             if result is None:
-                size = output_size or images.shape[:2]
+                size = output_size or image.shape[:2]
                 result = np.empty((*size, *values.shape[2:]), values.dtype)
             result[rows, columns] = values
         assert result is not None
         return result
 
     def logits(self, image: np.ndarray, *, output_size: Size | None = None) -> Iterator[Block]:
-        """Yields the rows, columns and logits of small blocks that cover one image's output."""
+        """Yields the rows, columns and logits of small blocks that cover a converted image."""
         image = image[..., None] if image.ndim == 2 else image
         channels = self._runtime.input_shape[3]
         if image.ndim != 3 or not image.size or channels not in (None, image.shape[2]):
-            raise UsageError(
-                f"The model takes images of shape (height, width, {channels or 'channels'}), "
-                f"or a batch of them, and got {image.shape}."
-            )
+            raise self._wrong_shape(image)
         height, width = output_size or image.shape[:2]
         if min(height, width) < 1:
             raise UsageError(f"output_size is {output_size}. Give a height and width of 1 or more.")
-        if self._resize is not None:
-            image = resize_smoothly(image, self._resize, rounded=False)
+        image = self.preparation.resized(image)
         return blended_blocks(
             lambda rows, columns: self._tile_logits(image[rows, columns]),
             self._spans(image.shape[0], height, self._runtime.input_shape[1]),
             self._spans(image.shape[1], width, self._runtime.input_shape[2]),
+        )
+
+    def _wrong_shape(self, images: np.ndarray) -> UsageError:
+        channels = self._runtime.input_shape[3] or "channels"
+        return UsageError(
+            f"The model takes images of shape (height, width, {channels}), "
+            f"or a batch of them, and got {images.shape}."
         )
 
     def _spans(self, length: int, output_length: int, fixed: int | None) -> list[Span]:

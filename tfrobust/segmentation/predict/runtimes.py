@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfrobust.faults import UsageError
+from tfrobust.segmentation.predict.preparation import Preparation
 
 if TYPE_CHECKING:
     import keras
@@ -20,17 +21,26 @@ Shape = tuple[int | None, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Runtime:
-    """A function from a float32 batch of images to logits, and the shapes that it declares."""
+    """A function from a float32 batch of images to logits, and the shapes that it declares.
+
+    It runs a model's network alone. `preparation` is what the whole model does to images first.
+    """
 
     run: Callable[[np.ndarray], np.ndarray]
     input_shape: Shape
     output_shape: Shape
+    preparation: Preparation = dataclasses.field(default_factory=Preparation)
 
 
 def keras_runtime(model: keras.Model) -> Runtime:
     """Traces `model` once for all sizes. Later changes to its weights are seen."""
     import tensorflow as tf
 
+    from tfrobust.segmentation.networks.preparation import network_of
+
+    preparation = Preparation()
+    if (network := network_of(model)) is not model:
+        model, preparation = network, Preparation.from_dict(model.layers[1].settings)
     _require_one_to_one(
         [each.shape for each in model.inputs], [each.shape for each in model.outputs]
     )
@@ -40,15 +50,17 @@ def keras_runtime(model: keras.Model) -> Runtime:
     def forward(images: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.nest.flatten(model(images, training=False))[0], tf.float32)
 
-    return Runtime(lambda images: forward(images).numpy(), shape, tuple(model.outputs[0].shape))
+    logits_shape = tuple(model.outputs[0].shape)
+    return Runtime(lambda images: forward(images).numpy(), shape, logits_shape, preparation)
 
 
 def onnx_runtime(model: Model) -> Runtime:
     """Loads `model` into ONNX Runtime, with no fallback and without TensorFlow."""
     from tfrobust.segmentation.export.backend import Backend, as_proto
     from tfrobust.segmentation.export.engines import dimensions
+    from tfrobust.segmentation.export.outer_steps import split
 
-    proto = as_proto(model)
+    proto, preparation = split(as_proto(model))
     if any(tensor.external_data for tensor in proto.graph.initializer):
         raise UsageError("The ONNX model takes its weights from other files, which are not read.")
     inputs, outputs = (
@@ -57,7 +69,7 @@ def onnx_runtime(model: Model) -> Runtime:
     )
     _require_one_to_one(inputs, outputs)
     prepared = Backend.prepare(proto, runtime="onnxruntime")
-    return Runtime(lambda images: prepared.run([images])[0], inputs[0], outputs[0])
+    return Runtime(lambda images: prepared.run([images])[0], inputs[0], outputs[0], preparation)
 
 
 def _require_one_to_one(inputs: list[Shape], outputs: list[Shape]) -> None:

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image
 
 Size = tuple[int, int]
+
+
+def resized_size(size: Sequence[int], resize: Size | None, resize_from: Size | None = None) -> Size:
+    """Returns `resize`, or `size` changed by the factor that takes `resize_from` to `resize`."""
+    height, width = resize or size
+    if resize and resize_from:
+        sides = zip(size, resize, resize_from, strict=True)
+        height, width = (max((2 * n * new + old) // (2 * old), 1) for n, new, old in sides)
+    return height, width
 
 
 def resize_smoothly(image: np.ndarray, size: Size, *, rounded: bool = True) -> np.ndarray:
