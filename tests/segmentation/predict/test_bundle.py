@@ -122,7 +122,7 @@ def test_a_url(run, tmp_path, monkeypatch):
         (with_manifest(image_format=None), "damaged: an entry is missing or malformed"),
         (lambda m: m.update({"manifest.json": b"[" * 10**5}), "damaged"),
         (with_member("labels.json", b"[" * 10**5), "damaged: an entry is missing or malformed"),
-        (with_manifest(version=2), "newer tfrobust.*Upgrade"),
+        (with_manifest(version=4), "newer tfrobust.*Upgrade"),
     ],
 )
 def test_a_changed_bundle_is_refused(run, tmp_path, change, message):

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfrobust.core.guards import LoadedSample
 from tfrobust.faults import Fault, FaultError, SampleId
 from tfrobust.segmentation.data import Pair, SurveyedPair
+from tfrobust.segmentation.data.images.resizing import resized_size
 from tfrobust.segmentation.inputs.augmentation import Augmentation, Size, cut_window
 from tfrobust.segmentation.inputs.loader import Loader, as_given, class_pixels
 from tfrobust.segmentation.inputs.own_augmentation import Augment, augmented
@@ -24,6 +25,7 @@ class Recipe:
     Attributes:
         window: The height and width of a sample.
         resize: The size that each pair is given before the window is cut.
+        resize_from: The size for which `resize` holds. Other sizes change by the same factor.
         crops: How many windows a pair gives in an epoch. `None` stands for as many as cover it.
         rare_share: The share of windows that go to rare classes.
         multiple: Extra windows round the length of an epoch up to a multiple of this.
@@ -37,6 +39,7 @@ class Recipe:
 
     window: Size
     resize: Size | None = None
+    resize_from: Size | None = None
     crops: int | None = 1
     rare_share: float = 0.0
     multiple: int = 1
@@ -85,7 +88,11 @@ class WindowSource:
         )
         self.faults: Sequence[Fault] = [as_given(fault) for fault in survey.faults]
         self.epoch = 0
-        areas = np.prod([recipe.resize or (each.height, each.width) for each in pairs], axis=1)
+        self._sizes = {
+            each.pair: resized_size((each.height, each.width), recipe.resize, recipe.resize_from)
+            for each in pairs
+        }
+        areas = np.prod([self._sizes[each.pair] for each in pairs], axis=1)
         self._sampler = Sampler(
             crops=np.full(len(pairs), recipe.crops or areas / np.prod(recipe.window)),
             nbytes=areas * (channels * (1 if depth == "uint8" else 4) + 1),
@@ -127,7 +134,7 @@ class WindowSource:
         pair = self.pair_of(draw)
         if pair in self._rejected:
             raise FaultError(self._rejected[pair])
-        loaded = self._loader.load(pair, self.recipe.resize)
+        loaded = self._loader.load(pair, self.recipe.resize and self._sizes[pair])
         if self._is_plain and loaded.mask.shape == self.recipe.window:
             return LoadedSample((loaded.image, loaded.mask), loaded.warnings)
         random = np.random.default_rng(seed)

@@ -22,6 +22,7 @@ from tfrobust.segmentation.networks import (
     with_input_scaling,
 )
 from tfrobust.segmentation.networks.heads import ClassLogits, final_activation, without_activation
+from tfrobust.segmentation.networks.preparation import network_of
 from tfrobust.segmentation.predict.keras_file import CustomObjects
 from tfrobust.segmentation.predict.loading import load_model
 
@@ -49,7 +50,7 @@ def build_model(
     if not config.standardize:
         scaling = {"mean": [0.0] * channels, "std": [1.0] * channels}
     with _as_usage_error():
-        inner = own if own is not None else _from_zoo(config, classes, channels)
+        inner = network_of(own) if own is not None else _from_zoo(config, classes, channels)
         scaled = functools.partial(
             with_input_scaling,
             mean=scaling["mean"],
@@ -57,7 +58,7 @@ def build_model(
             logits_output=config.logits_output,
             average_flips=config.average_flips,
         )
-        model = scaled(inner) if own is None else _with_class_logits(own, scaled, classes)
+        model = scaled(inner) if own is None else _with_class_logits(inner, scaled, classes)
     if model.output.shape[-1] not in (None, classes):
         raise UsageError(
             f"The model gives {counted(model.output.shape[-1], 'logit')} for each pixel, and the "
@@ -101,6 +102,7 @@ def build_source(
     recipe = Recipe(
         window=(height, width),
         resize=config.resize,
+        resize_from=config.resize_from,
         crops=config.crops_per_image,
         rare_share=config.rare_class_share,
         multiple=config.batch_size,  # A short batch would skew the normalisation statistics.

@@ -133,6 +133,7 @@ class LearnerConfig(pydantic.BaseModel):
     validate_every: Count | None = None
 
     resize: Size | None = None
+    resize_from: Size | None = None
     crop_size: Size | None = None
     crops_per_image: Count | None = None
     rare_class_share: WorkerShard = 0.25
@@ -192,13 +193,15 @@ class LearnerConfig(pydantic.BaseModel):
         return {"version": 1, **{k: list(v) if isinstance(v, tuple) else v for k, v in values}}
 
     def replace(self, **changes: Any) -> LearnerConfig:
-        """Returns a checked copy. A new length, or new data, takes the place of the old."""
+        """Returns a checked copy. A new length, size or data takes the place of the old."""
         settings = self.model_dump(exclude_unset=True)
         for first, second in (("epochs",), ("minutes",)), (("data",), ("images", "masks")):
             for given, replaced in (first, second), (second, first):
                 new = {key: changes[key] for key in given if changes.get(key) is not None}
                 if not all(_is_within_data(k, v, settings.get("data")) for k, v in new.items()):
                     settings = {key: settings[key] for key in settings.keys() - set(replaced)}
+        if "resize" in changes and LearnerConfig(resize=changes["resize"]).resize != self.resize:
+            settings.pop("resize_from", None)
         return LearnerConfig(**{**settings, **changes})
 
     def policy(self) -> FaultPolicy:

@@ -17,6 +17,7 @@ from tfrobust.segmentation.data import (
     DatasetSummary,
     ImageFormat,
     LabelScheme,
+    SplitOptions,
     SurveyedPair,
 )
 from tfrobust.segmentation.data.options import EDITION
@@ -30,8 +31,8 @@ from tfrobust.segmentation.inputs import (
     rejections,
 )
 from tfrobust.segmentation.learner import folders
-from tfrobust.segmentation.learner.config import LearnerConfig
-from tfrobust.segmentation.learner.inheritance import is_same_data
+from tfrobust.segmentation.learner.config import SPLIT_KEYS, LearnerConfig
+from tfrobust.segmentation.learner.origin import is_same_data, read_run_file, settings_of_run
 from tfrobust.segmentation.predict.bundle import Bundle
 
 SPLITS = ("train", "val", "test", "all")
@@ -159,7 +160,10 @@ class Data:
         scheme, form = (profile.scheme, profile.image_format) if profile else (None, None)
         if profile is None and bundle is not None:
             scheme, form = _scheme_for(bundle.labels, config), bundle.image_format
-        survey = folders.run_survey(dataset_files, config, scheme=scheme, image_format=form)
+        options = _split_options(config, earlier, bundle)
+        survey = folders.run_survey(
+            dataset_files, config, scheme=scheme, image_format=form, split_options=options
+        )
         if bundle is not None and survey.scheme.num_classes != bundle.labels.num_classes:
             raise UsageError(
                 f"The masks have {survey.scheme}, and the model has {bundle.labels.num_classes}. "
@@ -177,6 +181,23 @@ def _read(stored: bytes) -> dict[str, Any]:
     if document.get("version") != 1:
         raise UsageError("This run was written by a newer tfrobust. Upgrade to go on with it.")
     return document
+
+
+def _split_options(
+    config: LearnerConfig, earlier: Mapping[str, Any], bundle: Bundle | None
+) -> SplitOptions:
+    """Returns how to hold out, so that no pair that a model has learned from comes to score it."""
+    options = config.split_options()
+    if not earlier and bundle is not None and is_same_data(bundle, config):
+        trained = settings_of_run(bundle)
+        if all(trained.get(key) == getattr(config, key) for key in SPLIT_KEYS):
+            earlier = _read(read_run_file(bundle, "data.json"))
+            # Runs before version 3, whose bundles have no `data`, divided copies.
+            options = dataclasses.replace(options, joins_copies=bundle.data is not None)
+    survey = earlier.get("survey")
+    rows = [*survey["pairs"], *survey["rejected"]] if survey and survey["held_out"] else []
+    settled = {(row["name"], row["slice"]): row["split"] for row in rows}
+    return dataclasses.replace(options, settled=settled)
 
 
 def _scheme_for(trained: LabelScheme, config: LearnerConfig) -> LabelScheme | None:

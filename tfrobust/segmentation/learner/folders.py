@@ -22,6 +22,7 @@ from tfrobust.segmentation.data import (
     LabelOptions,
     LabelScheme,
     ReadLimits,
+    SplitOptions,
     discover,
     read_exclusions,
     read_listed,
@@ -79,6 +80,7 @@ def run_survey(
     *,
     scheme: LabelScheme | None,
     image_format: ImageFormat | None,
+    split_options: SplitOptions,
 ) -> DatasetSummary:
     """Surveys `dataset_files`. A pair that `config.exclude` names is rejected."""
     return survey_dataset(
@@ -88,7 +90,7 @@ def run_survey(
         ),
         limits=limits_of(config),
         exclude=_exclusions(_local(config.exclude), dataset_files),
-        split_options=config.split_options(),
+        split_options=split_options,
         scheme=scheme,
         image_format=image_format,
         progress=lambda _done, _total: watch.beat(),

@@ -8,6 +8,7 @@ from tfrobust.core.storage import is_remote
 from tfrobust.faults import UsageError, say
 from tfrobust.segmentation.learner import toml_file
 from tfrobust.segmentation.learner.config import DATA_KEYS, LABEL_KEYS, SPLIT_KEYS, LearnerConfig
+from tfrobust.segmentation.learner.origin import is_same_data, paths_beside, settings_of_run
 from tfrobust.segmentation.predict.bundle import Bundle
 
 # These belong to the run that made the bundle, and to its machine.
@@ -33,29 +34,32 @@ def inherited_config(bundle: Bundle, given: LearnerConfig, *, origin: str) -> Le
     if is_same_data(bundle, given):
         is_split_anew = any(changes.get(key) for key in ("val_fraction", "fold"))
         keys = set(_OF_THE_FOLDER) - ({"val_fraction", "fold"} if is_split_anew else set())
-        changes = {key: stored[key] for key in keys if key in stored} | changes
-    config = LearnerConfig.from_settings({**kept, "resize": bundle.resize}, origin=origin)
-    return config.replace(**changes)
+        known = paths_beside(bundle, given) | settings_of_run(bundle)
+        inherited = {key: known[key] for key in keys - changes.keys() if key in known}
+        if lacking := sorted(key for key, value in inherited.items() if value is None):
+            raise UsageError(
+                f"{origin} was trained on this data with {' and '.join(lacking)}, whose paths a "
+                "bundle does not hold. Give them again, or name the run folder."
+            )
+        changes = inherited | changes
+    sizes = {"resize": bundle.preparation.resize, "resize_from": bundle.preparation.resize_from}
+    return LearnerConfig.from_settings(kept | sizes, origin=origin).replace(**changes)
 
 
 def own_data(bundle: Bundle, *, origin: str) -> dict[str, str]:
     """Returns the settings that name the data of the bundle's own run."""
-    stored = toml_file.parse(bundle.config.encode(), origin=origin)
+    stored = settings_of_run(bundle)
     named = {key: path for key, path in stored.items() if key in ("data", "images", "exclude")}
     place = named.get("images") or named.get("data")
     if place is None or not (is_remote(place) or os.path.exists(place)):
-        reason = f"{place}, which is not there now" if place else "data sets, and not on a folder"
+        reason = "data sets, and not on a folder"
+        if place:
+            reason = f"{place}, which is not there now"
+        elif bundle.data:
+            reason = "a folder whose path only its run folder holds"
         raise UsageError(
             f"{origin} was trained on {reason}. Name a folder, or pass --images DIR --masks DIR."
         )
     if "exclude" in named and not (is_remote(named["exclude"]) or os.path.exists(named["exclude"])):
         say(f"warning: {named.pop('exclude')} is gone, so the samples that it lists are scored too")
     return named
-
-
-def is_same_data(bundle: Bundle, config: LearnerConfig) -> bool:
-    """Returns whether `config` names the folder that the bundle's model was trained on."""
-    stored = toml_file.parse(bundle.config.encode(), origin="the bundle")
-    config = config.with_absolute_paths()
-    before, now = stored.get("images") or stored.get("data"), config.images or config.data
-    return bool(before and now) and os.path.realpath(str(before)) == os.path.realpath(str(now))

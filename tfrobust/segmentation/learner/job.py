@@ -29,6 +29,7 @@ from tfrobust.segmentation.learner.callbacks.progress_bar import ProgressBar
 from tfrobust.segmentation.learner.callbacks.schedule import RunClock, Schedule
 from tfrobust.segmentation.learner.config import LearnerConfig
 from tfrobust.segmentation.learner.data import Data
+from tfrobust.segmentation.learner.origin import without_places
 from tfrobust.segmentation.learner.own_parts import OwnParts
 from tfrobust.segmentation.learner.reviewing import Reviewing, time_to_review
 from tfrobust.segmentation.learner.run_folder import RunFolder
@@ -36,6 +37,7 @@ from tfrobust.segmentation.learner.samples import training_examples
 from tfrobust.segmentation.learner.scoring import Loss, TiledScoring, accountant_without_limits
 from tfrobust.segmentation.networks import MeanIoU
 from tfrobust.segmentation.networks.precision import call_in_mixed_precision
+from tfrobust.segmentation.networks.preparation import network_of
 from tfrobust.segmentation.predict.bundle import write_bundle
 from tfrobust.segmentation.predict.keras_file import save_model
 from tfrobust.segmentation.predict.predictor import Predictor
@@ -124,24 +126,22 @@ class Job:
             )
 
     def _compiled(self, loss: Loss, clock: RunClock) -> tuple[keras.Model, list[Schedule]]:
-        """Returns a twin of the model that shares its weights, and what sets its learning rate."""
-        own, data = self.own, self.data
+        """Returns a twin of the network with the same weights, and what sets its learning rate."""
+        own, data, network = self.own, self.data, network_of(self.model)
         peak = optimizers.peak_rate(self.config, is_trained=self.is_trained)
         is_scheduled = isinstance(own.schedule, LearningRateSchedule)
         with self.model.distribute_strategy.scope():
             if own.optimizer is None:
                 rate = own.schedule if is_scheduled else peak
                 is_fresh = not (own.model or self.is_trained or self.config.initial_weights)
-                fresh = self.model if is_fresh else None
+                fresh = network if is_fresh else None
                 optimizer = optimizers.build_optimizer(self.config, rate, fresh)
             else:
                 optimizer = own.optimizer
                 is_scheduled = not isinstance(optimizer.learning_rate, keras.Variable)
                 given = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
                 peak = self.config.learning_rate or given
-            trainer = keras.Model(
-                self.model.input, self.model.output, name=self.model.name, trainable=None
-            )
+            trainer = keras.Model(network.input, network.output, name=network.name, trainable=None)
             if self.dtype != "float32":
                 call_in_mixed_precision(trainer, self.dtype)
             if self.dtype == "float16" and not isinstance(optimizer, LossScaleOptimizer):
@@ -194,13 +194,15 @@ class Job:
         write_json(folder.path / run_folder.METRICS, metrics)
         self._history.write_history()
         folder.sync()
+        config, data = without_places(self.config)
         write_bundle(
             folder.path / run_folder.BUNDLE,
             self.model,
             labels=self.data.profile.scheme,
             image_format=self.data.profile.image_format,
-            config=run_folder.config_text(self.config),
-            resize=self.config.resize,
+            config=run_folder.config_text(config),
+            preparation=self.predictor.preparation,
+            data=data,
             metrics=metrics,
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -21,14 +22,14 @@ from tfrobust.core.training import RobustHistory, create_strategy
 from tfrobust.core.training.distribute.cluster import Cluster
 from tfrobust.faults import FaultError, FaultLog, UsageError, say
 from tfrobust.segmentation.data import PathLike, read_image
-from tfrobust.segmentation.export.export import export_onnx
 from tfrobust.segmentation.inputs import Augment
 from tfrobust.segmentation.learner import assembly, devices, folders, run_folder
 from tfrobust.segmentation.learner.callbacks.schedule import Decay
 from tfrobust.segmentation.learner.config import LearnerConfig
 from tfrobust.segmentation.learner.data import Data, check_dataset
-from tfrobust.segmentation.learner.inheritance import inherited_config, is_same_data
+from tfrobust.segmentation.learner.inheritance import inherited_config
 from tfrobust.segmentation.learner.job import Job
+from tfrobust.segmentation.learner.origin import is_same_data
 from tfrobust.segmentation.learner.own_parts import Measure, OwnParts
 from tfrobust.segmentation.learner.planning.plan import SURVEYED_KEYS, Plan
 from tfrobust.segmentation.learner.planning.planner import Planner
@@ -41,9 +42,11 @@ from tfrobust.segmentation.learner.scoring import (
     accountant_without_limits,
 )
 from tfrobust.segmentation.networks import list_models
-from tfrobust.segmentation.predict.bundle import Bundle, read_bundle
+from tfrobust.segmentation.predict.bundle import Bundle, export_model, read_bundle
 from tfrobust.segmentation.predict.keras_file import CustomObjects
 from tfrobust.segmentation.predict.predictor import Predictor
+from tfrobust.segmentation.predict.preparation import Preparation
+from tfrobust.segmentation.predict.runtimes import keras_runtime, onnx_runtime
 from tfrobust.segmentation.reports import plots
 from tfrobust.segmentation.reports.examples import Example
 from tfrobust.segmentation.reports.findings import Finding
@@ -182,12 +185,11 @@ class Learner:
             with self._strategy.scope():
                 keras.utils.set_random_seed(self.config.seed)
                 if self._bundle is not None:
-                    self._model = self._bundle.keras_model(custom_objects=self._custom_objects)
+                    model = self._bundle.keras_model(custom_objects=self._custom_objects)
                 else:
                     profile, own = self._data.profile, self._own.model
-                    self._model = assembly.build_model(
-                        self.config, profile, own, self._custom_objects
-                    )
+                    model = assembly.build_model(self.config, profile, own, self._custom_objects)
+                self._model = self._preparation().around(model)
         return self._model
 
     @property
@@ -327,10 +329,12 @@ class Learner:
         predictor = self._predictor(runtime)
 
         def predict(image: Any) -> np.ndarray:
+            run = predictor.predict
             if isinstance(image, str | os.PathLike):
                 form = (self._bundle or self._data.profile).image_format
                 image = read_image(local_copy(image), form, folders.limits_of(self.config)).image
-            return predictor.predict(image, probabilities=probabilities, output_size=output_size)
+                run = predictor.predict_converted
+            return run(image, probabilities=probabilities, output_size=output_size)
 
         try:
             is_list = isinstance(images, list | tuple)
@@ -349,8 +353,8 @@ class Learner:
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes the model, with its input scaling and class names, as a verified ONNX file."""
-        with output_file(path) as scratch:
-            export_onnx(self.model, scratch, class_names=self.class_names)
+        labels = self._bundle.labels if self._bundle else self._data.profile.scheme
+        export_model(self.model, path, labels, self._preparation())
 
     def plot_batch(self, count: int = 8) -> Figure:
         """Returns a figure of augmented training samples and their masks."""
@@ -456,16 +460,24 @@ class Learner:
         if runtime not in ("keras", "onnx"):
             raise UsageError(f"There is no runtime {runtime!r}. Choose keras or onnx.")
         if runtime not in self._predictors:
-            self._planned()
-            resize, tile_size = self.config.resize, self.config.tile_size
             if runtime == "keras":
-                made = Predictor.from_keras(self.model, resize=resize, tile_size=tile_size)
+                made = keras_runtime(self.model)
             else:
                 with tempfile.TemporaryDirectory(prefix="tfrobust-") as scratch:
                     self.export_onnx(path := Path(scratch, "model.onnx"))
-                    made = Predictor.from_onnx(path, resize=resize, tile_size=tile_size)
-            self._predictors[runtime] = made
+                    made = onnx_runtime(path)
+            made = dataclasses.replace(made, preparation=self._preparation())
+            self._predictors[runtime] = Predictor(made, tile_size=self.config.tile_size)
         return self._predictors[runtime]
+
+    def _preparation(self) -> Preparation:
+        """Returns what happens to images on their way to the network, once the plan is made."""
+        config, found = self.config, Preparation()
+        if self._bundle is not None:
+            found = self._bundle.preparation
+        elif "train" not in self._datasets:
+            found = Preparation.of(self._data.profile.image_format)
+        return found.resizing(config.resize, config.resize_from)
 
     def _default_split(self) -> str:
         data = self._data

@@ -16,6 +16,7 @@ from tfrobust.segmentation.learner.callbacks.schedule import Decay
 from tfrobust.segmentation.networks import MeanIoU
 from tfrobust.segmentation.networks.heads import ClassLogits
 from tfrobust.segmentation.networks.losses import SegmentationLoss
+from tfrobust.segmentation.networks.preparation import network_of
 
 Measure = Callable[[Any, Any], Any]
 
@@ -62,7 +63,7 @@ class OwnParts:
 
 def _outputs_for(measure: Measure, model: keras.Model) -> Callable[[Any], Any] | None:
     """Returns what turns logits into the outputs that a loss or a metric was written for."""
-    head = model.layers[-1]
+    head = network_of(model).layers[-1]
     if not isinstance(head, ClassLogits) or isinstance(measure, SegmentationLoss | MeanIoU):
         return None
     takes_logits = hasattr(measure, "get_config") and measure.get_config().get("from_logits")

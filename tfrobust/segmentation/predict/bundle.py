@@ -6,6 +6,7 @@ import dataclasses
 import io
 import json
 import os
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,8 +24,15 @@ from tfrobust.faults import UsageError, say
 from tfrobust.segmentation.data import ImageFormat, LabelScheme
 from tfrobust.segmentation.predict.bundle_zip import BundleZip, write_archive
 from tfrobust.segmentation.predict.errors import ExportError, first_line
-from tfrobust.segmentation.predict.keras_file import CustomObjects, read_model, save_model
+from tfrobust.segmentation.predict.keras_file import (
+    CustomObjects,
+    read_model,
+    remove_source_folders,
+    save_model,
+)
 from tfrobust.segmentation.predict.predictor import Predictor
+from tfrobust.segmentation.predict.preparation import Preparation
+from tfrobust.segmentation.predict.runtimes import keras_runtime, onnx_runtime
 from tfrobust.segmentation.predict.tiling import Size
 
 if TYPE_CHECKING:
@@ -37,6 +45,7 @@ _ONNX = "model.onnx"
 _CONFIG = "config.toml"
 _LABELS = "labels.json"
 _METRICS = "metrics.json"
+_FOLDERS = re.compile(r"""(?<![^\s"'(=])(?:[A-Za-z]:)?[/\\](?:[^\s"'/\\]+[/\\])+""")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +60,9 @@ class Bundle:
         config: The text of `config.toml`.
         metrics: The document of `metrics.json`, if the model was scored.
         onnx_problem: Why there is no ONNX file, or `None` if there is one.
+        preparation: All that training did to its images. From version 3, both models do it.
+        data: What the bundle records of its data, in place of paths. `None` before version 3.
+        run: The path or URL of the run folder, if the bundle may lie in one.
     """
 
     labels: LabelScheme
@@ -60,6 +72,9 @@ class Bundle:
     config: str
     metrics: dict[str, Any] | None
     onnx_problem: str | None
+    preparation: Preparation = dataclasses.field(default_factory=Preparation)
+    data: dict[str, Any] | None = None
+    run: str | None = dataclasses.field(default=None, compare=False)
     _archive: BundleZip = dataclasses.field(repr=False, compare=False)
 
     def keras_model(self, *, custom_objects: CustomObjects = None) -> keras.Model:
@@ -76,11 +91,13 @@ class Bundle:
     ) -> Predictor:
         """Returns a predictor that runs `keras`, or `onnx` without loading TensorFlow."""
         if runtime == "keras":
-            model = self.keras_model(custom_objects=custom_objects)
-            return Predictor.from_keras(model, resize=self.resize, tile_size=tile_size)
-        if runtime == "onnx":
-            return Predictor.from_onnx(self._onnx(), resize=self.resize, tile_size=tile_size)
-        raise UsageError(f"There is no runtime {runtime!r}. Choose keras or onnx.")
+            made = keras_runtime(self.keras_model(custom_objects=custom_objects))
+        elif runtime == "onnx":
+            made = onnx_runtime(self._onnx())
+        else:
+            raise UsageError(f"There is no runtime {runtime!r}. Choose keras or onnx.")
+        made = dataclasses.replace(made, preparation=self.preparation)
+        return Predictor(made, tile_size=tile_size)
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes the ONNX file that was verified when the bundle was made."""
@@ -97,6 +114,17 @@ class Bundle:
         return self._archive.read(_ONNX)
 
 
+def export_model(
+    model: keras.Model, path: str | os.PathLike[str], labels: LabelScheme, preparation: Preparation
+) -> None:
+    """Writes a run's model as ONNX, with its classes in the metadata."""
+    from tfrobust.segmentation.export.export import export_onnx
+
+    resize = None if preparation.resize_from else preparation.resize
+    metadata = {"class_sources": json.dumps(labels.sources), "resize": json.dumps(resize)}
+    export_onnx(model, path, class_names=labels.names, metadata=metadata)
+
+
 def write_bundle(
     path: str | os.PathLike[str],
     model: keras.Model,
@@ -105,34 +133,39 @@ def write_bundle(
     image_format: ImageFormat,
     config: str,
     resize: Size | None = None,
+    preparation: Preparation | None = None,
+    data: Mapping[str, Any] | None = None,
     metrics: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes a bundle, whole or not at all. `model` takes raw pixel values.
 
     A model that cannot be exported is bundled without ONNX. The reason is printed and stored.
+    Without a `preparation`, it is that of `image_format` and `resize`.
     """
-    from tfrobust.segmentation.export.export import export_onnx
     from tfrobust.segmentation.networks import input_scaling
 
+    preparation = preparation or Preparation.of(image_format).resizing(resize)
     with explaining_full_disk(path), tempfile.TemporaryDirectory(prefix="tfrobust-") as name:
         folder = Path(name)
         save_model(model, folder / KERAS_MEMBER)
+        remove_source_folders(folder / KERAS_MEMBER)
         (folder / _CONFIG).write_bytes(config.encode(errors="backslashreplace"))
         write_json(folder / _LABELS, labels.to_dict())
         if metrics is not None:
             write_json(folder / _METRICS, metrics)
         problem = None
         try:
-            metadata = {"class_sources": json.dumps(labels.sources), "resize": json.dumps(resize)}
-            export_onnx(model, folder / _ONNX, class_names=labels.names, metadata=metadata)
+            export_model(model, folder / _ONNX, labels, preparation)
         except ExportError as error:
-            problem = str(error)
-            say(f"the bundle has no ONNX file, and predicts only through Keras. {problem}")
+            say(f"the bundle has no ONNX file, and predicts only through Keras. {error}")
+            problem = _FOLDERS.sub("", str(error))
         facts = {
             "tfrobust": tfrobust.__version__,
             "image_format": dataclasses.asdict(image_format),
             "scaling": input_scaling(model),
-            "resize": resize,
+            "resize": preparation.resize,
+            "preparation": dataclasses.asdict(preparation),
+            "data": dict(data or {}),
             "onnx_problem": problem,
         }
         with output_file(path) as scratch:
@@ -141,20 +174,28 @@ def write_bundle(
 
 def read_bundle(source: str | os.PathLike[str]) -> Bundle:
     """Opens and checks a bundle, or that of a run folder, at a path or URL."""
-    archive = BundleZip(*_locate(os.fspath(source)))
+    path, shown_as = _locate(os.fspath(source))
+    archive = BundleZip(path, shown_as)
     manifest = archive.manifest
+    folder, name = os.path.split(shown_as if is_remote(shown_as) else path)
     try:
         archive.read(KERAS_MEMBER)
         if manifest["onnx_problem"] is None:
             archive.read(_ONNX)
         scored = _METRICS in manifest["files"]
-        height, width = manifest["resize"] or (0, 0)
+        image_format = ImageFormat(**manifest["image_format"])
+        preparation = Preparation.of(image_format).resizing(manifest["resize"])
+        if "preparation" in manifest:
+            preparation = Preparation.from_dict(manifest["preparation"])
         return Bundle(
             labels=LabelScheme.from_dict(json.loads(archive.read(_LABELS))),
-            image_format=ImageFormat(**manifest["image_format"]),
+            image_format=image_format,
             scaling=manifest["scaling"],
-            resize=(int(height), int(width)) if height else None,
+            resize=preparation.resize,
+            preparation=preparation,
             config=archive.read(_CONFIG).decode(),
+            data=dict(manifest["data"]) if "data" in manifest else None,
+            run=folder if name == _BUNDLE else None,
             metrics=json.loads(archive.read(_METRICS)) if scored else None,
             onnx_problem=manifest["onnx_problem"],
             _archive=archive,

@@ -14,7 +14,7 @@ from typing import Any
 from tfrobust.faults import UsageError
 from tfrobust.segmentation.predict.errors import first_line
 
-_VERSION = 1
+_VERSION = 3
 _FORMAT = "tfrobust-bundle"
 _MANIFEST = "manifest.json"
 _LARGEST_MANIFEST = 2**24

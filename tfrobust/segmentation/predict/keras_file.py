@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 import json
+import marshal
 import os
 import shutil
 import sys
 import tempfile
+import types
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -43,6 +46,33 @@ def save_model(model: keras.Model, path: str | os.PathLike[str]) -> None:
                 f"The model cannot be saved: {first_line(error)} "
                 "Give each custom layer a get_config that returns its arguments."
             ) from error
+
+
+def remove_source_folders(path: Path) -> None:
+    """Cuts the path of the script that Keras stores with a lambda, in a file that we have saved."""
+    with zipfile.ZipFile(path) as archive:
+        config = json.loads(archive.read(_CONFIG))
+        lambdas = [
+            each["config"] for each in _entries(config) if each["class_name"] == "__lambda__"
+        ]
+        if not lambdas:
+            return
+        members = {name: archive.read(name) for name in archive.namelist()}
+    for function in lambdas:
+        # A Lambda layer stores its function's code under one key, and any other layer in a list.
+        holder, key = (function, "code") if "code" in function else (function["value"], 0)
+        code = _without_folder(marshal.loads(base64.b64decode(holder[key])))
+        holder[key] = base64.b64encode(marshal.dumps(code)).decode()
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (members | {_CONFIG: json.dumps(config).encode()}).items():
+            archive.writestr(name, content)
+
+
+def _without_folder(code: Any) -> Any:
+    if not isinstance(code, types.CodeType):
+        return code
+    inner = tuple(map(_without_folder, code.co_consts))
+    return code.replace(co_filename=os.path.basename(code.co_filename), co_consts=inner)
 
 
 def read_model(file: File, *, shown_as: str, custom_objects: CustomObjects) -> keras.Model:

@@ -23,8 +23,8 @@ def load_model(
     logits = load_model("runs/nuclei")(images)
     ```
 
-    A run's model takes raw pixel values: its scaling is inside it. The model is not compiled.
-    No code from the file is run, and no module that it names is imported.
+    A run's model takes raw pixel values: its scaling and resizing are inside it. It is not
+    compiled. No code from the file is run, and no module that it names is imported.
 
     Args:
         path: Where the model is.

@@ -16,7 +16,7 @@ AUGMENTATION_KEYS = ("flip_horizontal", "flip_vertical", "rotation", "scale", "c
 TOPICS = {
     "model": ("model", "filters", "depth"),
     "encoder": ("encoder", "frozen_levels"),
-    "resolution": ("resize",),
+    "resolution": ("resize", "resize_from"),
     "crop": ("crop_size",),
     "batch": ("batch_size",),
     "augmentation": AUGMENTATION_KEYS,
@@ -49,6 +49,7 @@ class Plan:
     @classmethod
     def of(cls, config: LearnerConfig, keys: Collection[str], basis: str) -> Plan:
         """Returns the values that `config` has for `keys`, as a plan without reasons."""
+        keys = set(keys) - (set() if config.resize_from else {"resize_from"})
         choices = (
             Choice(topic, {key: getattr(config, key) for key in own if key in keys}, "")
             for topic, own in TOPICS.items()

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tfrobust.faults import counted
+from tfrobust.segmentation.data.images.resizing import resized_size
 from tfrobust.segmentation.learner.config import DEFAULT_EPOCHS, LearnerConfig
 from tfrobust.segmentation.learner.planning.facts import ClassFacts, DataFacts
 from tfrobust.segmentation.learner.planning.machine import Machine
@@ -87,6 +88,7 @@ def plan(
     is_ample = machine.is_accelerated if operations is None else operations >= _AMPLE_OPERATIONS
     resolution = _resolution(data, given, is_ample=is_ample)
     size = _value(given, resolution, "resize") or data.size
+    size = resized_size(data.size, size, given.resize and given.resize_from)
     zoom = math.sqrt(math.prod(size) / math.prod(data.size))
     network, model, encoder = _network(data, size, zoom, why_no_weights, is_ample=is_ample)
     pixels = (given.epochs or DEFAULT_EPOCHS) * data.pixels * zoom**2
@@ -127,7 +129,9 @@ def _resolution(data: DataFacts, given: LearnerConfig, *, is_ample: bool) -> Cho
     if zoom > 1 / 1.5:
         return Choice("resolution", {"resize": None}, _width_of(thinnest, 1))
     size = tuple(max(round(each * zoom / 16), 1) * 16 for each in data.size)
-    return Choice("resolution", {"resize": size}, f"even then, {_width_of(thinnest, zoom)}")
+    scale = {} if "resize" in given.model_fields_set else {"resize_from": data.size}
+    reason = f"even then, {_width_of(thinnest, zoom)}"
+    return Choice("resolution", {"resize": size, **scale}, reason)
 
 
 def _network(
