@@ -4,6 +4,7 @@ Nothing here loads TensorFlow.
 """
 
 from tfrobust.faults.accountant import Account, Accountant
+from tfrobust.faults.bias import Outcome, biased_losses
 from tfrobust.faults.errors import FaultError, TooManyFaults, UsageError
 from tfrobust.faults.identity import SampleId, files_of
 from tfrobust.faults.limits import commonest_cause
@@ -20,12 +21,14 @@ __all__ = [
     "FaultError",
     "FaultLog",
     "FaultPolicy",
+    "Outcome",
     "SampleId",
     "Severity",
     "Stage",
     "TooManyFaults",
     "UsageError",
     "as_fault_log",
+    "biased_losses",
     "commonest_cause",
     "counted",
     "files_of",

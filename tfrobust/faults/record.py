@@ -32,6 +32,7 @@ class Fault:
         step: The batch within that epoch, counted from 0.
         worker: The index of the worker that met the fault, in a cluster.
         time: Seconds since 1970, UTC.
+        label: The sample's label, where it is known.
     """
 
     code: str
@@ -45,6 +46,7 @@ class Fault:
     step: int | None = None
     worker: int | None = None
     time: float | None = None
+    label: str | None = None
 
     def __post_init__(self) -> None:
         if self.path is not None:
@@ -64,7 +66,7 @@ class Fault:
         return printable(": ".join(part for part in (self.code, where, self.message) if part))
 
     def of(self, sample: SampleId) -> Fault:
-        """Returns this fault as one of `sample`. A file or item that it already blames stays."""
+        """Returns a copy that names `sample`. If it already blames one file, that stays `path`."""
         path = self.path or sample.path
         related = dict.fromkeys(each for each in (*sample.files, *self.related) if each != path)
         has_own_item = self.path and (self.item is not None or not sample.path)
@@ -74,6 +76,8 @@ class Fault:
     def to_dict(self) -> dict[str, Any]:
         """Returns the fault as it is stored in `faults.jsonl` and in an audit."""
         fields = dataclasses.asdict(self)
+        if self.label is None:
+            del fields["label"]
         return {"version": FORMAT_VERSION, **fields, "related": list(self.related)}
 
     @classmethod

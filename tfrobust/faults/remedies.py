@@ -45,6 +45,7 @@ REMEDIES = {
     "rare_label": "Check that the value is a class and not a slip.",
     "empty_mask": "Check that the image really shows background alone.",
     "undeclared_class": "Add the value to the class list, or pass it as --ignore-label.",
+    "biased_loss": "Repair or replace these samples, or the model and its scores will slight them.",
     "input_error": "Repair these inputs, or the function that loads them.",
     "shape_mismatch": "Resize the samples to one shape, or use padded_batch or ragged_batch.",
     "step_error": "Check that the labels and shapes fit the model and its loss.",
