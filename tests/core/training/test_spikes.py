@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests.core.training.builders import assert_same_state, dense, errors, rows
-from tfrobust import FaultPolicy, TooManyFaults, UsageError, fit_robust
+from tfrobust import FaultLog, FaultPolicy, TooManyFaults, UsageError, fit_robust
 
 IN_ORDER = {"batch_size": 8, "shuffle": False, "verbose": 0}
 
@@ -72,12 +72,12 @@ def test_the_test_can_be_turned_off():
     assert not fit_robust(dense(), x, y, policy=FaultPolicy(spike_factor=None), **IN_ORDER).faults
 
 
-@pytest.mark.parametrize(("batch_size", "found"), [(8, None), (1, 160)])
-def test_a_whole_batch_that_spikes_once_is_skipped(batch_size, found):
+@pytest.mark.parametrize("batch_size", [8, 1])
+def test_a_whole_batch_that_spikes_once_is_left_out(batch_size):
     x, _ = rows(200)
     x[160 : 160 + batch_size] *= 1e4
     history = fit_robust(linear(), x, x, **{**IN_ORDER, "batch_size": batch_size})
-    assert errors(history) == [("spike", found)]
+    assert errors(history) == [("spike", row) for row in range(160, 160 + batch_size)]
     assert history.counts[0].samples == 200 - batch_size
 
 
@@ -171,3 +171,64 @@ def test_a_rewind_goes_back_to_a_late_healthy_state():
     history = fit_robust(model, X, X, epochs=7, policy=policy, callbacks=[wrecker], **IN_ORDER)
     assert [fault.code for fault in history.faults] == ["non_finite"] * 10 + ["diverged"]
     assert history.history["loss"][-1] < 1e-3
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("fault", [3, 8, "diverged"])
+def test_a_run_that_is_killed_while_it_diverges_ends_as_the_undisturbed_one(fault, tmp_path):
+    class Kills(FaultLog):
+        def record(self, new, **options):
+            if fault in (len(self), new.code):
+                raise Killed
+            return super().record(new, **options)
+
+    def train(folder, log):
+        model = linear(keras.optimizers.SGD())
+        rate = keras.callbacks.LearningRateScheduler(lambda epoch: 0.2 if epoch < 3 else 12.0)
+        options = {"callbacks": [rate], "policy": FaultPolicy(max_rewinds=6), "fault_log": log}
+        options |= {"checkpoint_dir": tmp_path / folder, "checkpoint_every": 3, **IN_ORDER}
+        faults = fit_robust(model, X, X + 1, epochs=7, **options).faults
+        return model, [(each.code, each.item, each.epoch, each.step) for each in faults]
+
+    expected, undisturbed = train("undisturbed", None)
+    with pytest.raises(Killed):
+        train("killed", Kills())
+    model, resumed = train("killed", None)
+    assert resumed == undisturbed and {item for _, item, *_ in resumed} == {None}
+    assert_same_state(model, expected)
+
+
+@pytest.mark.parametrize("batch_size", [8, 1])
+@pytest.mark.parametrize("is_wrecked", [True, False])
+def test_the_first_step_after_a_resume_is_judged_as_any_other(is_wrecked, batch_size, tmp_path):
+    def train(folder, *, is_killed=False):
+        def begin(epoch, logs):
+            if epoch == 1 and is_killed:
+                raise Killed
+            if epoch == 1 and is_wrecked:
+                model.weights[0].assign(np.full((4, 4), 1e30))
+
+        class Batches(keras.utils.PyDataset):
+            num_batches = 16
+
+            def __getitem__(self, number):
+                x = X[number * batch_size :][:batch_size]
+                y = x.copy()
+                y[0] *= 1e30 if number == 0 and epochs[-1:] == [1] and not is_wrecked else 1
+                return x, y
+
+        model, epochs = linear(), []
+        hooks = begin, lambda epoch, logs: epochs.append(epoch)
+        options = {"callbacks": [keras.callbacks.LambdaCallback(each) for each in hooks]}
+        options |= {"checkpoint_dir": tmp_path / folder, "policy": FaultPolicy(max_rewinds=1)}
+        history = fit_robust(model, Batches(), epochs=2, shuffle=False, verbose=0, **options)
+        return [(each.code, each.item, each.step) for each in history.faults]
+
+    undisturbed = train("undisturbed")
+    assert undisturbed[-1][:2] == (("diverged", None) if is_wrecked else ("non_finite", 0))
+    with pytest.raises(Killed):
+        train("killed", is_killed=True)
+    assert train("killed") == undisturbed

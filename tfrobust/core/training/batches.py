@@ -60,17 +60,6 @@ class Batch:
         """Returns `size` rows: its own, and then copies of them."""
         return self if size == self.size else self.take(np.resize(range(self.size), size).tolist())
 
-    def ordinary_rows(self, factor: float) -> list[int]:
-        """Returns the rows with no value above `factor` times the median row's greatest."""
-        is_ordinary = np.ones(self.size, bool)
-        for leaf in tf.nest.flatten(self.data):
-            if has_rows(leaf, self.size) and _is_plain(leaf) and leaf.dtype.is_floating:
-                values = np.asarray(leaf).astype(np.float32).reshape(self.size, -1)
-                sizes = np.abs(values).max(axis=1, initial=0)
-                if (usual := float(np.sort(sizes)[(self.size - 1) // 2])) > 0:
-                    is_ordinary &= sizes <= np.float64(factor * usual)
-        return np.flatnonzero(is_ordinary).tolist()
-
     def digests(self, rows: Sequence[int]) -> list[str]:
         """Returns a digest of the values of each of `rows`, by which a sample is recognised."""
         hashes = [hashlib.sha256() for _ in rows]

@@ -41,7 +41,11 @@ class Divergence:
     @property
     def refuge(self) -> State | None:
         """The healthy state, if the present one may not be. A checkpoint then holds both."""
-        return self._healthy if self._is_in_trouble() else None
+        if self._healthy is None:
+            return None
+        then = self._healthy["own"]["spikes"]["loss"]
+        has_risen = self._spikes.loss > _GREATEST_RISE * max(then, 1)
+        return self._healthy if has_risen or self._is_in_trouble() else None
 
     def take_state(self) -> None:
         """Judges the last state that was taken, and takes another. All steps must be settled."""
@@ -60,6 +64,7 @@ class Divergence:
     def handle(self) -> None:
         """Goes back and halves the rate. With no rewind left, goes back, saves and stops."""
         run, healthy, failures = self._run, self._healthy, self._step_counter.model_failures
+        self._step_counter.start_over()
         rewinds = sum(
             f.code == "diverged" and f.severity == "warning" for f in run.accountant.faults
         )
@@ -98,11 +103,7 @@ class Divergence:
         run.rate.set(run.rate.value / 2, rates)
         run.model.reset_metrics()
         self._spikes.set_state(healthy["own"]["spikes"])
-        self._step_counter.model_failures, self._step_counter.last_good, self._candidate = (
-            [],
-            None,
-            None,
-        )
+        self._candidate = None
         run.accountant.start_over(samples=False)
         for callback in run.callbacks:
             if isinstance(callback, StatefulCallback):

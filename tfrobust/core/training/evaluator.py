@@ -1,7 +1,8 @@
-"""The one loop that scores or predicts. A batch that fails is tried one sample at a time."""
+"""The one loop that scores or predicts. The samples of a batch that fails are tried one by one."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -13,8 +14,9 @@ from tfrobust.core.training.adapters.epoch_iterator import EpochIterator
 from tfrobust.core.training.batches import Batch
 from tfrobust.core.training.distribute.cluster import Cluster
 from tfrobust.core.training.read_ahead import ReadAhead
-from tfrobust.core.training.step.evaluation_step import EvaluationStep
+from tfrobust.core.training.step.evaluation_step import BROKEN_OUTPUTS, EvaluationStep
 from tfrobust.core.training.step.failure import StepFailed
+from tfrobust.core.training.step.step_counter import StepInput
 from tfrobust.faults import Fault, SampleId, TooManyFaults, commonest_cause, counted, files_of
 
 _MOST_FILES_NAMED = 100
@@ -23,8 +25,8 @@ _MOST_FILES_NAMED = 100
 class Evaluator:
     """Runs `step` on each of `batches`, which the caller has opened.
 
-    A sample with bad data is dropped. One on which the model itself gives NaN is not: leaving
-    it out would flatter the model, so the scores become NaN.
+    A sample that is shown to be invalid is dropped. One on which the model does badly is not,
+    since that would flatter the model. If its outputs are not finite, every score becomes NaN.
 
     Attributes:
         samples: How many samples the last pass used.
@@ -36,7 +38,7 @@ class Evaluator:
         self.samples = self.dropped = 0
         self._step = step
         self._account = batches.adapter.account
-        self._spoilers: list[SampleId] = []
+        self._misses: dict[str, list[SampleId]] = {}  # Where the model has failed, by how.
         self._stop: TooManyFaults | None = None
 
     def run(
@@ -45,7 +47,7 @@ class Evaluator:
         interrupted: Callable[[], object] | None = None,
     ) -> Iterator[tuple[Batch, Any]]:
         """Yields the samples that survive, in batches, with their outputs. Call `finish` next."""
-        self.samples, self.dropped, self._spoilers = 0, -self._account.dropped, []
+        self.samples, self.dropped, self._misses = 0, -self._account.dropped, {}
         self._step.begin(is_counted=self._is_counted)
         self.batches.begin_epoch()
         model = hooks and hooks.model
@@ -79,9 +81,9 @@ class Evaluator:
     def finish(self, *, may_be_empty: bool = False) -> dict[str, Any]:
         """Joins the workers' counts and faults, and returns the scores."""
         accountant = self._account.accountant
-        if self._spoilers and not self._step.predicts:
-            self._record_spoilers()
-        counts = self.samples, self.dropped, len(self._spoilers)
+        for cause, samples in self._misses.items():
+            self._warn_of_misses(cause, samples)
+        counts = self.samples, self.dropped, len(self._misses.get(BROKEN_OUTPUTS, ()))
         with watch.may_be_slow():
             self.cluster.share_faults(accountant, self._stop)
             gathered = self.cluster.gather(*(counts if self._is_counted else (0, 0, 0)))
@@ -114,41 +116,71 @@ class Evaluator:
         try:
             outputs = self._step(batch)
         except StepFailed as failure:
-            if batch.size == 1:
-                self._drop(batch, failure, number)
-                return
-            before = self.samples
-            for row in range(batch.size):
-                yield from self._survivors(batch.take([row]), number)
-            if self.samples - before == batch.size:
-                message = f"a batch failed, and its samples passed one by one: {failure.message}"
-                self._account.accountant.record(
-                    Fault(
-                        code=failure.code, severity="warning", stage="validation", message=message
-                    )
-                )
+            if failure.is_of_whole_batch:
+                yield from self._one_by_one(batch, failure, number)
+            else:
+                yield from self._sound_rows(batch, failure, number)
         else:
-            self.samples += batch.size
-            self._account.clear(lambda: batch.samples)
-            yield batch, outputs
+            yield self._used(batch), outputs
+
+    def _sound_rows(
+        self, batch: Batch, failure: StepFailed, number: int
+    ) -> Iterator[tuple[Batch, Any]]:
+        failures, invalid = self._step.failing_rows(batch, failure), []
+        for row, each in failures.items():
+            if each.blames_model:
+                self._misses.setdefault(each.message, []).append(batch.samples[row])
+            else:
+                invalid.append(row)
+                self._drop(batch.take([row]), each, number)
+        rest = StepInput(batch, number, batch.size, batch.size).without(invalid)
+        for piece in self._step.pieces(rest.batch) if rest.batch.size else ():
+            try:
+                outputs = self._step.force(dataclasses.replace(rest, batch=piece))
+            except StepFailed as again:
+                yield from self._one_by_one(piece, again, number)
+            else:
+                yield self._used(piece), outputs
+
+    def _one_by_one(
+        self, batch: Batch, failure: StepFailed, number: int
+    ) -> Iterator[tuple[Batch, Any]]:
+        if batch.size == 1:
+            self._drop(batch, failure, number)
+            return
+        before = self.samples
+        for row in range(batch.size):
+            yield from self._survivors(batch.take([row]), number)
+        if self.samples - before == batch.size:
+            message = f"a batch failed, and its samples passed one by one: {failure.message}"
+            self._account.accountant.record(
+                Fault(code=failure.code, severity="warning", stage="validation", message=message)
+            )
+
+    def _used(self, batch: Batch) -> Batch:
+        self.samples += batch.size
+        self._account.clear(lambda: batch.samples)
+        return batch
 
     def _drop(self, sample: Batch, failure: StepFailed, number: int) -> None:
-        if failure.blames_model:
-            self._spoilers += sample.samples
         if failure.blames_model and not self._step.predicts:
             self.dropped += 1
             return
         fault = Fault(code=failure.code, stage="validation", message=failure.message, step=number)
         self._account.drop(sample.samples[0], fault, sample.start)
 
-    def _record_spoilers(self) -> None:
+    def _warn_of_misses(self, cause: str, samples: list[SampleId]) -> None:
         epoch = self._account.accountant.epoch
-        subject = "the scores are NaN" if epoch is None else f"epoch {epoch + 1} cannot be the best"
-        message = (
-            f"{subject}: on {counted(len(self._spoilers), 'sample')}, "
-            "the model gave NaN or infinite outputs for finite inputs"
-        )
-        related = files_of(self._spoilers)[:_MOST_FILES_NAMED]
+        message = f"on {counted(len(samples), 'sample')}, {cause}"
+        if epoch is not None and cause == BROKEN_OUTPUTS:
+            message = f"epoch {epoch + 1} cannot be the best: {message}"
+        related = files_of(samples)[:_MOST_FILES_NAMED]
         self._account.accountant.record(
-            Fault(code="non_finite", stage="validation", related=related, message=message)
+            Fault(
+                code="non_finite",
+                severity="warning",
+                stage="validation",
+                related=related,
+                message=message,
+            )
         )

@@ -22,7 +22,7 @@ from tfrobust.core.training.history import EpochCounts, RobustHistory
 from tfrobust.core.training.progress import Progress
 from tfrobust.core.training.read_ahead import ReadAhead
 from tfrobust.core.training.signals import Interrupted, Signals
-from tfrobust.core.training.step.logs import final_logs
+from tfrobust.core.training.step.logs import final_logs, warn_of_metrics
 from tfrobust.core.training.step.snapshot import Snapshot
 from tfrobust.core.training.step.step_counter import StepInput
 from tfrobust.core.training.variables import distinct, learned_variables
@@ -208,6 +208,8 @@ class TrainingLoop:
     def _epoch_logs(self) -> dict[str, Any]:
         run, evaluator, counts = self.run, self.run.evaluator, self.run.progress.counts[-1]
         logs = final_logs(run.model, run.trainer.step_counter.logs)
+        if run.cluster.is_chief:
+            warn_of_metrics(logs, run.accountant, "step")
         if evaluator is None or not self._validates(run.progress.epoch + 1):
             return logs
         run.validation_mark = evaluator.batches.mark()

@@ -28,6 +28,12 @@ def all_variables(model: keras.Model) -> list[tf.Variable]:
     return distinct([*model.variables, *slots, *model.metrics_variables, *loose])
 
 
+def metric_variables(model: keras.Model) -> list[tf.Variable]:
+    """Returns the variables of every metric, also of one that `model.metrics` does not list."""
+    held = (value for value in _attributes(model) if isinstance(value, keras.metrics.Metric))
+    return distinct([*model.metrics_variables, *(v for each in held for v in each.variables)])
+
+
 def moving_statistics(model: keras.Model) -> list[tf.Variable]:
     """Returns the weights that a forward pass changes, such as those of batch normalisation."""
     weights = model.non_trainable_weights

@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -53,29 +52,34 @@ def failure_of_error(error: BaseException, *, is_usual_batch: bool) -> StepFaile
 
 
 def failure_of_reading(
-    reading: StepMeasures, limits: np.ndarray, outputs: Any, data: Any
-) -> StepFailed | None:
-    """Returns why a single step has passed its `limits`, or `None` if only its inputs have."""
+    reading: StepMeasures, limits: np.ndarray, losses: Sequence[str], parts: Sequence[Any]
+) -> StepFailed:
+    """Returns why a single step on the replicas' `parts` has passed its `limits`."""
     numbers = reading.greatest
     if numbers[measures.BAD_INDICES]:
         return StepFailed("step_error", "an Embedding was given an index outside its input_dim")
-    is_loss_finite = bool(np.isfinite(numbers[measures.LOSS]))
-    if not is_loss_finite:
-        losses = ((name, np.sum(loss)) for name, loss in measures.losses_in(outputs).items())
-        name, value = next((each for each in losses if not np.isfinite(each[1])), ("loss", np.inf))
-        cause = f"the {name} is {value}"
-    elif (variable := reading.broken_variable()) is not None:
+    loss = np.nan if numbers[measures.NAN_LOSS] else numbers[measures.LOSS]
+    cause = None
+    if (variable := reading.broken_variable()) is not None:
         cause = f"the variable {variable.name.split(':')[0]} became NaN or infinite"
     elif not np.isfinite(numbers[measures.UPDATE]) or np.isnan(numbers[measures.GRADIENT]):
         cause = "the gradients, or the update that they make, are NaN or infinite"
-    else:
-        return _spike(reading, limits)
-    is_data_finite = not holds_non_finite(data)
+    elif numbers[measures.BAD_INPUTS]:
+        cause = "a layer was given NaN or infinity"
+    targets = [part[1:] if isinstance(part, tuple) else part for part in parts]
+    is_learnable = cause is None and bool(np.isfinite(numbers[measures.LOSS]))
+    is_learnable = is_learnable and not (np.isnan(loss) and holds_non_finite(targets))
+    if is_learnable and (spike := _spike(reading, limits)):
+        return spike
+    if not np.isfinite(loss):
+        cause = f"the {' + '.join(losses)} is {loss}"
+    is_data_finite = not holds_non_finite(parts)
     return StepFailed(
         "non_finite",
-        cause + ("" if is_data_finite else ", and the data holds NaN or infinity"),
-        overflowed=bool(np.isinf(numbers[measures.LOSS])),
-        blames_model=is_loss_finite and is_data_finite,
+        f"{cause}{'' if is_data_finite else ', and the data holds NaN or infinity'}",
+        overflowed=bool(np.isinf(loss)),
+        blames_model=bool(np.isfinite(loss)) and is_data_finite,
+        is_of_loss_alone=is_learnable,
     )
 
 
@@ -90,23 +94,21 @@ def _spike(reading: StepMeasures, limits: np.ndarray) -> StepFailed | None:
     return StepFailed("spike", f"{subject} is {value:.3g}, and recent steps allow for {limit:.3g}")
 
 
-def tests_for_nan(graph: tf.Graph, optimizers: Sequence[keras.optimizers.Optimizer]) -> bool:
-    """Returns whether a step looks for NaN or infinity, other than in its optimizers."""
-    tests = {"IsNan", "IsInf", "IsFinite"}
-    if any(
-        isinstance(each, keras.optimizers.LossScaleOptimizer) or each.global_clipnorm
-        for each in optimizers
-    ):
-        tests.remove("IsFinite")
-    definition = graph.as_graph_def()
-    inner = (node for function in definition.library.function for node in function.node_def)
-    return any(node.op in tests for node in [*definition.node, *inner])
-
-
 def holds_non_finite(nested: Any) -> bool:
     """Returns whether any floating-point value in nested tensors is NaN or infinite."""
     leaves = tf.nest.flatten(nested, expand_composites=True)
     return any(is_float(leaf) and not np.isfinite(leaf).all() for leaf in leaves)
+
+
+def made_finite(nested: Any) -> Any:
+    """Returns nested tensors with 1 in place of each NaN and infinity."""
+
+    def filled(leaf: Any) -> Any:
+        return (
+            tf.where(tf.math.is_finite(leaf), leaf, tf.ones_like(leaf)) if is_float(leaf) else leaf
+        )
+
+    return tf.nest.map_structure(filled, nested, expand_composites=True)
 
 
 def are_broken(outputs: Any) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -11,11 +13,17 @@ import tensorflow as tf
 from tfrobust.core.training.adapters.adapter import Adapter
 from tfrobust.core.training.batches import Batch, has_rows
 from tfrobust.core.training.distribute.replicas import Replicas
-from tfrobust.core.training.step.diagnosis import are_broken, holds_non_finite
+from tfrobust.core.training.step.diagnosis import are_broken, holds_non_finite, made_finite
 from tfrobust.core.training.step.failure import StepFailed
 from tfrobust.core.training.step.guarded import GuardedStep
-from tfrobust.core.training.step.logs import final_logs
+from tfrobust.core.training.step.logs import final_logs, warn_of_metrics
+from tfrobust.core.training.step.measures import FINITE, is_float, total_of
+from tfrobust.core.training.step.step_counter import StepInput
+from tfrobust.core.training.step.streams import in_place, is_stateful
 from tfrobust.core.training.step.transaction import StepDefinition
+
+BROKEN_OUTPUTS = "the model gave NaN or infinite outputs for finite inputs"
+_BROKEN_LOSS = "the loss of the model's outputs is NaN or infinite, though the samples are sound"
 
 
 class EvaluationStep(abc.ABC):
@@ -45,6 +53,14 @@ class EvaluationStep(abc.ABC):
         """Returns `batch` in parts that can be run."""
         return [batch]
 
+    def failing_rows(self, batch: Batch, failure: StepFailed) -> dict[int, StepFailed]:
+        """Returns the rows that fail on their own, of a `batch` that has ended in `failure`."""
+        return {0: failure} if batch.size == 1 else {}
+
+    def force(self, work: StepInput) -> Any:
+        """Runs sound samples as a call does, however badly the model does on them, if it can."""
+        return self(work.batch)
+
 
 class KerasEvaluationStep(EvaluationStep):
     """Runs a model's `test_step` if it `scores`, and its `predict_step` if it `predicts`."""
@@ -68,32 +84,53 @@ class KerasEvaluationStep(EvaluationStep):
             self._build()
 
     def __call__(self, batch: Batch) -> Any:
-        outputs = self._outputs(batch) if self.predicts else None
-        if self._scores:
-            shards = self._replicas.split(batch, share=self._is_counted)
-            try:
-                self.logs = self._test(shards).outputs
-            except StepFailed as failure:
-                failure.blames_model = batch.size == 1 and self._is_model_at_fault(batch, failure)
-                raise
-        return outputs
+        return self._run(batch)
+
+    def force(self, work: StepInput) -> Any:
+        with in_place(self._model, work.batch, work.places, work.slots) as batch:
+            outputs = self._run(batch, lenient=True)
+        if batch is work.batch or outputs is None:
+            return outputs
+        return Batch(outputs, batch.keys).take(work.places or ()).data
+
+    def failing_rows(self, batch: Batch, failure: StepFailed) -> dict[int, StepFailed]:
+        size = batch.size if self._is_stateful else 1
+        verdicts = (self._verdict(batch.take([row]).filled(size)) for row in range(batch.size))
+        return {row: verdict for row, verdict in enumerate(verdicts) if verdict}
 
     def result(self) -> dict[str, Any]:
-        return final_logs(self._model, self.logs) if self._scores else {}
+        logs = final_logs(self._model, self.logs) if self._scores else {}
+        warn_of_metrics(logs, self._adapter.account.accountant, "validation")
+        return logs
 
     def pieces(self, batch: Batch) -> list[Batch]:
         return self._replicas.pieces(batch)
 
     def _build(self) -> None:
         model, replicas, spec = self._model, self._replicas, self._adapter.spec
+        self._is_stateful = is_stateful(model)
         self._test = GuardedStep(replicas, StepDefinition(function=model.test_step), spec)
         self._predict = GuardedStep(
             replicas, StepDefinition(function=model.predict_step, gives_logs=False), spec
         )
+        self._neutral = GuardedStep(replicas, StepDefinition(function=self._neutral_step), spec)
 
-    def _outputs(self, batch: Batch) -> Any:
+    def _run(self, batch: Batch, *, commit: bool = True, lenient: bool = False) -> Any:
+        outputs = None
+        if self.predicts:  # A state must advance only once for each batch.
+            advances = commit and not (self._scores and self._is_stateful)
+            outputs = self._outputs(batch, commit=advances, lenient=lenient)
+        if self._scores:
+            shards = self._replicas.split(batch, share=self._is_counted)
+            logs = self._test(shards, commit=commit, lenient=lenient).outputs
+            self.logs = logs if commit else self.logs
+        return outputs
+
+    def _outputs(self, batch: Batch, *, commit: bool = False, lenient: bool = False) -> Any:
         shards = self._replicas.split(batch)
-        results, sizes = self._predict(shards).outputs, shards.sizes
+        if commit and self._is_stateful and not lenient:
+            self._outputs(batch)  # Broken outputs show too late for the state to be put back.
+        results, sizes = self._predict(shards, commit=commit, lenient=lenient).outputs, shards.sizes
         real = [result for result, size in zip(results, sizes, strict=True) if size]
 
         def join(*leaves: Any) -> Any:
@@ -101,24 +138,57 @@ class KerasEvaluationStep(EvaluationStep):
             return tf.concat(leaves, 0) if is_batched else leaves[0]
 
         outputs = tf.nest.map_structure(join, *real)
-        if are_broken(outputs):
-            raise broken_outputs(keras.utils.unpack_x_y_sample_weight(batch.data)[0])
+        if not lenient and are_broken(outputs):
+            raise StepFailed("non_finite", BROKEN_OUTPUTS)
         return outputs
 
-    def _is_model_at_fault(self, sample: Batch, failure: StepFailed) -> bool:
-        if failure.code != "non_finite" or holds_non_finite(sample.data):
-            return False
-        try:
-            self._outputs(sample)
-        except (StepFailed, NotImplementedError):
-            return True
-        # Finite outputs give an infinite loss by being far off, and a NaN one by a bad label.
-        return failure.overflowed
+    def _verdict(self, sample: Batch) -> StepFailed | None:
+        """Returns how a sample fails. The model is blamed, unless a control shows otherwise."""
+        failure = _failure_of(lambda: self._run(sample, commit=False))
+        if failure is None or failure.code != "non_finite":
+            return failure
+        has_nan = holds_non_finite(sample.data)
+        mended = dataclasses.replace(sample, data=made_finite(sample.data), shards=None)
+        has_own_step = self._scores and type(self._model).test_step is not keras.Model.test_step
+        if (self.predicts or not has_own_step) and _failure_of(lambda: self._outputs(sample)):
+            if has_nan and not _failure_of(lambda: self._outputs(mended)):
+                return StepFailed("non_finite", "the inputs hold NaN or infinity")
+            is_broken = are_broken(self._outputs(sample, lenient=True))
+            return (
+                StepFailed("non_finite", BROKEN_OUTPUTS, blames_model=True) if is_broken else None
+            )
+        if has_own_step:
+            is_invalid = has_nan and not _failure_of(lambda: self._run(mended, commit=False))
+        else:
+            shards = self._replicas.split(sample)
+            is_invalid = bool(_failure_of(lambda: self._neutral(shards, commit=False)))
+        return StepFailed(
+            "non_finite",
+            failure.message if is_invalid else _BROKEN_LOSS,
+            blames_model=not is_invalid,
+        )
+
+    def _neutral_step(self, data: Any) -> dict[str, Any]:
+        """Scores outputs of one half. If even these have no finite loss, the target is invalid."""
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        halves = tf.nest.map_structure(
+            lambda each: tf.ones_like(each) / 2 if is_float(each) else each, self._model(x)
+        )
+        loss = self._model.compute_loss(x, y, halves, sample_weight)
+        penalty = sum(map(total_of, self._model.losses))  # It is the model's, and hides the rest.
+        return {"loss": tf.where(abs(penalty) <= FINITE, loss, tf.zeros_like(loss))}
+
+
+def _failure_of(trial: Callable[[], object]) -> StepFailed | None:
+    try:
+        trial()
+    except StepFailed as failure:
+        return failure
+    return None
 
 
 def broken_outputs(inputs: Any) -> StepFailed:
     """Returns the failure of a model whose outputs for `inputs` are not finite."""
     if holds_non_finite(inputs):
         return StepFailed("non_finite", "the inputs hold NaN or infinity")
-    message = "the model gave NaN or infinite outputs for finite inputs"
-    return StepFailed("non_finite", message, blames_model=True)
+    return StepFailed("non_finite", BROKEN_OUTPUTS, blames_model=True)

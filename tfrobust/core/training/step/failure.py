@@ -14,6 +14,7 @@ class StepFailed(Exception):
         message: Its cause.
         overflowed: Whether the loss was infinite, as it is when finite outputs are far off.
         blames_model: Whether the data looks sound.
+        is_of_loss_alone: Whether the loss is NaN, while the targets and the gradients are finite.
         is_of_whole_batch: Whether no row can be to blame, as for the batch's shape or size.
     """
 
@@ -21,6 +22,7 @@ class StepFailed(Exception):
     message: str
     overflowed: bool = False
     blames_model: bool = False
+    is_of_loss_alone: bool = False
     is_of_whole_batch: bool = False
 
     def __str__(self) -> str:

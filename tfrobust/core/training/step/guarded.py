@@ -71,19 +71,24 @@ class GuardedStep:
         self._largest = 0
 
     def __call__(
-        self, shards: Shards, spikes: np.ndarray | None = None, *, commit: bool = True
+        self,
+        shards: Shards,
+        spikes: np.ndarray | None = None,
+        *,
+        commit: bool = True,
+        lenient: bool = False,
     ) -> Outcome:
-        """Runs one step to its end, or raises `StepFailed`. Without `commit`, it is only tried."""
-        program = self.programs.for_batch(shards.parts)
-        while True:
-            call = self.launch(program, [shards], spikes, after=self._switches[commit])
-            outcome = self.settle(call)
-            if outcome.failure is not None:
-                raise outcome.failure
-            if outcome.steps:
-                if not (commit or self.transaction.selects):
-                    self.roll_back(program)
-                return outcome
+        """Runs one step to its end, or raises `StepFailed`.
+
+        Without `commit`, it is only tried. If `lenient`, neither its loss nor its inputs fail it.
+        """
+        program, switch = self.programs.for_batch(shards.parts), self._switches[commit]
+        outcome = self.settle(self.launch(program, [shards], spikes, after=switch, lenient=lenient))
+        if outcome.failure is not None:
+            raise outcome.failure
+        if not (commit or self.transaction.selects):
+            self.roll_back(program)
+        return outcome
 
     def launch(
         self,
@@ -92,16 +97,17 @@ class GuardedStep:
         spikes: np.ndarray | None,
         *,
         after: tf.Tensor | None = None,
+        lenient: bool = False,
     ) -> Call:
         """Starts a step on each of `group`. Steps that select commit only if `after` is true."""
-        limits, on_device = self._limits_of(program, spikes)
+        limits, on_device = self._limits_of(program, spikes, lenient)
         call = Call(program, group, limits)
         controls = [on_device, self._switches[True] if after is None else after]
         spare = self._spare_copy(program, group)
         try:
             if self.transaction.is_eager:
                 outputs, rows, call.committed = self._run_eagerly(program, group[0], controls)
-                call.limits = self._limits_of(program, spikes)[0]
+                call.limits = self._limits_of(program, spikes, lenient)[0]
             else:
                 outputs, rows, call.committed = self._run(program, group, controls)
         except BaseException as error:
@@ -135,13 +141,8 @@ class GuardedStep:
         if count > 1:
             steps = reading.steps[:, measures.COMMITTED].sum() if self.transaction.selects else 0
             return Outcome(int(steps))
-        failure = diagnosis.failure_of_reading(reading, call.limits, outputs, call.group[0].parts)
-        if reading.steps[0, measures.BAD_INPUTS] and (failure is None or failure.code == "spike"):
-            if not self._tests_for_nan(program):
-                return Outcome(
-                    0, failure=StepFailed("non_finite", "the inputs hold NaN or infinity")
-                )
-            program.allows_nan = True
+        losses, parts = measures.losses_in(outputs, self._model), call.group[0].parts
+        failure = diagnosis.failure_of_reading(reading, call.limits, list(losses), parts)
         return Outcome(0, failure=failure)
 
     def roll_back(self, program: Program) -> None:
@@ -151,10 +152,12 @@ class GuardedStep:
         for variable, initial in self._created:
             variable.assign(initial)
 
-    def _limits_of(self, program: Program, spikes: np.ndarray | None) -> tuple[Any, ...]:
-        known = (program.layout, program.allows_nan, spikes)
+    def _limits_of(
+        self, program: Program, spikes: np.ndarray | None, lenient: bool
+    ) -> tuple[Any, ...]:
+        known = (program.layout, lenient, spikes)
         if any(new is not old for new, old in zip(known, self._limits, strict=False)):
-            limits = program.layout.limits(spikes, allows_nan=program.allows_nan)
+            limits = program.layout.limits(spikes, lenient=lenient)
             self._limits = (*known, limits, self._replicas.constant(limits))
         return self._limits[3:]
 
@@ -197,10 +200,6 @@ class GuardedStep:
         program.layout = self.transaction.layout(self.transaction.variables)
         state = self.transaction.measure(program.snapshot, program.layout)
         return outputs, tf.concat([rows, state], 1), commit
-
-    def _tests_for_nan(self, program: Program) -> bool:
-        optimizers = variables.optimizers_of(self._model) if self._task.trains else []
-        return program.step is None or diagnosis.tests_for_nan(program.step.graph, optimizers)
 
 
 def _on_host(outputs: Any, rows: tf.Tensor) -> tuple[Any, np.ndarray]:

@@ -10,6 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.core.training.distribute.replicas import Replicas
+from tfrobust.faults import Accountant, Fault
+from tfrobust.faults.record import Stage
 
 
 def merge_logs(
@@ -40,6 +42,17 @@ def final_logs(model: keras.Model, last: dict[str, Any]) -> dict[str, Any]:
     """Returns the logs of an epoch: the metrics, unless a custom step logs something else."""
     results = model.get_metrics_result()
     return as_python(results if not last or results.keys() == as_python(last).keys() else last)
+
+
+def warn_of_metrics(logs: dict[str, Any], accountant: Accountant, stage: Stage) -> None:
+    """Records one warning in a run for each metric that is not finite while the loss is."""
+    broken = [n for n, value in logs.items() if isinstance(value, float) and not np.isfinite(value)]
+    for name in broken if "loss" not in broken else ():
+        message = f"the metric {name} is not finite. No sample is left out for that"
+        if all(fault.message != message for fault in accountant.faults):
+            accountant.record(
+                Fault(code="non_finite", severity="warning", stage=stage, message=message)
+            )
 
 
 def as_python(logs: dict[str, Any]) -> dict[str, Any]:

@@ -17,11 +17,11 @@ import tensorflow as tf
 
 from tfrobust.core.training.step.probes import ProbeResults
 
-COMMITTED, BAD_INPUTS, BAD_INDICES, UPDATE, LOSS, GRADIENT = range(6)
-COLUMNS = 6
+COMMITTED, BAD_INPUTS, BAD_INDICES, NAN_LOSS, UPDATE, LOSS, GRADIENT = range(7)
+COLUMNS = 7
 FINITE = np.finfo(np.float32).max
 
-# A rare class may be given a great weight on purpose. Past this, the weight is itself the fault.
+# A rare class may be given a great weight on purpose. Past this, the weight can make a spike.
 _GREATEST_WEIGHT = 1e4
 
 
@@ -49,20 +49,20 @@ class MeasuredVariables:
         sums = [0.0 if id(each) in known_finite else total_of(after(each)) for each in self.summed]
         return tf.convert_to_tensor([*changes, *sizes, *sums], tf.float32)
 
-    def limits(self, spikes: np.ndarray | None, *, allows_nan: bool) -> np.ndarray:
+    def limits(self, spikes: np.ndarray | None, *, lenient: bool) -> np.ndarray:
         """Returns the limits of a step's numbers and then of its variables'.
 
         Args:
             spikes: The limits of the loss, the gradients and the change of each statistic.
-            allows_nan: Whether the inputs may hold NaN.
+            lenient: Whether the step passes whatever its inputs and its loss are.
         """
         count = len(self.statistics)
         limits = np.full(COLUMNS + 2 * count + len(self.summed), FINITE, np.float32)
-        limits[BAD_INPUTS], limits[BAD_INDICES] = allows_nan, 0
-        is_armed = spikes is not None and len(spikes) == 2 + count
+        limits[BAD_INPUTS], limits[BAD_INDICES], limits[NAN_LOSS] = lenient, 0, lenient
+        is_armed = not lenient and spikes is not None and len(spikes) == 2 + count
         with np.errstate(over="ignore"):
             limits[LOSS : COLUMNS + count] = spikes if is_armed else np.inf
-        limits[LOSS] = min(limits[LOSS], FINITE)
+        limits[LOSS] = np.inf if lenient else min(limits[LOSS], FINITE)
         return limits
 
 
@@ -97,39 +97,23 @@ class StepMeasures:
         return self.layout.summed[broken[0]] if len(broken) else None
 
 
-def loss_tallies(model: keras.Model) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
-    """Returns the total and the count of each running mean of a loss, on this replica."""
-    means = (each for each in model.metrics if type(each) is keras.metrics.Mean)
-    return {
-        each.name: (read(each.total.value), read(each.count.value))
-        for each in means
-        if "loss" in each.name
-    }
-
-
-def trace_step(
-    data: Any, outputs: Any, findings: ProbeResults, before: dict[str, Any], after: dict[str, Any]
-) -> list[tf.Tensor]:
+def trace_step(data: Any, logged: dict[str, tf.Tensor], findings: ProbeResults) -> list[tf.Tensor]:
     """Returns the numbers of one replica's step, from `BAD_INPUTS` on.
 
-    `before` and `after` are its `loss_tallies`: a logged loss is the mean of the epoch so far.
+    A `logged` loss may be the mean of the epoch so far, so what the probes saw comes first.
     """
-    own_losses = [
-        tf.math.divide_no_nan(after[name][0] - before[name][0], after[name][1] - before[name][1])
-        if name in before
-        else value
-        for name, value in losses_in(outputs).items()
-    ]
-    magnitudes = [total_of(tf.abs(each)) for each in own_losses]
-    loss, gradient = _sum(magnitudes), _sum(findings.gradients)
+    losses = [findings.losses.get(name, value) for name, value in logged.items()]
+    loss, gradient = _sum([total_of(tf.abs(each)) for each in losses]), _sum(findings.gradients)
+    is_nan = tf.math.is_nan(loss)
+    if not findings.hides_overflow:  # A NaN loss then has a column of its own, and is no spike.
+        loss = tf.where(is_nan, 0.0, loss)
     weights = tf.nest.flatten(data[2]) if isinstance(data, tuple) and len(data) == 3 else []
     if dense := [each for each in weights if isinstance(each, tf.Tensor) and each.dtype.is_numeric]:
         greatest = tf.reduce_max([tf.reduce_max(tf.cast(each, tf.float32)) for each in dense])
         scale = tf.where(greatest > 1, tf.minimum(greatest, _GREATEST_WEIGHT), 1.0)
         loss, gradient = loss / scale, gradient / scale
-    # ReLU and max-pooling can swallow a NaN. Minus infinity is in common use as a mask.
-    bad_inputs = [~tf.reduce_all(leaf < np.inf) for leaf in _inputs(data)]
-    return [_any(bad_inputs), _any(findings.strays), _sum(findings.updates), loss, gradient]
+    flags = _any(findings.bad_inputs), _any(findings.strays), _any([is_nan])
+    return [*flags, _sum(findings.updates), loss, gradient]
 
 
 def read(variable: tf.Variable) -> tf.Tensor:
@@ -145,23 +129,17 @@ def total_of(values: Any) -> tf.Tensor:
     return tf.cast(tf.reduce_sum(values) if values.shape.rank != 0 else values, tf.float32)
 
 
-def losses_in(outputs: Any) -> dict[str, tf.Tensor]:
-    """Returns the losses among the logs of a step."""
-    logs = outputs.items() if isinstance(outputs, dict) else ()
-    return {name: value for name, value in logs if "loss" in name and is_float(value)}
+def losses_in(outputs: Any, model: keras.Model) -> dict[str, tf.Tensor]:
+    """Returns the losses among the logs of a step. A metric is none, whatever it is called."""
+    logs = outputs if isinstance(outputs, dict) else {}
+    compiled = {each.name for group in model.metrics for each in getattr(group, "metrics", ())}
+    names = ["loss"] if "loss" in logs else logs.keys() - compiled
+    return {name: logs[name] for name in sorted(names) if "loss" in name and is_float(logs[name])}
 
 
 def is_float(leaf: Any) -> bool:
     """Returns whether `leaf` is a dense tensor of floating-point numbers."""
     return isinstance(leaf, tf.Tensor) and leaf.dtype.is_floating
-
-
-def _inputs(data: Any) -> list[tf.Tensor]:
-    x = data[0] if isinstance(data, tuple) else data
-    # A dict may carry small values, such as metadata, that the model never reads.
-    least_rank = 3 if isinstance(x, dict) else 0
-    leaves = tf.nest.flatten(x)
-    return [leaf for leaf in leaves if is_float(leaf) and (leaf.shape.rank or 0) >= least_rank]
 
 
 def _sum(values: list[tf.Tensor]) -> tf.Tensor:

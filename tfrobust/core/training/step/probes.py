@@ -1,10 +1,11 @@
-"""Looks into a step as it is traced, at the gradients and indices that it does not return."""
+"""Looks into a step as it is traced, at the values that it does not return."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,11 @@ from tfrobust.core.training.variables import optimizers_of
 
 # A finite gradient and rate give these a finite update.
 _PREDICTABLE = (keras.optimizers.SGD, keras.optimizers.Adam, keras.optimizers.RMSprop)
+# These spread a NaN over their outputs, where a ReLU or a pooling can then hide it.
+_KERNEL_LAYERS = (
+    *(keras.layers.Dense, keras.layers.EinsumDense),
+    *(getattr(keras.layers, name) for name in dir(keras.layers) if re.search(r"Conv\dD", name)),
+)
 
 
 @dataclasses.dataclass
@@ -30,8 +36,12 @@ class ProbeResults:
         graph: Where the step is traced. A tensor of an inner branch or function cannot leave it.
         gradients: The norm of the gradients that each optimizer takes unclipped.
         updates: The norm times the learning rate, where that vouches for variables.
-        vouched: The ids of the variables that stay finite if `updates` are.
+        known_finite: The ids of the variables that stay finite if `updates` are.
         strays: For each lookup, whether an index was out of range.
+        losses: What each running mean of a loss was given, by its name.
+        bad_inputs: For each first layer with a kernel, whether it was given NaN or infinity.
+        covered: The operations whose values `bad_inputs` has dealt with.
+        hides_overflow: Whether a loss scale keeps bad gradients from showing.
     """
 
     weight: tf.Tensor
@@ -40,6 +50,10 @@ class ProbeResults:
     updates: list[tf.Tensor] = dataclasses.field(default_factory=list)
     known_finite: set[int] = dataclasses.field(default_factory=set)
     strays: list[tf.Tensor] = dataclasses.field(default_factory=list)
+    losses: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
+    bad_inputs: list[tf.Tensor] = dataclasses.field(default_factory=list)
+    covered: set[tf.Operation] = dataclasses.field(default_factory=set)
+    hides_overflow: bool = False
 
     @property
     def is_in_reach(self) -> bool:
@@ -48,21 +62,31 @@ class ProbeResults:
 
 
 class Probes:
-    """Stands in for each optimizer's `apply` and each `Embedding`'s `call`.
+    """Stands in for each optimizer's `apply`, each loss's `update_state`, and some layers' `call`.
 
     Args:
         replicas: The model's replicas, by whose weights the gradients are scaled.
+        trains: Whether the step has gradients, in which a NaN that matters shows.
         applies: Whether the optimizers act. Without them, no worker waits for another.
         measures_gradients: Whether the norm of the gradients is taken.
+        updates_metrics: Whether the metrics other than the losses are updated.
         is_compiled: Whether the step runs under XLA.
     """
 
     def __init__(
-        self, replicas: Replicas, *, applies: bool, measures_gradients: bool, is_compiled: bool
+        self,
+        replicas: Replicas,
+        *,
+        trains: bool,
+        applies: bool,
+        measures_gradients: bool,
+        updates_metrics: bool,
+        is_compiled: bool,
     ) -> None:
         self._replicas, self._model = replicas, replicas.model
         self._applies, self._measures_gradients = applies, measures_gradients
-        self._is_compiled = is_compiled
+        self._trains, self._is_compiled = trains, is_compiled
+        self._updates_metrics = updates_metrics
         self._replica = threading.local()
 
     @contextlib.contextmanager
@@ -73,8 +97,17 @@ class Probes:
         probed: list[tuple[Any, str, Callable[..., Any]]] = [
             (each, "apply", self._apply) for each in optimizers if id(each) not in inner
         ]
+        for metric in self._model.metrics:
+            if tracks_loss(metric):
+                probed.append((metric, "update_state", self._add_loss))
+            elif not self._updates_metrics:
+                probed.append((metric, "update_state", lambda *_, **__: None))
+        layers = keras_private.layers_in(self._model)
+        if not self._trains or inner:
+            kernels = (each for each in layers if type(each) in _KERNEL_LAYERS)
+            watched = (each for each in kernels if each.trainable or not self._trains)
+            probed += [(each, "call", self._multiply) for each in watched]
         if self._is_compiled or self._replicas.is_accelerated:  # A CPU's own lookup raises.
-            layers = keras_private.layers_in(self._model)
             lookups = (each for each in layers if type(each).call is keras.layers.Embedding.call)
             probed += [(each, "call", self._look_up) for each in lookups]
         with contextlib.ExitStack() as stack:
@@ -88,6 +121,35 @@ class Probes:
         """Returns where this replica's findings will go."""
         self._replica.findings = ProbeResults(weight)
         return self._replica.findings
+
+    def _add_loss(
+        self, mean: Any, update: Callable[..., Any], values: Any, *rest: Any, **named: Any
+    ) -> Any:
+        findings = self._replica.findings
+        if findings.is_in_reach:
+            loss = tf.cast(values, tf.float32)
+            loss = loss if loss.shape.rank == 0 else tf.reduce_mean(loss)
+            findings.losses[mean.name] = self._unless_idle(loss)
+        return update(values, *rest, **named)
+
+    def _multiply(
+        self, _: Any, call: Callable[..., Any], inputs: Any, *rest: Any, **named: Any
+    ) -> Any:
+        findings, outputs = self._replica.findings, call(inputs, *rest, **named)
+        if not (findings.is_in_reach and isinstance(inputs, tf.Tensor)):
+            return outputs
+        is_eager = tf.executing_eagerly()
+        if inputs.dtype.is_floating and (is_eager or _comes_from_data(inputs, findings.covered)):
+            findings.bad_inputs.append(self._unless_idle(~tf.reduce_all(tf.math.is_finite(inputs))))
+        if not is_eager:
+            findings.covered.add(outputs.op)
+        return outputs
+
+    def _unless_idle(self, value: tf.Tensor) -> tf.Tensor:
+        """A replica with no samples runs on a copy, which must not be judged."""
+        if self._replicas.total == 1:
+            return value
+        return tf.where(self._replica.findings.weight > 0, value, tf.zeros_like(value))
 
     def _look_up(self, layer: Any, call: Callable[..., Any], inputs: Any) -> Any:
         findings = self._replica.findings
@@ -105,6 +167,7 @@ class Probes:
         trainable_variables: Any = None,
     ) -> None:
         findings, grads = self._replica.findings, list(grads)
+        findings.hides_overflow |= _scales_loss(optimizer)
         is_shared = self._applies and self._replicas.total > 1
         if self._measures_gradients and findings.is_in_reach:
             self._measure(optimizer, grads, trainable_variables, findings)
@@ -128,6 +191,8 @@ class Probes:
             norm = tf.where(norm < np.inf, norm, 0.0)
         if not (inner.clipnorm or inner.global_clipnorm or inner.clipvalue):
             findings.gradients.append(norm)
+        elif not self._applies:  # No weight will show that they are NaN.
+            findings.updates.append(tf.where(tf.math.is_nan(norm), norm, 0.0))
         # To test a weight's new value, XLA must keep the old one beside it. A test of the gradient
         # lets it update in place, which takes half the memory.
         if (
@@ -144,6 +209,23 @@ class Probes:
             ]
             if len(plain) == len(weights):
                 findings.known_finite |= {id(each.value) for each in (*plain, *optimizer.variables)}
+
+
+def tracks_loss(metric: keras.metrics.Metric) -> bool:
+    """Returns whether one of a model's `metrics` is the running mean of a loss."""
+    return type(metric) is keras.metrics.Mean and "loss" in metric.name
+
+
+def _comes_from_data(tensor: tf.Tensor, covered: set[tf.Operation]) -> bool:
+    """Returns whether floats of the batch reach `tensor` by a way that is not yet `covered`."""
+    found, open_ = False, [tensor]
+    while open_:
+        each = open_.pop()
+        if each.dtype.is_floating and each.op not in covered:
+            covered.add(each.op)
+            found |= each.op.type == "Placeholder"
+            open_ += each.op.inputs
+    return found
 
 
 def _norm(grads: list[Any], optimizer: Any) -> tf.Tensor:

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfrobust.core.training.batches import Batch
 from tfrobust.core.training.step.diagnosis import holds_non_finite
+from tfrobust.core.training.step.outliers import Outlier
 from tfrobust.faults import Fault, SampleId
 
 
 class QuarantinedSample(NamedTuple):
-    """A sample, a digest of the values with which it failed, and whether they were not finite."""
+    """A sample, a digest of the values with which it failed, and whether they were not finite.
+
+    `name` is what the log calls it, which can say more than `sample` does.
+    """
 
     sample: SampleId
     digest: str
     fault: Fault
     held_nan: bool
+    name: SampleId
 
     def to_json(self) -> list[Any]:
         """Returns it as JSON values."""
-        return [self.sample, self.digest, self.fault.to_dict(), self.held_nan]
+        return [self.sample, self.digest, self.fault.to_dict(), self.held_nan, self.name]
 
     @classmethod
     def from_json(cls, stored: list[Any]) -> QuarantinedSample:
         """Reads what `to_json` returned."""
-        return cls(SampleId.from_json(stored[0]), stored[1], Fault.from_dict(stored[2]), stored[3])
+        sample, digest, fault, held_nan, *name = stored
+        sample, name = (SampleId.from_json(each) for each in (sample, *(name or [sample])))
+        return cls(sample, digest, Fault.from_dict(fault), held_nan, name)
 
 
 class Quarantine:
@@ -56,10 +63,16 @@ class Quarantine:
         """Expects each sample once more."""
         self._met.clear()
 
-    def release(self, code: str) -> None:
-        """Gives the samples that failed with `code` another chance."""
-        kept = [each for each in self._culprits() if each.fault.code != code]
+    def release(self, outside: Sequence[Outlier]) -> list[QuarantinedSample]:
+        """Lets go of the samples that spiked, but for those still `outside`, and returns them."""
+        known = {each.sample if self.has_stable_ids else each.digest for each in outside}
+        kept: list[QuarantinedSample] = []
+        released: list[QuarantinedSample] = []
+        for each in self._culprits():
+            is_outside = (each.sample if self.has_stable_ids else each.digest) in known
+            (kept if is_outside or each.fault.code != "spike" else released).append(each)
         self.set_state({"culprits": [each.to_json() for each in kept], "met": dict(self._met)})
+        return released
 
     def suspects(self, batch: Batch) -> list[int]:
         """Returns the rows whose samples have failed before."""
@@ -68,8 +81,8 @@ class Quarantine:
             return []
         return [row for row, sample in enumerate(batch.samples) if sample in known]
 
-    def screen(self, batch: Batch) -> tuple[Batch, dict[int, QuarantinedSample]]:
-        """Returns `batch` without the known culprits, and the rows that are new copies of one."""
+    def screen(self, batch: Batch) -> tuple[list[int], dict[int, QuarantinedSample]]:
+        """Returns the rows that are known culprits, and those of them that are new copies."""
         bad = [row for row in self.suspects(batch) if self._is_unchanged(batch, row)]
         copies = {}
         for row, digest in enumerate(batch.digests(range(batch.size)) if self._by_digest else ()):
@@ -79,7 +92,7 @@ class Quarantine:
                     self._met[digest] += 1
                 else:
                     copies[row] = known[0]._replace(sample=batch.samples[row])
-        return batch.take([n for n in range(batch.size) if n not in bad]) if bad else batch, copies
+        return bad, copies
 
     def get_state(self) -> dict[str, Any]:
         """Returns the culprits as JSON values."""

@@ -1,4 +1,7 @@
-"""What recent good steps measured, and from that the limits past which a step is a spike."""
+"""What recent good steps measured, and from that the limits past which a step is a spike.
+
+A spike is no fault. It is the sign to look at the values of the batch, as `outliers` does.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +31,11 @@ class SpikeWatch:
         limits: The limit of each, or `None` while nothing is a spike.
         steps: How many steps it has followed since it began afresh.
         loss: The mean loss of the last few.
+        stood_out: Whether the last call was early, or had a greater loss or gradient than is usual.
     """
 
     def __init__(self, factor: float | None) -> None:
         self.factor = factor
-        self._calm = np.inf
         self.begin_afresh()
 
     @property
@@ -45,17 +48,17 @@ class SpikeWatch:
         """Whether the loss has crept up to far above the lowest level that it has had."""
         return bool(self._levels is not None and self._levels[3, 0] > _RUNAWAY * self._calm)
 
-    def begin_afresh(self, *, keep_calm: bool = True) -> None:
-        """Forgets the steps so far, but for the lowest level of their loss."""
+    def begin_afresh(self) -> None:
+        """Forgets the steps so far."""
         self.limits: np.ndarray | None = None
         self.steps, self._samples, self.loss = 0, 0, 0.0
         # The greatest of this window and of the last, the peak, and the level of the last steps.
         self._levels: np.ndarray | None = None
         self._last: np.ndarray | None = None
-        self._calm = self._calm if keep_calm else np.inf
+        self._calm, self.stood_out = np.inf, False
 
-    def observe(self, reading: StepMeasures, samples: int) -> None:
-        """Follows the steps of one call, which have committed."""
+    def observe(self, reading: StepMeasures, samples: int, *, is_lasting: bool = False) -> None:
+        """Follows the steps of one call, which have committed. A lasting level is not forgotten."""
         changes, sizes = reading.changes_and_sizes
         values = np.concatenate([reading.steps[:, LOSS:].max(axis=0), changes], dtype=np.float64)
         if self._levels is None or self._last is None or len(self._last) != len(values):
@@ -64,14 +67,20 @@ class SpikeWatch:
         if (self.steps + steps) // _WINDOW > self.steps // _WINDOW:
             levels[1], levels[0] = levels[0], 0
         is_greater = (values > levels[0]).any()
+        is_record = is_greater and (values[:2] > levels[:2, :2].max(axis=0)).any()
+        self.stood_out = self.is_young or bool(is_record)
         np.maximum(levels[0], values, out=levels[0])
         np.minimum(values, self._last, out=levels[3])  # One step alone sets no level.
-        np.maximum(levels[2], levels[3], out=levels[2])
+        np.maximum(levels[2], values if is_lasting else levels[3], out=levels[2])
         self.loss += (float(values[0]) - self.loss) * (0.2 if self.steps else 1)
         was_young, self._last = self.is_young, values
         self.steps, self._samples = self.steps + steps, self._samples + samples
         if is_greater or was_young:
             self._set_limits(levels, sizes)
+
+    def allow_for(self, growth: float) -> None:
+        """Notes that the data's values have grown by a factor, as the loss may by its square."""
+        self._calm *= growth**2
 
     def prime(self, reading: StepMeasures) -> None:
         """Sets the first limits from a trial of rows that are taken to be ordinary."""

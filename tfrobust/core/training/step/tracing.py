@@ -26,7 +26,6 @@ class Program:
         step: A function of the limits, whether to commit, and a batch's flat tensors. An eager
             model has none.
         entries: What the host calls, by the most steps that it runs.
-        allows_nan: Whether the step has proved to deal with NaN in its inputs.
     """
 
     spec: Any
@@ -34,7 +33,6 @@ class Program:
     snapshot: Snapshot | None
     step: Any = None
     entries: dict[int, Any] = dataclasses.field(default_factory=dict)
-    allows_nan: bool = False
 
 
 class Tracer:

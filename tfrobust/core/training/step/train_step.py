@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -15,7 +17,12 @@ from tfrobust.core.training.batches import Batch
 from tfrobust.core.training.distribute.replicas import Replicas, Shards
 from tfrobust.core.training.step.failure import StepFailed
 from tfrobust.core.training.step.guarded import GuardedStep, Outcome
+from tfrobust.core.training.step.measures import StepMeasures
+from tfrobust.core.training.step.outliers import Outliers
+from tfrobust.core.training.step.probes import tracks_loss
 from tfrobust.core.training.step.spikes import SpikeWatch
+from tfrobust.core.training.step.step_counter import StepInput
+from tfrobust.core.training.step.streams import in_place, is_stateful
 from tfrobust.core.training.step.transaction import StepDefinition
 from tfrobust.faults import UsageError
 
@@ -40,6 +47,7 @@ class TrainStep:
 
     Attributes:
         spikes: What follows the steps that commit.
+        outliers: What knows the range of their values.
         needs_full_batches: Whether the model has failed on a batch for its size alone.
     """
 
@@ -52,7 +60,9 @@ class TrainStep:
         may_run_ahead: bool,
     ) -> None:
         self.replicas, self._model, self._cluster = replicas, replicas.model, replicas.cluster
-        self.spikes = SpikeWatch(adapter.account.accountant.policy.spike_factor)
+        factor, is_stable = adapter.account.accountant.policy.spike_factor, adapter.has_stable_ids
+        self.spikes = SpikeWatch(factor)
+        self.outliers = Outliers(factor or math.inf, self._cluster, has_stable_ids=is_stable)
         self.needs_full_batches = False
         self._adapter, self._weigh, self._may_run_ahead = adapter, weigh, may_run_ahead
         self._filler: Batch | None = None
@@ -66,10 +76,30 @@ class TrainStep:
             self.spikes.begin_afresh()
         return self._step
 
+    @functools.cached_property
+    def is_stateful(self) -> bool:
+        """Whether each row has to keep its place. It is first asked once the model is built."""
+        return is_stateful(self._model)
+
     @property
     def variables(self) -> list[tf.Variable]:
         """Every variable that the step is known to use."""
         return self.step.transaction.variables
+
+    @property
+    def may_fail_in_metric(self) -> bool:
+        """Whether the step has metrics, and can raise. Under XLA nothing does."""
+        return not (self.step.transaction.is_compiled or all(map(tracks_loss, self._model.metrics)))
+
+    @contextlib.contextmanager
+    def without_metrics(self) -> Iterator[None]:
+        """Within the block, `commit` updates no metric but the losses."""
+        usual = self.step, self._rehearsal
+        self._step, self._rehearsal = self._without_metrics
+        try:
+            yield
+        finally:
+            self._step, self._rehearsal = usual
 
     def build(self, batch: Batch | None) -> None:
         """Creates the variables that a step on `batch` would, and changes none."""
@@ -83,46 +113,69 @@ class TrainStep:
         """Cuts a batch that had `slots` rows. Where shapes are fixed, copies fill the gaps."""
         replicas, transaction = self.replicas, self._step.transaction
         is_fixed = transaction.is_compiled or replicas.static or self.needs_full_batches
-        size = max(batch.size, slots if is_fixed else 0)
+        size = slots if slots > batch.size and (is_fixed or self.is_stateful) else batch.size
         size += -size % replicas.count if replicas.static else 0
         return replicas.split(batch.filled(size), share=share)
 
-    def commit(self, batch: Batch, slots: int) -> tuple[dict[str, Any], int]:
+    def commit(self, work: StepInput, *, lenient: bool = False) -> tuple[dict[str, Any], int]:
         """Trains on this worker's part of a batch, or raises `StepFailed` on every worker.
 
         Returns the logs, and the number of samples on all workers. With none, nothing is done.
+        If `lenient`, the step is taken whatever its loss is, and raises the limits for good.
         """
-        samples = sum(size for (size,) in self._cluster.gather(batch.size))
+        samples = sum(size for (size,) in self._cluster.gather(work.batch.size))
         if not samples:
             return {}, 0
-        if self._cluster.size > 1:
-            outcome = self._commit_together(batch, slots, samples)
-        else:
-            outcome = self.step(self.shards_of(batch, slots), self.spikes.limits)
+        with in_place(self._model, work.batch, work.places, work.slots) as batch:
+            if self._cluster.size > 1:
+                outcome = self._commit_together(work, batch, samples, lenient)
+            else:
+                shards = self.shards_of(batch, work.slots)
+                outcome = self.step(shards, self.spikes.limits, lenient=lenient)
         assert outcome.reading is not None
-        self.spikes.observe(outcome.reading, samples)
+        self.observe(outcome.reading, [work], samples, is_lasting=lenient)
         return outcome.outputs, samples
 
-    def trial(self, batch: Batch, slots: int = 0, *, strictness: float = 1.0) -> StepFailed | None:
-        """Returns how a step on this worker alone would fail, if it would, and leaves no trace."""
+    def observe(
+        self,
+        reading: StepMeasures,
+        works: Sequence[StepInput],
+        samples: int,
+        *,
+        is_lasting: bool = False,
+    ) -> None:
+        """Follows a call that has committed. Only the few batches that stand out are looked at."""
+        self.spikes.observe(reading, samples, is_lasting=is_lasting)
+        for work in works if self.spikes.stood_out else ():
+            self.spikes.allow_for(self.outliers.widen(work.batch))
+
+    def trial(
+        self, batch: Batch, slots: int = 0, *, strictness: float | None = None
+    ) -> StepFailed | None:
+        """Returns how a step on this worker alone would fail, if it would, and leaves no trace.
+
+        It can spike only if a `strictness` is given, by which the limits are divided.
+        """
         limits = self.spikes.limits
-        limits = limits if limits is None or strictness == 1 else limits / strictness
+        limits = None if limits is None or strictness is None else limits / strictness
         try:
             self._probe(self.shards_of(batch, slots), limits, commit=False)
         except StepFailed as failure:
-            return failure
+            return None if failure.is_of_loss_alone else failure
         return None
 
-    def calibrate(self, batch: Batch, slots: int) -> None:
+    def calibrate(self, work: StepInput) -> None:
         """Before there are recent steps, lets a batch's ordinary rows show what is usual."""
-        spikes = self.spikes
+        spikes, batch = self.spikes, work.batch
         if spikes.factor is None or spikes.limits is not None or batch.size < _FEWEST_ROWS:
             return
-        if 0 < len(rows := batch.ordinary_rows(spikes.factor)) < batch.size:
+        ordinary = work.without(self.outliers.find(batch)).batch
+        if 0 < ordinary.size < batch.size:
             with contextlib.suppress(StepFailed):
-                shards = self.shards_of(batch.take(rows).filled(batch.size), slots)
+                shards = self.shards_of(ordinary.filled(batch.size), work.slots)
                 if reading := self._probe(shards, commit=False).reading:
                     spikes.prime(reading)
+                    self.outliers.widen(ordinary)
 
     def get_state(self) -> dict[str, Any]:
         """Returns what a restart needs, to take the same decisions and trace the same graphs."""
@@ -152,24 +205,29 @@ class TrainStep:
         task = dataclasses.replace(probe, applies=True)
         self._step = self._probe = GuardedStep(replicas, task, spec, runs_ahead=self.runs_ahead)
         if not is_alone:
-            self._rehearsal, self._probe = (
-                GuardedStep(replicas, each, spec) for each in (rehearsal, probe)
-            )
+            self._probe = GuardedStep(replicas, probe, spec)
+        self._rehearsal = GuardedStep(replicas, rehearsal, spec)
+        self._without_metrics = [  # A step is traced only once it is used.
+            GuardedStep(replicas, dataclasses.replace(each, updates_metrics=False), spec)
+            for each in (task, rehearsal)
+        ]
 
-    def _commit_together(self, batch: Batch, slots: int, samples: int) -> Outcome:
+    def _commit_together(
+        self, work: StepInput, batch: Batch, samples: int, lenient: bool
+    ) -> Outcome:
         step, limits, failure = self.step, self.spikes.limits, None
         own = batch if batch.size else self._idle_batch()
-        shards = self.shards_of(own, slots, share=batch.size / samples)
+        shards = self.shards_of(own, work.slots, share=work.batch.size / samples)
         try:
             program = step.programs.for_batch(shards.parts)
             if batch.size:
-                self._rehearsal(shards, limits, commit=False)
+                self._rehearsal(shards, limits, commit=False, lenient=lenient)
                 self._filler = batch.take([0])
         except StepFailed as error:
             failure = error
         self._vote(failure)
-        program.allows_nan = True  # The rehearsal has judged the inputs.
-        outcome = step.settle(step.launch(program, [shards], limits if batch.size else None))
+        call = step.launch(program, [shards], limits if batch.size else None, lenient=lenient)
+        outcome = step.settle(call)
         try:
             self._vote(outcome.failure)
         except PeerFailed:
@@ -184,10 +242,7 @@ class TrainStep:
             raise UsageError("This worker has no data at all. Give each worker some samples.")
         return self._filler
 
-    def _vote(
-        self,
-        failure: StepFailed | None,
-    ) -> None:
+    def _vote(self, failure: StepFailed | None) -> None:
         """Raises on every worker if the step has failed on any, as it has on the first of them."""
         ballots = self._cluster.gather_bytes(json.dumps(vars(failure)).encode() if failure else b"")
         first = next((index for index, ballot in enumerate(ballots) if ballot), None)

@@ -55,7 +55,9 @@ class Trainer:
         works = [self.recovery.screen(work) for work in works]
         is_plain = not (step.transaction.is_eager or train_step.replicas.cluster.size > 1)
         shards = [
-            train_step.shards_of(work.batch, work.slots) if is_plain and work.batch.size else None
+            train_step.shards_of(work.batch, work.slots)
+            if is_plain and work.batch.size and not (work.places and train_step.is_stateful)
+            else None
             for work in works
         ]
         programs = [each and step.programs.traced_for(each.parts) for each in shards]
@@ -77,7 +79,7 @@ class Trainer:
                 self.step_counter.passed(work, work.batch.size, outcome.outputs)
             if outcome.reading is not None:
                 samples = sum(work.batch.size for work in first.works)
-                self.train_step.spikes.observe(outcome.reading, samples)
+                self.train_step.observe(outcome.reading, first.works, samples)
             else:
                 first.works = first.works[outcome.steps :]
                 self._take_again(first, outcome.failure)

@@ -33,6 +33,7 @@ class StepDefinition:
         trains: Whether weights and optimizers are guarded too, and not only seeds and metrics.
         applies: Whether the optimizers act.
         measures_gradients: Whether the backward pass is judged.
+        updates_metrics: Whether the metrics other than the losses are updated.
         gives_logs: Whether the replicas' outputs are merged as logs, rather than listed.
     """
 
@@ -41,6 +42,7 @@ class StepDefinition:
     trains: bool = False
     applies: bool = False
     measures_gradients: bool = False
+    updates_metrics: bool = True
     gives_logs: bool = True
 
 
@@ -67,8 +69,10 @@ class Transaction:
         self._is_summed: dict[int, bool] = {}
         self._probes = Probes(
             replicas,
+            trains=task.trains,
             applies=task.applies,
             measures_gradients=task.measures_gradients,
+            updates_metrics=task.updates_metrics,
             is_compiled=self.is_compiled,
         )
 
@@ -80,8 +84,10 @@ class Transaction:
         return model_variables.distinct(found, without=learned)
 
     def layout(self, variables: Sequence[tf.Variable]) -> MeasuredVariables:
-        """Returns which of `variables` are measured."""
-        floats = [each for each in variables if each.dtype.is_floating]
+        """Returns which of `variables` are measured. Those of the metrics are not."""
+        metrics = model_variables.metric_variables(self._model)
+        state = model_variables.distinct(variables, without=metrics)
+        floats = [each for each in state if each.dtype.is_floating]
         learned = set(map(id, model_variables.learned_variables(self._model)))
         with tf.init_scope():
             # One that starts at infinity, such as a running minimum, is not expected to be finite.
@@ -103,12 +109,9 @@ class Transaction:
         def replica_step(data: Any, weight: tf.Tensor, is_first: bool) -> tuple[Any, ...]:
             before = {id(each): measures.read(each) for each in guarded}
             data, findings = task.prepare(data), self._probes.begin(weight)
-            tallies = measures.loss_tallies(model)
             outputs = replicas.weighted(task.function, data, weight, learns=task.applies)
-            logs = outputs if task.gives_logs else None
-            numbers = measures.trace_step(
-                data, logs, findings, tallies, measures.loss_tallies(model)
-            )
+            losses = measures.losses_in(outputs, model) if task.gives_logs else {}
+            numbers = measures.trace_step(data, losses, findings)
             if layout is None:
                 return outputs, tf.stack([1.0, *numbers]), commit
             after = {id(each): measures.read(each) for each in guarded}
