@@ -105,7 +105,35 @@ def test_a_model_that_scales_its_input_is_given_raw_pixels(learner_of, steps):
     assert "scales its own input" in learner.plan()
 
 
+class Preprocessing(keras.Model):
+    def __init__(self, before=lambda x: x, after=lambda x: x):
+        super().__init__()
+        self.before, self.head, self.after = before, layers.Conv2D(3, 1), after
+
+    def call(self, images):
+        return self.after(self.head(self.before(images)))
+
+
+@pytest.mark.parametrize(
+    "before", [lambda x: x / 255, lambda x: (x[..., ::-1] - 127.5) * (1 / 127.5)]
+)
+def test_scaling_inside_a_subclassed_call_is_seen(learner_of, before):
+    own = Preprocessing(before)
+    learner = learner_of(model=own)
+    np.testing.assert_allclose(learner.model(PIXELS), own(PIXELS), atol=1e-6)
+    assert "in Preprocessing.call" in learner.plan()
+
+
+def test_a_callback_that_sets_the_rate_is_not_undone_by_the_decay(learner_of):
+    halving = keras.callbacks.ReduceLROnPlateau()
+    assert learner_of(callbacks=[halving])._own.decay(0.9) == 1
+    assert learner_of(callbacks=[halving], schedule=abs)._own.decay is abs
+    assert learner_of(callbacks=[keras.callbacks.EarlyStopping()])._own.decay is None
+
+
 def test_other_models_are_given_standardised_pixels():
+    assert not own_scaling(Preprocessing(after=lambda x: x / 255))
+    assert not own_scaling(Preprocessing(lambda x: x * 2 + x * x))
     application = {"encoder": "mobilenet_v2", "encoder_weights": None, "depth": 2}
     assert not own_scaling(create_model("light_unet", num_classes=2, **application))
     assert not own_scaling(chain(layers.Conv2D(3, 1), layers.Rescaling(2)))

@@ -151,7 +151,7 @@ class Job:
             trainer.compile(optimizer=optimizer, loss=loss, metrics=metrics)
             if not trainer.optimizer.built:  # Else the step would be traced once more, to build it.
                 trainer.optimizer.build(trainer.trainable_variables)
-        return trainer, [] if is_scheduled else [Schedule(self.config, clock, peak, own.schedule)]
+        return trainer, [] if is_scheduled else [Schedule(self.config, clock, peak, own.decay)]
 
     def _scoring(self, split: str, loss: Loss | None = None) -> TiledScoring:
         metrics = self.own.metrics_for(self.model, self.data.ignore_index)

@@ -12,7 +12,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from tfrobust.faults import UsageError
 from tfrobust.segmentation.inputs import Augment
-from tfrobust.segmentation.learner.callbacks.schedule import Decay
+from tfrobust.segmentation.learner.callbacks.schedule import DECAYS, Decay
 from tfrobust.segmentation.networks import MeanIoU
 from tfrobust.segmentation.networks.heads import ClassLogits
 from tfrobust.segmentation.networks.losses import SegmentationLoss
@@ -46,6 +46,14 @@ class OwnParts:
         names = [*_TAKEN_NAMES, *map(_name_of, self.metrics)]
         if twice := [name for name in names if names.count(name) > 1]:
             raise UsageError(f"There is a score named {twice[0]} already. Rename your metric.")
+
+    @property
+    def decay(self) -> Decay | None:
+        """The user's schedule, or a level one if a callback sets the rate: a decay would undo it."""
+        setters = keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau
+        if self.schedule is None and any(isinstance(each, setters) for each in self.callbacks):
+            return DECAYS["constant"]
+        return self.schedule
 
     def loss_for(self, model: keras.Model) -> Measure | None:
         """Returns the user's loss, if any, as a function of masks and `model`'s logits."""

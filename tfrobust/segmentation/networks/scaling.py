@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfrobust.segmentation.networks.layers.mirroring import AddMirrorImages, AverageMirrorImages
 from tfrobust.segmentation.networks.preparation import network_of
@@ -88,16 +89,43 @@ def input_scaling(model: keras.Model) -> dict[str, list[float]] | None:
     return None
 
 
-def own_scaling(model: keras.Model) -> str | None:
+def own_scaling(model: keras.Model, channels: int = 3) -> str | None:
     """Returns the name of the step that rescales `model`'s input before any weight, if one does."""
+    is_subclassed = not isinstance(model, keras.Function | keras.Sequential)
+    if is_subclassed and _call_shrinks_input(model, channels):
+        return f"{type(model).__name__}.call"
     for step in model.operations if isinstance(model, keras.Function) else model.layers:
-        if isinstance(step, keras.Model) and (name := own_scaling(step)):
+        if isinstance(step, keras.Model) and (name := own_scaling(step, channels)):
             return name
         if _rescales(step):
             return step.name
         if getattr(step, "weights", None):
             break
     return None
+
+
+def _call_shrinks_input(model: keras.Model, channels: int) -> bool:
+    """Traces `model`, and looks for a division such as `x / 255` ahead of the first weight."""
+    spec = tf.TensorSpec((None, None, None, channels))
+    try:
+        with model.distribute_strategy.scope():
+            traced = tf.function(lambda images: model(images, training=False))
+            graph = traced.get_concrete_function(spec).graph
+    except (ValueError, TypeError):  # Building the model around it will give the cause.
+        return False
+    waiting = [graph.inputs[0]]
+    while waiting:
+        for step in (pixels := waiting.pop()).consumers():
+            others = [tf.get_static_value(each) for each in step.inputs if each is not pixels]
+            if (not others and step.type not in ("Cast", "Identity")) or any(
+                v is None for v in others
+            ):
+                continue
+            if step.type in ("Mul", "RealDiv"):
+                size = np.max(np.abs(others))
+                return bool(size < 1 / 16 if step.type == "Mul" else size > 16)
+            waiting += step.outputs
+    return False
 
 
 def _rescales(step: keras.Operation) -> bool:

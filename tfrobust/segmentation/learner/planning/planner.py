@@ -54,7 +54,8 @@ class Planner:
         if self.own.augment is not None:
             choices["augmentation"] = Choice("augmentation", _NO_AUGMENTATION, "augment is yours")
             choices.pop("prediction", None)
-        if self.own.model is not None and (step := own_scaling(self.own.model)):
+        channels = data.profile.image_format.channels
+        if self.own.model is not None and (step := own_scaling(self.own.model, channels)):
             reason = f"the model scales its own input, in {step}"
             choices["scaling"] = Choice("scaling", {"standardize": False}, reason)
             if self.given.standardize and "standardize" in self.given.model_fields_set:
