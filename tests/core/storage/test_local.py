@@ -5,8 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import types
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -29,6 +27,19 @@ with FolderLock(sys.argv[1]):
     if os.fork() == 0:
         print(os.getpid(), flush=True)
     time.sleep(100)
+"""
+
+TERMINATED = """
+import signal
+from tfrobust.core.storage import termination
+termination.ECHO_SECONDS = %s
+with termination.unwinding_on_sigterm():
+    try:
+        signal.raise_signal(signal.SIGTERM)
+        print("went on")
+    finally:
+        signal.raise_signal(signal.SIGTERM)
+        print("uploaded", flush=True)
 """
 
 
@@ -116,31 +127,16 @@ def test_a_full_disk_is_explained_through_a_librarys_own_error(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_file_system_without_locks_is_used_with_a_warning(tmp_path, monkeypatch, capsys):
+def test_on_a_file_system_without_locks_the_lease_holds_the_folder(tmp_path, monkeypatch):
     def flock(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    with FolderLock(tmp_path):
-        assert "cannot be locked" in capsys.readouterr().err
+    with FolderLock(tmp_path), pytest.raises(StorageError, match="in use by"), FolderLock(tmp_path):
+        pass
 
 
-def test_lock_holds_on_windows(tmp_path, monkeypatch):
-    def locking(descriptor, mode, length):
-        """As the C runtime's: it locks from the file's position, and refuses with EACCES."""
-        assert (mode, length) == (2, 1) and os.lseek(descriptor, 0, os.SEEK_CUR) > 4096
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise PermissionError(errno.EACCES, "Permission denied") from None
-
-    monkeypatch.setitem(sys.modules, "msvcrt", types.SimpleNamespace(LK_NBLCK=2, locking=locking))
-    monkeypatch.setattr("tfrobust.core.storage.lock._is_windows", lambda: True)
-    with ThreadPoolExecutor() as pool:
-        with FolderLock(tmp_path):
-            with pytest.raises(StorageError, match=f"process {os.getpid()} "), FolderLock(tmp_path):
-                pass
-            may_be_slow = pool.submit(FolderLock(tmp_path, wait=True).__enter__)
-            assert not wait([may_be_slow], 0.2).done
-        may_be_slow.result().__exit__()
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize(("echo", "printed"), [(100, "uploaded\n"), (-1, "")])
+def test_sigterm_unwinds_the_block_and_only_a_later_one_cuts_that_short(echo, printed):
+    run = subprocess.run([sys.executable, "-c", TERMINATED % echo], capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (-signal.SIGTERM, printed)

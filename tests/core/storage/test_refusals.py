@@ -79,7 +79,7 @@ def test_the_errors_of_gcsfs_are_told_apart(tmp_path, monkeypatch, error, is_out
 
     tries = []
     monkeypatch.setenv("TFROBUST_CACHE", str(tmp_path))
-    monkeypatch.setattr(LocalFileSystem, "find", fail)
+    monkeypatch.setattr(LocalFileSystem, "ls", fail)
     with pytest.raises(StorageError, match="connection" if is_outage else "credentials"):
         local_copy(f"file://{tmp_path}/data")
     assert len(tries) == 1 + is_outage
@@ -92,7 +92,8 @@ def test_a_refusal_during_a_run_is_said_once_and_not_waited_for(tmp_path, monkey
 
     tries = []
     monkeypatch.setenv("TFROBUST_CACHE", str(tmp_path / "cache"))
-    with working_folder(f"file://{tmp_path}/run", flush_seconds=1000) as work:
+    monkeypatch.setattr("tfrobust.core.storage.lease.RENEWAL_SECONDS", 1000)
+    with working_folder(f"file://{tmp_path}/run", is_result=False, flush_seconds=1000) as work:
         monkeypatch.setattr(LocalFileSystem, "pipe_file", refuse)
         write_bytes(work.path / "1", b"one")
         work.sync()

@@ -1,3 +1,5 @@
+import contextlib
+import errno
 import os
 import shutil
 import subprocess
@@ -5,12 +7,13 @@ import sys
 import threading
 from pathlib import Path
 
+import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 from tests.waiting import eventually
 from tfrobust.core.storage import (
     PARTIAL_PREFIX,
-    FolderLock,
     StorageError,
     is_remote,
     local_copy,
@@ -89,13 +92,13 @@ def test_missing_back_end_names_its_package(s3):
 
 def test_new_machine_resumes_from_the_remote_run(s3, tmp_path):
     url = f"{s3.url}/run"
-    with working_folder(url) as work, FolderLock(work.path):
+    with working_folder(url) as work:
         assert work.path == working_path(url)
         (work.path / f"{PARTIAL_PREFIX}x").write_bytes(b"half")
         with working_folder(work / "checkpoints") as inner:
             write_bytes(inner.path / "1", b"one")
             inner.sync()
-            eventually(lambda: s3.contents() == {"run/checkpoints/1": b"one"})
+            eventually(lambda: s3.contents().keys() == {"run/.lease", "run/checkpoints/1"})
             write_bytes(inner.path / "2", b"two")
             (inner.path / "1").unlink()
     assert s3.contents() == {"run/checkpoints/2": b"two"}
@@ -114,7 +117,7 @@ def test_outage_is_retried_and_loses_nothing(s3, capsys):
         work.sync()
         eventually(lambda: "will be retried" in capsys.readouterr().err)
         s3.start()
-        eventually(lambda: s3.contents() == {"run/1": b"one"})
+        eventually(lambda: s3.contents().get("run/1") == b"one")
     local_copy(url)
 
     s3.stop()
@@ -125,9 +128,9 @@ def test_outage_is_retried_and_loses_nothing(s3, capsys):
     with pytest.raises(StorageError, match="kept at") as raised, output_file(f"{url}.zip") as file:
         file.write_bytes(b"dear")
     assert Path(str(raised.value).split("kept at ")[1][:-1]).read_bytes() == b"dear"
-    with working_folder(url, flush_seconds=0) as work:
+    with pytest.raises(StorageError) as raised, working_folder(url, flush_seconds=0) as work:
         write_bytes(work.path / "1", b"newer")
-    assert f"The files are in {work.path}" in capsys.readouterr().err
+    assert f"The files are in {work.path}" in str(raised.value)
     eventually(lambda: all(each.name != "tfrobust-upload" for each in threading.enumerate()))
 
     s3.start()
@@ -161,10 +164,10 @@ def test_pruned_file_stays_until_its_successor_has_arrived(url, tmp_path, monkey
 
 
 def test_sync_does_not_wait_for_the_upload(url, tmp_path, monkeypatch):
-    began, release, upload = threading.Event(), threading.Event(), Remote.upload
+    began, release, upload = threading.Event(), threading.Event(), Mirror._upload
     with working_folder(url) as work:
         monkeypatch.setattr(
-            Remote, "upload", lambda *given: (began.set(), release.wait(60), upload(*given))
+            Mirror, "_upload", lambda *given: (began.set(), release.wait(60), upload(*given))[-1]
         )
         write_bytes(work.path / "late", b"1")
         work.sync()
@@ -174,14 +177,72 @@ def test_sync_does_not_wait_for_the_upload(url, tmp_path, monkeypatch):
     assert "late" in contents(tmp_path / "remote")
 
 
-def test_later_run_of_another_machine_wins_and_the_local_one_is_set_aside(url, tmp_path):
-    stale = working_path(url) / "checkpoints" / "2"
-    write_bytes(stale, b"stale")
-    os.utime(stale, (1, 1))
-    write_bytes(tmp_path / "remote" / "checkpoints" / "9", b"nine")
+def test_another_machines_run_wins_whatever_the_clocks_say_and_ours_is_set_aside(url, tmp_path):
+    for number, ending in ((8, ""), (9, "-2")):
+        write_bytes(working_path(url) / "checkpoints" / "2", b"stale %d" % number)
+        write_bytes(theirs := tmp_path / "remote" / "checkpoints" / str(number), b"theirs")
+        os.utime(theirs, (1, 1))
+        with working_folder(url) as work:
+            assert "checkpoints/2" not in contents(work.path)
+        aside = contents(work.path.with_name(f"remote.superseded{ending}"))
+        assert aside["checkpoints/2"] == b"stale %d" % number
+    assert work.path.with_name("remote.superseded").exists()
+
+
+@pytest.mark.parametrize("side", ["local", "remote"])
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_an_empty_one(
+    url, tmp_path, monkeypatch, side
+):
+    def scandir(path):
+        if Path(path) == folders[side] / "checkpoints":
+            failures.append(path)
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path)
+
+    real, folders = os.scandir, {"local": working_path(url), "remote": tmp_path / "remote"}
+    failures = []
+    with monkeypatch.context() as patch, contextlib.suppress(OSError):
+        patch.setattr(os, "scandir", scandir)
+        with working_folder(url, flush_seconds=0):
+            pass
+    eventually(lambda: all(each.name != "tfrobust-upload" for each in threading.enumerate()))
+    assert failures
+    assert [contents(each) for each in folders.values()] == [{"checkpoints/1": b"one"}] * 2
+
+
+def test_a_cache_that_is_cleared_during_a_run_deletes_nothing_remote(url, tmp_path):
     with working_folder(url) as work:
-        assert contents(work.path) == {"checkpoints/1": b"one", "checkpoints/9": b"nine"}
-    assert contents(work.path.with_name("remote.superseded"))["checkpoints/2"] == b"stale"
+        shutil.rmtree(work.path)
+        write_bytes(work.path / "history.csv", b"rows")
+    assert contents(tmp_path / "remote") == {"checkpoints/1": b"one", "history.csv": b"rows"}
+
+
+def test_a_back_end_gets_no_option_that_it_does_not_take(url, tmp_path, monkeypatch):
+    class Strict(LocalFileSystem):
+        """As SFTP's, which hands every option to paramiko, and as FTP's, which caches listings."""
+
+        protocol = "strict"
+
+        def __init__(self):
+            super().__init__()
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("strict://"))
+
+        def ls(self, path, detail=False):
+            if path not in self.dircache:
+                self.dircache[path] = super().ls(path, detail=True)
+            return self.dircache[path]
+
+        def invalidate_cache(self, path=None):
+            self.dircache.clear()
+
+    fsspec.register_implementation("strict", Strict, clobber=True)
+    remote = Remote(url.replace("file:", "strict:"))
+    assert remote.files().keys() == {"checkpoints/1"}
+    remote.upload("checkpoints/2", b"two")
+    assert remote.files().keys() == {"checkpoints/1", "checkpoints/2"}
 
 
 def test_deleting_the_remote_run_starts_afresh(url, tmp_path):

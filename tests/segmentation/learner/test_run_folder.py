@@ -1,3 +1,7 @@
+import errno
+import os
+from pathlib import Path
+
 import pytest
 
 from tfrobust import LearnerConfig, UsageError
@@ -60,3 +64,18 @@ def test_two_runs_cannot_share_a_folder(started):
     second = run_folder.opened(started)
     with run_folder.opened(started), pytest.raises(StorageError, match="in use"), second:
         pass
+
+
+@pytest.mark.parametrize("call", ["listdir", "read_bytes"])
+def test_a_run_that_cannot_be_read_for_a_while_is_not_cleared(saved, tmp_path, monkeypatch, call):
+    def flaky(path):
+        if Path(path).name in ("checkpoints", "data.json") and failures:
+            raise OSError(failures.pop(), "Permission denied")
+        return real(path)
+
+    (tmp_path / "data.json").write_text("the survey")
+    owner = os if call == "listdir" else Path
+    real, failures = getattr(owner, call), [errno.EACCES] * 3
+    monkeypatch.setattr(owner, call, flaky)
+    with run_folder.opened(saved) as folder:
+        assert folder.data == b"the survey" and not failures

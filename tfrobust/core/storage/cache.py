@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tfrobust.core.storage.atomic import atomic_path
 from tfrobust.core.storage.errors import StorageError, cannot_write, explaining_full_disk
-from tfrobust.core.storage.lock import FolderLock
+from tfrobust.core.storage.lock import system_lock
 from tfrobust.core.storage.mirror import Mirror, mirror_path, mirrored_url
 from tfrobust.core.storage.remote import Remote, as_url, is_remote, retried
 
@@ -29,7 +29,11 @@ def local_copy(path_or_url: str | os.PathLike[str]) -> Path:
         return Path(path_or_url)
     url = as_url(path_or_url)
     path = mirror_path(url, "copies")
-    with FolderLock(path.parent, wait=True):
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(system_lock(path.parent, wait=True))
+        except OSError as error:
+            raise cannot_write(path.parent, error) from error
         mirror = Mirror(url, path)
         if files := mirror.remote_files():
             mirror.pull(files)

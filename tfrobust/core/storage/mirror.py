@@ -5,23 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
-import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
 from tfrobust.core.storage.atomic import write_json
-from tfrobust.core.storage.remote import (
-    Remote,
-    RemoteFile,
-    Unreachable,
-    in_parallel,
-    is_transferred,
-    retried,
-)
+from tfrobust.core.storage.remote import Remote, Unreachable, in_parallel, is_transferred, retried
 from tfrobust.faults import say
 
 CACHE_VARIABLE = "TFROBUST_CACHE"
@@ -62,12 +55,13 @@ class Mirror:
         self.path = path
         self._pulling = path.with_name(f"{path.name}.pulling")
         self._record: dict[str, tuple[Stamp, str]] = {}
+        self._lost: set[str] = set()
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             stored = json.loads((path.parent / _RECORD_NAME).read_bytes())
             if stored["version"] == 1:
                 self._record = {name: ((size, at), tag) for name, size, at, tag in stored["files"]}
 
-    def remote_files(self) -> dict[str, RemoteFile] | None:
+    def remote_files(self) -> dict[str, str] | None:
         """Lists the URL. If its server is down and the copy is whole, warns and returns `None`."""
         try:
             return retried(self.remote.files)
@@ -77,7 +71,7 @@ class Mirror:
         say(f"cannot reach {self.remote.url}; using {self.path}, which may be out of date")
         return None
 
-    def pull(self, files: dict[str, RemoteFile]) -> None:
+    def pull(self, files: dict[str, str]) -> None:
         """Makes the local copy the same as the remote `files`."""
         self._pulling.touch()
         local = self.local_files()
@@ -89,51 +83,55 @@ class Mirror:
         self._record = {
             name: entry
             for name, entry in self._record.items()
-            if name in files and entry == (local.get(name), files[name].version)
+            if name in files and entry == (local.get(name), files[name])
         }
         self._download(files, files.keys() - self._record.keys())
         self._pulling.unlink()
 
-    def reconcile(self, files: dict[str, RemoteFile]) -> None:
-        """Brings in the remote run, unless the local copy is newer and waits to be uploaded."""
+    def reconcile(self, files: dict[str, str]) -> None:
+        """Brings in the remote run, and keeps what still waits to be uploaded."""
         local = self.local_files()
         unsent = [] if self._pulling.exists() else self._unsent(local)
-        versions = {name: version for name, (_, version) in self._record.items()}
-        foreign = {
-            name: file.modified
-            for name, file in files.items()
-            if versions.get(name) not in (file.version, _UNCONFIRMED)
-        }
-        if unsent and max([0, *foreign.values()]) < max(local[name][1] for name in unsent) / 1e9:
-            self._download(files, (files.keys() - local.keys()) | (foreign.keys() - unsent))
+        if unsent and not self.is_overtaken(files):
+            self._download(files, (files.keys() - local.keys()) | self._foreign(files))
             return
         if unsent:
-            aside = self.path.with_name(f"{self.path.name}.superseded")
-            shutil.rmtree(aside, ignore_errors=True)
-            self.path.rename(aside)
+            endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+            places = (Path(f"{self.path}.superseded{ending}") for ending in endings)
+            aside = self.path.rename(next(place for place in places if not place.exists()))
             say(f"{self.remote.url} is newer than its local copy, which was moved to {aside}")
         self.pull(files)
 
-    def forget_missing(self) -> None:
-        """Keeps files that were lost locally from being taken for pruned ones."""
-        self._record = {
-            name: self._record[name] for name in self._record.keys() & self.local_files()
-        }
+    def is_overtaken(self, files: dict[str, str]) -> bool:
+        """Returns whether another machine has written files that an upload would replace."""
+        theirs = set(map(_series, self._foreign(files)))
+        return not theirs.isdisjoint(map(_series, self._unsent(self.local_files())))
 
-    def push(self) -> None:
-        """Uploads what has changed or gone missing, and only then deletes what was pruned."""
+    def note_missing(self) -> None:
+        """Keeps files that were lost locally from being taken for pruned ones."""
+        self._lost = self._record.keys() - self.local_files()
+
+    def push(self, confirm: Callable[[], None] = lambda: None) -> None:
+        """Uploads what has changed or gone missing, and only then deletes what that replaces.
+
+        Args:
+            confirm: Called before each round of writes, which it prevents by raising.
+        """
         files = self.remote.files()
         local = self.local_files()
         due = sorted({*self._unsent(local), *(local.keys() - files)}, key=lambda n: local[n][1])
-        pruned = self._record.keys() - local.keys()
+        present, missing = set(map(_series, local)), self._record.keys() - local.keys() - self._lost
+        pruned = {name for name in missing if _series(name) in present}
         is_whole = True
         for start in range(0, len(due), _OPEN_AT_ONCE):
+            confirm()
             is_whole &= self._upload(due[start : start + _OPEN_AT_ONCE])
         if due:
             files = self.remote.files()
             for name in files.keys() & self._record.keys() & set(due):
-                self._record[name] = self._record[name][0], files[name].version
-        if is_whole:
+                self._record[name] = self._record[name][0], files[name]
+        if is_whole and pruned:
+            confirm()
             in_parallel(self.remote.remove, pruned)
             self._record = {name: self._record[name] for name in self._record.keys() - pruned}
         self._save()
@@ -143,7 +141,7 @@ class Mirror:
         if self.path.is_file():
             return {"": _stamp(self.path.stat())}
         found = {}
-        for folder, _, names in os.walk(self.path):
+        for folder, _, names in os.walk(self.path, onerror=_raise_unless_missing):
             for path in (Path(folder, name) for name in names):
                 name = path.relative_to(self.path).as_posix()
                 if is_transferred(name):
@@ -151,14 +149,18 @@ class Mirror:
                         found[name] = _stamp(path.stat())
         return found
 
+    def _foreign(self, files: dict[str, str]) -> set[str]:
+        known = {name: version for name, (_, version) in self._record.items()}
+        return {name for name in files if known.get(name) not in (files[name], _UNCONFIRMED)}
+
     def _unsent(self, local: dict[str, Stamp]) -> list[str]:
         sent = {name: stamp for name, (stamp, tag) in self._record.items() if tag != _UNCONFIRMED}
         return [name for name, stamp in local.items() if sent.get(name) != stamp]
 
-    def _download(self, files: dict[str, RemoteFile], names: Iterable[str]) -> None:
+    def _download(self, files: dict[str, str], names: Iterable[str]) -> None:
         def fetch(name: str) -> None:
             retried(lambda: self.remote.download(name, self.path / name))
-            self._record[name] = _stamp((self.path / name).stat()), files[name].version
+            self._record[name] = _stamp((self.path / name).stat()), files[name]
 
         try:
             in_parallel(fetch, sorted(names))
@@ -183,6 +185,17 @@ class Mirror:
         document = {"version": 1, "url": self.remote.url, "files": files}
         with contextlib.suppress(OSError):
             write_json(self.path.parent / _RECORD_NAME, document)
+
+
+def _series(name: str) -> str:
+    """Returns a name without its numbers and checksum, which files that replace it share."""
+    return re.sub(r"[0-9a-f]{16}|\d+", "", name)
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    """A folder that cannot be listed must not pass for an empty one."""
+    if not isinstance(error, FileNotFoundError):
+        raise error
 
 
 def _stamp(status: os.stat_result) -> Stamp:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import datetime
 import os
 import posixpath
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 
 from tfrobust.core.storage.atomic import PARTIAL_PREFIX, atomic_path
 from tfrobust.core.storage.errors import StorageError, causes_of, explaining_full_disk
+from tfrobust.core.storage.lease import LEASE_NAME
 from tfrobust.core.storage.lock import LOCK_NAME
 
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
@@ -37,14 +37,6 @@ class Unreachable(StorageError):
     """The server did not answer as it should. A later try may succeed."""
 
 
-@dataclasses.dataclass(frozen=True)
-class RemoteFile:
-    """A text that changes whenever the file does, and when it last did (0 where unknown)."""
-
-    version: str
-    modified: float
-
-
 def is_remote(path: str | os.PathLike[str]) -> bool:
     """Returns whether `path` is a URL, even one whose `//` was halved by `pathlib`."""
     return _URL.match(as_url(path)) is not None
@@ -58,7 +50,7 @@ def as_url(path: str | os.PathLike[str]) -> str:
 def is_transferred(name: str) -> bool:
     """Returns whether a relative name is copied: no scratch file, lock, or way out of a folder."""
     return not any(
-        part in ("", ".", "..", LOCK_NAME) or part.startswith(PARTIAL_PREFIX)
+        part in ("", ".", "..", LOCK_NAME, LEASE_NAME) or part.startswith(PARTIAL_PREFIX)
         for part in name.split("/")
     )
 
@@ -74,7 +66,9 @@ class Remote:
 
         self.url = url
         protocol = url.partition("://")[0]
-        options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
+        options: dict[str, Any] = {"skip_instance_cache": True}  # This never reaches a back end.
+        if protocol in _PACKAGES:  # Others pass on what they do not know, as SFTP does to paramiko.
+            options["use_listings_cache"] = False
         if _PACKAGES.get(protocol) == "s3fs":
             # Retries are ours: botocore's, inside those of s3fs, take minutes to report an outage.
             configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
@@ -87,25 +81,33 @@ class Remote:
         except (ValueError, OSError) as error:
             raise StorageError(f"Cannot use {url}: {error}. Check the URL.") from error
 
-    def files(self) -> dict[str, RemoteFile]:
-        """Lists the files at or under the URL. One that does not exist has none."""
+    def files(self) -> dict[str, str]:
+        """Returns each file at or under the URL, with a text that changes whenever it does."""
         with self._translated("list"):
+            self._system.invalidate_cache()
             try:
-                found = self._system.find(self._root, detail=True)
+                found = self._find(self._root)
             except FileNotFoundError as error:
                 if _is_refusal(error):
                     raise
                 return {}
             prefix = self._root.rstrip("/") + "/"
             files = {
-                path[len(prefix) :]: _describe(details)
+                path[len(prefix) :]: _version(details)
                 for path, details in found.items()
                 if path.startswith(prefix) and is_transferred(path[len(prefix) :])
             }
             if files or self._root not in found:
                 return files
             details = self._system.info(self._root)
-            return {"": _describe(details)} if details["type"] == "file" else {}
+            return {"": _version(details)} if details["type"] == "file" else {}
+
+    def read(self, name: str) -> bytes:
+        """Returns the content of a small file, which is empty if there is none."""
+        with self._translated("read"), contextlib.suppress(FileNotFoundError):
+            self._system.invalidate_cache()
+            return self._system.cat_file(self._path(name))
+        return b""
 
     def download(self, name: str, target: Path) -> None:
         """Copies one file to `target`, whole or not at all."""
@@ -129,6 +131,19 @@ class Remote:
         """Deletes one file, if it is there."""
         with self._translated("delete from"), contextlib.suppress(FileNotFoundError):
             self._system.rm_file(self._path(name))
+
+    def _find(self, folder: str) -> dict[str, Any]:
+        """Where there are real folders, fsspec takes one that it cannot list for an empty one."""
+        if self._system.async_impl:
+            return self._system.find(folder, detail=True)
+        found = {}
+        for details in self._system.ls(folder, detail=True):
+            path = details["name"].rstrip("/")
+            if details["type"] != "directory":
+                found[path] = details
+            elif path != folder:
+                found |= self._find(path)
+        return found
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._root, name) if name else self._root
@@ -194,10 +209,9 @@ def in_parallel(action: Callable[[Item], object], items: Iterable[Item]) -> None
             raise
 
 
-def _describe(details: dict[str, Any]) -> RemoteFile:
+def _version(details: dict[str, Any]) -> str:
     when = next((details[key] for key in _TIME_KEYS if details.get(key)), 0)
     if isinstance(when, datetime.datetime):
         when = when.timestamp()
     version = next((details[key] for key in _VERSION_KEYS if details.get(key)), when)
-    modified = float(when) if isinstance(when, int | float) else 0.0
-    return RemoteFile(f"{details.get('size')}:{version}", modified)
+    return f"{details.get('size')}:{version}"

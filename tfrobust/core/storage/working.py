@@ -10,16 +10,18 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tfrobust.core.storage.atomic import PARTIAL_PREFIX
-from tfrobust.core.storage.errors import StorageError
-from tfrobust.core.storage.lock import FolderLock
+import filelock
+
+from tfrobust.core.storage.errors import InUse, StorageError, cannot_write
+from tfrobust.core.storage.lease import Lease
+from tfrobust.core.storage.lock import FolderLock, system_lock
 from tfrobust.core.storage.mirror import Mirror, mirror_path
-from tfrobust.core.storage.remote import Unreachable, as_url, is_remote, retried
+from tfrobust.core.storage.remote import Remote, Unreachable, as_url, is_remote, retried
+from tfrobust.core.storage.termination import unwinding_on_sigterm
 from tfrobust.faults import say
 
 _FIRST_DELAY = 0.5
 _LONGEST_DELAY = 15.0
-_PROBE_NAME = f"{PARTIAL_PREFIX}probe"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +31,15 @@ class WorkingFolder:
     Attributes:
         path: The folder.
         sync: Starts to upload what has changed, if the folder is remote, and returns at once.
+        confirm: Raises `InUse` if another run has taken the folder over. Call it before a write.
     """
 
     path: Path
-    sync: Callable[[], None]
+    sync: Callable[[], None] = lambda: None
+    confirm: Callable[[], None] = lambda: None
 
     def __truediv__(self, name: str) -> WorkingFolder:
-        return WorkingFolder(self.path / name, self.sync)
+        return WorkingFolder(self.path / name, self.sync, self.confirm)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -49,49 +53,70 @@ def working_path(path_or_url: str | os.PathLike[str]) -> Path:
 
 
 @contextlib.contextmanager
+def held_folder(
+    path_or_url: str | os.PathLike[str], *, is_result: bool = True
+) -> Iterator[WorkingFolder]:
+    """As `working_folder`, but a local folder too is created and held for this run alone."""
+    if isinstance(path_or_url, WorkingFolder) or is_remote(path_or_url):
+        with working_folder(path_or_url, is_result=is_result) as folder:
+            yield folder
+    else:
+        with FolderLock(path_or_url) as lock:
+            yield WorkingFolder(Path(path_or_url), confirm=lock.confirm)
+
+
+@contextlib.contextmanager
 def working_folder(
-    path_or_url: str | os.PathLike[str], *, flush_seconds: float = 120.0
+    path_or_url: str | os.PathLike[str], *, is_result: bool = True, flush_seconds: float = 120.0
 ) -> Iterator[WorkingFolder]:
     """Yields a local folder as it is, or a copy of a remote one that is uploaded in the background.
 
-    A `WorkingFolder` is passed through, and so syncs the copy that it lies in. One process
-    of a machine can hold a URL.
+    A `WorkingFolder` is passed through, and so syncs the copy that it lies in. One run at a time
+    can hold a URL.
 
     Args:
         path_or_url: The folder. A local one is not created.
-        flush_seconds: How long the end of the block waits for the last upload. If that fails, a
-            warning says where the files are, and the next run on this machine uploads them.
+        is_result: Whether the files are what the caller was run for. If so, a last upload that
+            fails raises `StorageError`, lest the machine be given up. Otherwise it is a warning.
+        flush_seconds: How long leaving the block, on SIGTERM too, waits for the last upload. The
+            copy is kept, so what is missing then goes up with the next run.
     """
     path = working_path(path_or_url)
     if not is_remote(path_or_url):
-        sync = path_or_url.sync if isinstance(path_or_url, WorkingFolder) else lambda: None
-        yield WorkingFolder(path, sync)
+        yield path_or_url if isinstance(path_or_url, WorkingFolder) else WorkingFolder(path)
         return
     url = as_url(path_or_url)
-    with contextlib.ExitStack() as stack:
+    lease = Lease(Remote(url))
+    with unwinding_on_sigterm(), contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(FolderLock(path.parent))
-        except StorageError as error:
-            raise StorageError(f"Cannot use {url}: {error}") from error
+            stack.enter_context(system_lock(path.parent))
+        except filelock.Timeout:
+            raise lease.refusal() from None
+        except OSError as error:
+            raise cannot_write(path.parent, error) from error
+        stack.callback(lease.release)
         mirror = Mirror(url, path)
-        _fetch(mirror)
-        uploader = _Uploader(mirror)
+        _fetch(mirror, lease)
+        uploader = _Uploader(mirror, lease)
         uploader.start()
-        stack.callback(uploader.finish, flush_seconds)
-        yield WorkingFolder(path, uploader.request)
+        must_arrive = False  # An error of the block is not hidden behind this one.
+        try:
+            yield WorkingFolder(path, uploader.request, lease.raise_if_lost)
+            must_arrive = is_result
+        finally:
+            uploader.finish(flush_seconds, must_arrive=must_arrive)
+    lease.raise_if_lost()
 
 
-def _fetch(mirror: Mirror) -> None:
-    """Brings the copy up to date, and finds out now whether uploads would be refused."""
+def _fetch(mirror: Mirror, lease: Lease) -> None:
+    """Takes the lease and brings the copy up to date, unless the server is down."""
     remote = mirror.remote
     if (files := mirror.remote_files()) is not None:
         if "" in files:
             raise StorageError(f"{remote.url} is a file. Name a folder.")
-        retried(lambda: remote.upload(_PROBE_NAME, b""))
-        with contextlib.suppress(StorageError):
-            remote.remove(_PROBE_NAME)
-        mirror.reconcile(files)
-    mirror.forget_missing()
+        retried(lease.take)
+        mirror.reconcile(retried(remote.files))  # The last holder may have written meanwhile.
+    mirror.note_missing()
     mirror.path.mkdir(exist_ok=True)
 
 
@@ -101,28 +126,32 @@ class _Uploader(threading.Thread):
     A refusal is no outage: it is said once, and tried again only when next asked.
     """
 
-    def __init__(self, mirror: Mirror) -> None:
+    def __init__(self, mirror: Mirror, lease: Lease) -> None:
         super().__init__(name="tfrobust-upload", daemon=True)
-        self._mirror = mirror
+        self._mirror, self._lease = mirror, lease
+        self._may_upload = lease.is_taken
         self._is_due, self._is_finishing = threading.Event(), threading.Event()
-        self._is_finished = self._is_abandoned = False
+        self._is_finished = self._is_abandoned = self._is_lost = False
         self.request()
 
     def request(self) -> None:
         self._is_due.set()
 
-    def finish(self, seconds: float) -> None:
+    def finish(self, seconds: float, *, must_arrive: bool) -> None:
         try:
             self._is_finishing.set()
             self.request()
             self.join(seconds)
         finally:
             self._is_abandoned = True
-            if not self._is_finished:
-                say(
-                    f"warning: {self._mirror.remote.url} is not up to date. The files are in "
+            if not self._is_finished and not self._is_lost:
+                problem = (
+                    f"{self._mirror.remote.url} is not up to date. The files are in "
                     f"{self._mirror.path}; the same command on this machine uploads them."
                 )
+                if must_arrive:
+                    raise StorageError(problem)
+                say(f"warning: {problem}")
 
     def run(self) -> None:
         delay, problem = 0.0, None
@@ -131,7 +160,10 @@ class _Uploader(threading.Thread):
             self._is_due.clear()
             is_last = self._is_finishing.is_set()
             try:
-                self._mirror.push()
+                self._push()
+            except InUse:
+                self._is_lost = True
+                return
             except OSError as error:
                 is_outage = isinstance(error, Unreachable)
                 if type(error) is not problem:
@@ -149,3 +181,16 @@ class _Uploader(threading.Thread):
                 if problem:
                     say(f"{self._mirror.remote.url} is up to date again")
                 delay, problem, self._is_finished = 0.0, None, is_last
+
+    def _push(self) -> None:
+        """A run that began while the server was down first sees that no other has come since."""
+        mirror, lease = self._mirror, self._lease
+        if not self._may_upload:
+            with contextlib.suppress(InUse):
+                if not lease.is_taken:
+                    lease.take()
+            if not lease.is_taken or mirror.is_overtaken(mirror.remote.files()):
+                lease.give_up(f"Another run has written to {mirror.remote.url}")
+            lease.raise_if_lost()
+            self._may_upload = True
+        mirror.push(lease.confirm)

@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# A scheduler signals every process of a job, and a parent passes its own signal on.
-_ECHO_SECONDS = 5.0
+from tfrobust.core.storage.termination import ECHO_SECONDS
 
 
 class Interrupted(Exception):
@@ -66,7 +65,7 @@ class Signals:
             self.received, self._time = number, time.monotonic()
         elif not self._time:
             self._time = time.monotonic()  # Another worker's has come first.
-        elif number == signal.SIGINT or time.monotonic() > self._time + _ECHO_SECONDS:
+        elif number == signal.SIGINT or time.monotonic() > self._time + ECHO_SECONDS:
             self._release()
             signal.raise_signal(number)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -11,17 +12,18 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from tfrobust.core.storage import (
+    LEASE_NAME,
     LOCK_NAME,
     PARTIAL_PREFIX,
-    FolderLock,
     WorkingFolder,
     explaining_full_disk,
     fingerprint_files,
+    held_folder,
     is_remote,
-    working_folder,
     write_bytes,
 )
-from tfrobust.faults import FaultLog, UsageError, say, with_paths
+from tfrobust.core.storage.outage import Outages
+from tfrobust.faults import Accountant, FaultLog, UsageError, say, with_paths
 from tfrobust.segmentation.learner import toml_file
 from tfrobust.segmentation.learner.config import (
     DATA_KEYS,
@@ -48,7 +50,15 @@ BUNDLE = "bundle.zip"
 _HEADER = b"# The configuration of a tfrobust run.\n"
 _FIRST_FILES = (DATA, SPLITS, FAULTS, HISTORY, TENSORBOARD)
 # The supervisor's files, and what a file system or a desktop puts in an empty folder.
-_HARMLESS = (LOCK_NAME, "restarts.jsonl", "crashes.json", "lost+found", ".DS_Store", "Thumbs.db")
+_HARMLESS = (
+    LOCK_NAME,
+    LEASE_NAME,
+    "restarts.jsonl",
+    "crashes.json",
+    "lost+found",
+    ".DS_Store",
+    "Thumbs.db",
+)
 _FREE_KEYS = frozenset(
     {"out", "exclude", "max_pixels", "cache_megabytes", "tile_size", "validate_every"}
     | {*POLICY_KEYS, "checkpoint_every", "strategy", "precision", "max_restarts"}
@@ -62,10 +72,12 @@ class RunFolder(WorkingFolder):
     Attributes:
         precision: What the run is held to, or `auto` if each start may choose.
         plan: The plan of the run that goes on here, or `None` if it begins.
+        data: The content of `data.json` as the run was found, or nothing.
     """
 
     precision: str = "auto"
     plan: Plan | None = None
+    data: bytes = b""
 
     def write_config(self, config: LearnerConfig, reasons: Sequence[str]) -> None:
         """Writes `config.toml`, with the `reasons` for its plan as comments."""
@@ -79,6 +91,7 @@ class RunFolder(WorkingFolder):
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Yields the path of a file that training can do without, as when the disk is full."""
+        self.confirm()
         try:
             yield self.path / name
         except OSError as error:
@@ -95,21 +108,35 @@ def opened(
     the keys that a plan may choose.
     """
     assert config.out is not None
-    with explaining_full_disk(config.out), working_folder(config.out) as folder:
+    with explaining_full_disk(config.out), held_folder(config.out) as folder:
+        waiting = Accountant(config.policy(), FaultLog(echo=False))
+        Outages(waiting, holding="the run").insist(functools.partial(_look_into, folder.path))
         check(folder.path, config, planned)
-        with FolderLock(folder.path):
-            if (folder.path / CONFIG).exists() and not _has_progress(folder.path):
-                _clear(folder.path)
-            _follow_moves(folder.path, config)
-            plan = stored_plan(folder.path, config, planned)
-            run = RunFolder(
-                folder.path, folder.sync, _precision(folder.path, config, fastest), plan
-            )
-            if plan is None:
-                run.write_config(config, ())
-            else:
-                run.write_config(plan.applied_to(config), _comments(folder.path))
-            yield run
+        if (folder.path / CONFIG).exists() and not _has_progress(folder.path):
+            _clear(folder.path)
+        _follow_moves(folder.path, config)
+        run = RunFolder(
+            **vars(folder),
+            precision=_precision(folder.path, config, fastest),
+            plan=stored_plan(folder.path, config, planned),
+            data=_content(folder.path / DATA),
+        )
+        if run.plan is None:
+            run.write_config(config, ())
+        else:
+            run.write_config(run.plan.applied_to(config), _comments(folder.path))
+        yield run
+
+
+def _look_into(path: Path) -> None:
+    """Raises `OSError` while what says whether a run is here cannot be read."""
+    _has_progress(path)
+    for name in (CONFIG, DATA):
+        _content(path / name)
+
+
+def _content(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
 
 
 def config_text(config: LearnerConfig, comments: Sequence[str] = ()) -> str:
@@ -144,7 +171,7 @@ def check(path: Path, config: LearnerConfig, planned: Collection[str] = ()) -> N
         )
     try:
         names = {each.name for each in path.iterdir() if not each.name.startswith(PARTIAL_PREFIX)}
-        stored = (path / CONFIG).read_bytes() if (path / CONFIG).is_file() else b""
+        stored = _content(path / CONFIG)
     except OSError as error:
         raise UsageError(f"Cannot read {config.out}: {error.strerror}. Choose another.") from error
     is_run = stored.startswith(_HEADER.strip())
@@ -175,7 +202,8 @@ def _stored_config(text: bytes, config: LearnerConfig) -> LearnerConfig:
 
 
 def _has_progress(path: Path) -> bool:
-    saved = (each.name for each in (path / CHECKPOINTS).glob("*"))
+    """A folder that cannot be listed raises, since a run with no progress is cleared."""
+    saved = os.listdir(path / CHECKPOINTS) if (path / CHECKPOINTS).is_dir() else []
     return (path / MODEL).exists() or any(not name.startswith(".") for name in saved)
 
 
