@@ -69,9 +69,7 @@ class Checkpointer:
         with contextlib.ExitStack() as stack:
             data = b""
             if self._cluster.is_chief:
-                opened = CheckpointFolder.opened(
-                    self._location, stage.number, self._accountant.record
-                )
+                opened = CheckpointFolder.opened(self._location, stage.number, self._accountant)
                 self._folder = stack.enter_context(opened)
                 data = self._folder.read()
             if data := self._cluster.from_chief(data):
