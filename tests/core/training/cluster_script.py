@@ -48,7 +48,11 @@ shuffled = slices(21).shuffle(21, seed=1).batch(4)
 stopper = keras.callbacks.LambdaCallback(on_train_batch_begin=stop_once)
 saving = {"checkpoint_dir": folder / "checkpoints", "checkpoint_every": 1}
 train("killed", shuffled, noisy=True, epochs=2, callbacks=[stopper], **saving)
-train("undisturbed", shuffled, noisy=True, epochs=2)
+writers = [
+    keras.callbacks.CSVLogger(folder / name, append=True) for name in ("all.csv", f"{worker}.csv")
+]
+best = keras.callbacks.ModelCheckpoint(str(folder / "best.keras"))
+train("undisturbed", shuffled, noisy=True, epochs=2, callbacks=[*writers, best])
 
 model = train("shared", slices(21).batch(4), validation_data=slices(7).batch(4))
 counted = evaluate_robust(

@@ -39,6 +39,13 @@ def test_a_killed_and_a_frozen_worker_change_nothing(cluster):
     assert chief["killed"] == chief["undisturbed"]
 
 
+def test_a_file_that_every_worker_names_is_written_by_the_chief_alone(cluster):
+    folder, _ = cluster
+    tables = [(folder / f"{name}.csv").read_text() for name in ("all", 0, 1)]
+    assert len(set(tables)) == 1 and tables[0].count("\n") == 3
+    assert (folder / "best.keras").exists()
+
+
 def test_shared_data_gives_the_result_of_one_device(cluster):
     _, (chief, _) = cluster
     model = builders.make_model(noisy=False)

@@ -17,7 +17,7 @@ from tfrobust.core.training.checkpoint.state import RunState
 from tfrobust.core.training.distribute.replicas import Replicas
 from tfrobust.core.training.evaluator import Evaluator
 from tfrobust.core.training.history import RobustHistory
-from tfrobust.core.training.hooks import tolerates_lag
+from tfrobust.core.training.hooks import tolerates_lag, without_second_writers
 from tfrobust.core.training.loop import TrainingLoop
 from tfrobust.core.training.rate import RateFactor
 from tfrobust.core.training.signals import Signals
@@ -87,7 +87,7 @@ def train(
         if evaluator is not None:
             stack.enter_context(evaluator.batches.opened(evaluator.cluster, seed=seed))
         hooks = keras.callbacks.CallbackList(
-            [*callbacks, history],
+            [*without_second_writers(callbacks, cluster), history],
             add_progbar=verbose != 0 and cluster.is_chief,
             model=model,
             verbose=verbose,
