@@ -94,9 +94,9 @@ def fit_robust(
         group=group,
         shuffle=shuffle,
     )
-    evaluator = None
+    evaluator, splits = None, {"training": training}
     if validation_data is not None:
-        validation = keras.utils.unpack_x_y_sample_weight(validation_data)
+        splits["validation"] = validation = keras.utils.unpack_x_y_sample_weight(validation_data)
         held_out = batches_of(
             validation,
             accountant.account("validation"),
@@ -123,6 +123,7 @@ def fit_robust(
         class_weight=class_weight,
         checkpoint_dir=checkpoint_dir,
         checkpoint_every=checkpoint_every,
+        splits=splits,
     )
 
 

@@ -96,6 +96,11 @@ def optimized_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
     return list(optimizer._trainable_variables)
 
 
+def loss_weights(model: keras.Model) -> Any:
+    """Returns the `loss_weights` that a model was compiled with."""
+    return getattr(model._compile_loss, "_user_loss_weights", None)
+
+
 def rate_of(optimizer: keras.optimizers.Optimizer) -> Any:
     """Returns the learning rate as it is held: a variable, a schedule or a function."""
     return optimizer._learning_rate

@@ -37,6 +37,10 @@ class Progress:
         """Whether an epoch has begun and not ended."""
         return len(self.counts) > len(self.ended_epochs)
 
+    def has_ended(self, epochs: int) -> bool:
+        """Returns whether a call with `epochs` has nothing to train, given the same callbacks."""
+        return self.epoch >= epochs or (self.stopped_for or [None])[0] == epochs
+
     def to_dict(self) -> dict[str, Any]:
         """Returns a copy of the fields as JSON values and arrays."""
         counts = [dict(vars(each)) for each in self.counts]

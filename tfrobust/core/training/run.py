@@ -61,8 +61,13 @@ def train(
     class_weight: Mapping[int, float] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
+    splits: Mapping[str, Sequence[Any]] | None = None,
 ) -> RobustHistory:
-    """Trains the model of `replicas` on `batches`. The keywords are those of `fit_robust`."""
+    """Trains the model of `replicas` on `batches`. The keywords are those of `fit_robust`.
+
+    `splits` holds the `x`, `y` and `sample_weight` of `training` and of `validation`, by which the
+    checkpoints of a run on other data are refused.
+    """
     model, cluster, accountant = (
         replicas.model,
         replicas.cluster,
@@ -71,7 +76,7 @@ def train(
     signals, history = Signals(), RobustHistory()
     with signals.handled(can_save=checkpoint_dir is not None), contextlib.ExitStack() as stack:
         stack.callback(accountant.log.flush)
-        checkpointer, stage, seed = None, None, shared_seed(cluster) if cluster.size > 1 else None
+        checkpointer, seed = None, shared_seed(cluster) if cluster.size > 1 else None
         if checkpoint_dir is not None:
             settings = {
                 "batch_size": batch_size or batches.adapter.batch_size,
@@ -81,7 +86,7 @@ def train(
                 "the number of replicas": replicas.total,
             }
             checkpointer = Checkpointer(checkpoint_dir, checkpoint_every, cluster, accountant)
-            stage = stack.enter_context(checkpointer.opened(model, settings))
+            stack.enter_context(checkpointer.opened(model, settings, splits or {}, epochs))
             seed = checkpointer.seed
         stack.enter_context(batches.opened(cluster, seed=seed))
         if evaluator is not None:
@@ -117,8 +122,6 @@ def train(
             epochs=epochs,
             validation_freq=validation_freq,
         ).train(initial_epoch)
-        if stage is not None:
-            stage.end(model, run.progress.total_steps)
     history.faults = accountant.faults
     if cluster.is_chief and (verbose != 0 or (history.faults and accountant.log.echo)):
         steps = counted(sum(counts.steps for counts in history.counts), "step")

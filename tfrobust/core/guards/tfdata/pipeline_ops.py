@@ -183,6 +183,7 @@ def _shuffle(dataset: Any) -> PipelineOp:
 
     settings = {
         "seeded": is_seeded,
+        "seeds": seeds,
         "reshuffles": reshuffles,
         "is_frozen": is_frozen,
         "reseed": rebuild,
@@ -284,7 +285,7 @@ _READERS: dict[str, Callable[[Any], PipelineOp]] = {
     ),
     "_TensorDataset": lambda d: PipelineOp("memory", settings={"tensors": d._tensors}),
     "_RangeDataset": lambda d: PipelineOp(
-        "memory", settings={"tensors": [d._start, d._stop, d._step]}
+        "memory", settings={"tensors": [d._start, d._stop, d._step], "range": True}
     ),
     "_ListDataset": lambda d: PipelineOp("memory", settings={"tensors": d._tensors}),
     "_RandomDataset": lambda d: PipelineOp("memory", settings={"tensors": []}),
@@ -321,9 +322,11 @@ _READERS: dict[str, Callable[[Any], PipelineOp]] = {
     "_CopyToDeviceDataset": lambda d: _unary("options", d, None),
     "_PrefetchDataset": _prefetch,
     "_RepeatDataset": lambda d: _unary("repeat", d, "repeat", "_count", times=_value(d._count)),
-    "_TakeDataset": lambda d: _unary("take", d, "take", "_count"),
-    "_SkipDataset": lambda d: _unary("skip", d, "skip", "_count"),
-    "_ShardDataset": lambda d: _unary("shard", d, "shard", "_num_shards", "_index"),
+    "_TakeDataset": lambda d: _unary("take", d, "take", "_count", cut=[d._count]),
+    "_SkipDataset": lambda d: _unary("skip", d, "skip", "_count", cut=[d._count]),
+    "_ShardDataset": lambda d: _unary(
+        "shard", d, "shard", "_num_shards", "_index", cut=[d._num_shards, d._index]
+    ),
     "_IgnoreErrorsDataset": lambda d: _unary("ignore_errors", d, None),
     "_AssertCardinalityDataset": lambda d: _unary("options", d, None),
     "_ZipDataset": lambda d: PipelineOp("zip", d._datasets),

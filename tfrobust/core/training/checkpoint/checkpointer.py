@@ -6,7 +6,7 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import keras
@@ -14,9 +14,11 @@ import keras
 from tfrobust.core.liveness import watch
 from tfrobust.core.storage import fingerprint_files, is_remote
 from tfrobust.core.training.checkpoint import callback_state, description, values, zip_file
+from tfrobust.core.training.checkpoint.data_record import DataRecord, Stored
 from tfrobust.core.training.checkpoint.fit_calls import FitCall
 from tfrobust.core.training.checkpoint.folder import CheckpointFolder
 from tfrobust.core.training.checkpoint.moves import moved
+from tfrobust.core.training.checkpoint.resumed_rates import choice_of_rates
 from tfrobust.core.training.checkpoint.state import RunState, State
 from tfrobust.core.training.distribute.cluster import Cluster
 from tfrobust.core.training.progress import Progress
@@ -52,20 +54,27 @@ class Checkpointer:
         self._cluster, self._accountant = cluster, accountant
         self._folder: CheckpointFolder | None = None
         self._saved: State | None = None
-        self._rate_change = 1.0
-        self._last_step = 0
+        self._run: RunState | None = None
+        self._first_step = self._last_step = 0
         self._next_time = time.monotonic() + _SECONDS_BETWEEN_SAVES
 
     @contextlib.contextmanager
-    def opened(self, model: keras.Model, settings: Mapping[str, Any]) -> Iterator[FitCall]:
+    def opened(
+        self,
+        model: keras.Model,
+        settings: Mapping[str, Any],
+        splits: Mapping[str, Sequence[Any]],
+        epochs: int,
+    ) -> Iterator[None]:
         """Holds the folder, reads its newest checkpoint, and refuses one of another run."""
         location = os.fspath(self._location)
         location = location if is_remote(location) else os.path.abspath(location)
-        stage = FitCall.of(model, location, description.describe(model, settings))
-        self._description = {
-            **stage.settings,
-            "the length of the stages before": stage.steps_before,
-        }
+        self._data = DataRecord(splits)
+        if len(set(self._cluster.gather_bytes(self._data.digest()))) > 1:
+            self._data = DataRecord({})  # One more file can change the share of every worker.
+        described = description.describe(model, settings)
+        stage = FitCall.of(model, location, described, self._data)
+        self._description = {**described, "the length of the stages before": stage.steps_before}
         with contextlib.ExitStack() as stack:
             data = b""
             if self._cluster.is_chief:
@@ -73,10 +82,15 @@ class Checkpointer:
                 self._folder = stack.enter_context(opened)
                 data = self._folder.read()
             if data := self._cluster.from_chief(data):
-                self._accept(zip_file.from_bytes(data))
+                self._accept(zip_file.from_bytes(data), model, stage, epochs)
             self.seed = self._saved["seed"] if self._saved else shared_seed(self._cluster)
             del data
-            yield stage
+            try:
+                yield
+                stage.steps = self._run.progress.total_steps if self._run else None
+            finally:
+                if self._run is not None:
+                    stage.leave(model, self._description, self._stored_data())
 
     def resume(self, run: RunState) -> None:
         """Restores the checkpoint that was read, if any, and finds its place in the data."""
@@ -86,25 +100,31 @@ class Checkpointer:
             min(adapter.files(), default=None),
         )
         if self._saved is None:
+            self._run = run
             return
         saved, own = self._saved, self._saved["own"]
         run.progress = progress = Progress.from_dict(saved["progress"])
         run.rate.set(own.get("rate_factor", 1.0))
         run.trainer.train_step.set_state(own)
         self.restore_state(run)
+        self._run = run
         callback_state.replay_epochs(run.callbacks, progress.ended_epochs)
         faults = own.get("faults") or {"accountant": {"faults": saved["faults"]}}
         move = own.get("first_file"), self._first_file
         run.set_faults(moved(faults, *move))
-        self.healthy, self._last_step = own.get("healthy"), progress.total_steps
+        self.healthy = own.get("healthy")
+        self._first_step = self._last_step = progress.total_steps
         current = [self._fingerprint, fingerprint_files(moved(own["bad_files"], *move))]
         changed = self._cluster.any(current != own["fingerprints"])
         if changed or saved.get("has_diverged"):
             self._accountant.start_over(samples=changed)
-        if changed:
+        if changed and self._has_ended:
+            self._say("the data has changed, but the run has ended. More epochs would train on it")
+        elif changed:
             self._say(
                 f"the data has changed, so epoch {progress.epoch + 1} starts from its beginning"
             )
+        if changed:
             if progress.is_within_epoch:
                 del own["position"]["epochs"][-1], progress.counts[-1]
             progress.step = 0
@@ -140,7 +160,13 @@ class Checkpointer:
                 )
         except description.Mismatch as mismatch:
             self._refuse(str(mismatch))
-        run.rate.set(run.rate.value, [rate * self._rate_change for rate in run.rate.rates()])
+        rates = self._choose_rates(stored := run.rate.rates())
+        run.rate.set(run.rate.value, rates)
+        if rates != stored and self._cluster.is_chief:
+            shown = [", ".join(f"{rate:.3g}" for rate in each) for each in (rates, stored)]
+            self._accountant.say_once(
+                f"going on at the learning rate {shown[0]}, in place of the checkpoint's {shown[1]}"
+            )
         callback_state.restore_states(run.callbacks, saved["callbacks"])
 
     def forget(self) -> None:
@@ -173,6 +199,8 @@ class Checkpointer:
             bad_files = [
                 f.path for f in self._accountant.faults if f.path and f.stage != "checkpoint"
             ]
+            if run.progress.total_steps > self._first_step and not run.progress.is_within_epoch:
+                self._data.settle()
             own = {
                 **state["own"],
                 "faults": run.faults(),
@@ -186,6 +214,7 @@ class Checkpointer:
                 stored = {
                     "version": FORMAT_VERSION,
                     "description": self._description,
+                    "data": self._stored_data(),
                     "seed": self.seed,
                     "has_diverged": has_diverged,
                     **{part: state[part] for part in ("progress", "callbacks", "learned")},
@@ -196,26 +225,29 @@ class Checkpointer:
         self.has_saved, self._last_step = True, run.progress.total_steps
         self._next_time = now + max(_SECONDS_BETWEEN_SAVES, (now - start) / _LARGEST_SHARE_OF_TIME)
 
-    def _accept(self, saved: State) -> None:
+    def _accept(self, saved: State, model: keras.Model, stage: FitCall, epochs: int) -> None:
         if saved["version"] > FORMAT_VERSION:
             raise UsageError(
                 f"The checkpoints in {self._location} are from a newer tfrobust. Upgrade."
             )
-        then, key = saved["description"], description.FIRST_RATE
-        if saved.get("has_diverged") and then.get(key) and key in self._description:
-            self._rate_change, then[key] = (
-                self._description[key] / then[key],
-                self._description[key],
-            )
-        if changes := description.differences(then, self._description):
+        then, now = saved["description"], self._description
+        changes = description.differences(then, now, rates=not saved.get("has_diverged"))
+        self._has_ended = Progress.from_dict(saved["progress"]).has_ended(epochs)
+        changes = changes or self._data.difference(saved.get("data"), has_ended=self._has_ended)
+        if changes := self._cluster.from_chief(changes.encode()).decode():
             self._refuse(changes)
-        self._description, self.has_saved = then, True
+        self._choose_rates = choice_of_rates(model, stage, then, now)
+        self._description, self.has_saved = description.carried_over(then, now), True
         self._saved = {**saved, "own": saved["workers"][self._cluster.index]}
+
+    def _stored_data(self) -> Stored:
+        errors = sum(fault.severity == "error" for fault in self._accountant.faults)
+        return self._data.stored(bad_samples=errors)
 
     def _refuse(self, changes: str) -> NoReturn:
         raise UsageError(
             f"The checkpoints in {self._location} are of another run: {changes}. "
-            "Undo the change, or use a new checkpoint folder."
+            "To resume that run, undo the change. To begin another, use a new checkpoint folder."
         ) from None
 
     def _say(self, message: str) -> None:
