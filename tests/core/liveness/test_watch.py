@@ -41,12 +41,12 @@ def test_status_follows_the_innermost_block(connect, tmp_path):
     assert watch.supervised()
     with watch.watching():
         with watch.may_be_slow():
-            assert status() == (Mode.PATIENT, None, None)
+            assert status() == (Mode.MAY_BE_SLOW, None, None)
         watch.beat(7)
         watch.saved(0)
         watch.beat()
         assert status() == (Mode.WATCHING, 7, 0)
-    assert status() == (Mode.OUTSIDE, 7, 0)
+    assert status() == (Mode.NOT_WATCHING, 7, 0)
 
 
 def test_journal_holds_exactly_the_reads_in_flight(connect, tmp_path):

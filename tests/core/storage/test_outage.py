@@ -68,7 +68,7 @@ def test_past_the_limit_the_storage_is_blamed_and_no_file(files, tmp_path):
     assert [(fault.code, fault.path) for fault in stop.value.faults] == [("outage", None)]
 
 
-def test_reads_that_were_good_are_witnesses_where_no_file_is_known():
+def test_reads_that_were_good_are_tried_again_where_no_file_is_known():
     outages, accountant = watching([])
     failures = []
 
@@ -77,7 +77,7 @@ def test_reads_that_were_good_are_witnesses_where_no_file_is_known():
             raise OSError(errno.EIO, "planted")
         return number
 
-    assert outages.read(lambda: read(0), is_witness=True) == 0
+    assert outages.read(lambda: read(0), remember=True) == 0
     with pytest.raises(OSError, match="planted"):
         outages.read(lambda: read(9))
     assert accountant.faults == []

@@ -119,12 +119,12 @@ def test_bug_in_a_process_that_cannot_exit_ends_the_run(script):
     ("mode", "is_reading", "load", "limit"),
     [
         (Mode.WATCHING, False, 1, 100),
-        (Mode.PATIENT, False, 0.01, 1000),
-        (Mode.PATIENT, False, 1, 10_000),
-        (Mode.PATIENT, True, 0, 100),
-        (Mode.PATIENT, True, 1, 1000),
-        (Mode.OUTSIDE, False, 0, 1000),
-        (Mode.OUTSIDE, False, 1, None),
+        (Mode.MAY_BE_SLOW, False, 0.01, 1000),
+        (Mode.MAY_BE_SLOW, False, 1, 10_000),
+        (Mode.MAY_BE_SLOW, True, 0, 100),
+        (Mode.MAY_BE_SLOW, True, 1, 1000),
+        (Mode.NOT_WATCHING, False, 0, 1000),
+        (Mode.NOT_WATCHING, False, 1, None),
         (None, False, 0, None),
     ],
 )

@@ -97,7 +97,7 @@ def guarded_batches(
     options.autotune.enabled = False
     options.experimental_warm_start = False  # An iterator that is never read must not use a pass.
     batches = tf.data.Dataset.with_options(loader.as_dataset(), options)
-    settings = {"loader": loader, "size": size, "ledger": loader.relay}
+    settings = {"loader": loader, "size": size, "relay": loader.relay}
     return labelled(batches, PipelineOp("loader", settings=settings))
 
 
@@ -136,9 +136,9 @@ class BatchLoader:
         for found, columns in read_ahead(
             load, np.split(draws, starts[1:]), threads=self._threads, depth=self._threads
         ):
-            for (sample, findings), position in zip(found, positions, strict=False):
-                if findings:
-                    count(self.relay.record(findings, sample, position))
+            for (sample, faults), position in zip(found, positions, strict=False):
+                if faults:
+                    count(self.relay.record(faults, sample, position))
             held.append(columns)
             while sum(len(part[0]) for part in held) >= self.size:
                 joined = _joined(held)

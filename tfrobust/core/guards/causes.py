@@ -18,9 +18,12 @@ from tfrobust.faults import TooManyFaults
 BUGS = (NameError, ImportError, SyntaxError, NotImplementedError)
 _BUG_NAMES = (*(bug.__name__ for bug in BUGS), "UnboundLocalError", "ModuleNotFoundError")
 # A typo raises these, but so may a sample: a label that a table lacks, or a reader's `None`.
-_SLIPS = (AttributeError, IndexError, KeyError, TypeError)
+_TYPO_ERRORS = (AttributeError, IndexError, KeyError, TypeError)
 _STOP_NAMES = ("KeyboardInterrupt", "SystemExit")
-_ENDINGS = (TooManyFaults, InterruptedError)  # A wait for the storage may end in one of these.
+_RUN_ENDING_ERRORS = (
+    TooManyFaults,
+    InterruptedError,
+)  # A wait for the storage may end in one of these.
 _LOST_DEVICE = (tf.errors.AbortedError, tf.errors.CancelledError, tf.errors.InternalError)
 
 _TRACEBACK = "\nTraceback (most recent call last)"
@@ -51,15 +54,17 @@ def python_error_name(error: BaseException) -> str | None:
 
 def is_bug(error: BaseException) -> bool:
     """Returns whether an error in an input pipeline must be raised rather than skipped."""
-    return isinstance(error, BUGS + _LOST_DEVICE + _ENDINGS) or (
+    return isinstance(error, BUGS + _LOST_DEVICE + _RUN_ENDING_ERRORS) or (
         python_error_name(error) in _BUG_NAMES + _STOP_NAMES
     )
 
 
-def is_slip(error: BaseException | None) -> bool:
+def may_be_typo(error: BaseException | None) -> bool:
     """Returns whether an error is of a kind that a typo causes more often than a bad file."""
-    names = [each.__name__ for each in _SLIPS]
-    return isinstance(error, _SLIPS) or (error is not None and python_error_name(error) in names)
+    names = [each.__name__ for each in _TYPO_ERRORS]
+    return isinstance(error, _TYPO_ERRORS) or (
+        error is not None and python_error_name(error) in names
+    )
 
 
 def are_one_bug(errors: Sequence[BaseException | None]) -> bool:
@@ -71,7 +76,7 @@ def are_one_bug(errors: Sequence[BaseException | None]) -> bool:
         name = python_error_name(error) or type(error).__name__
         if issubclass(getattr(builtins, name, Exception), OSError):
             return None
-        return name if is_slip(error) else cause_of(error), line
+        return name if may_be_typo(error) else cause_of(error), line
 
     return len(kinds := set(map(likeness, errors))) == 1 and None not in kinds
 
@@ -88,7 +93,7 @@ def first_line(error: BaseException) -> str:
 
 def explained(error: BaseException) -> str:
     """Returns the cause, with the user's line of code if that may be what is wrong."""
-    line = is_slip(error) and _users_line(error)
+    line = may_be_typo(error) and _users_line(error)
     return f"{cause_of(error)} ({line})" if line else cause_of(error)
 
 

@@ -13,8 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfrobust.core.guards import native_log
-from tfrobust.core.guards.causes import are_one_bug, cause_of, is_slip, traceback_of
+from tfrobust.core.guards.causes import are_one_bug, cause_of, may_be_typo, traceback_of
 from tfrobust.core.storage.outage import Outages
 from tfrobust.faults import (
     Account,
@@ -70,10 +69,10 @@ class FaultRelay:
             FaultLog(echo=False) if log is None else log,
         )
         self.account, self.outages = own.account("input"), Outages(own, _touch_url)
-        self._findings: list[PendingFault] = []
-        self._tickets: dict[PendingFault, int] = {}
+        self._faults: list[PendingFault] = []
+        self._numbers: dict[PendingFault, int] = {}
         self._lock = threading.Lock()
-        self._calls = _Calls()
+        self._exit_delay = _ExitDelay()
         self._has_shown = False
 
     @contextlib.contextmanager
@@ -93,64 +92,68 @@ class FaultRelay:
 
         def call(*arguments: Any) -> Any:
             try:
-                with self._calls.marked():
+                with self._exit_delay.marked():
                     return function(*arguments)
             except BaseException as error:
-                native_log.handled(error)
                 if not isinstance(error, FaultError):
                     self.stop = self.stop or error
                 raise
 
         return call
 
-    def note(self, *findings: PendingFault) -> bytes:
+    def note(self, *faults: PendingFault) -> bytes:
         """Returns the string that stands for findings in a tensor. Two may be concatenated."""
         with self._lock:
-            for finding in findings:
-                if self._tickets.setdefault(finding, len(self._findings)) == len(self._findings):
-                    self._findings.append(finding)
-            return b"".join(b"%d " % self._tickets[finding] for finding in findings)
+            for pending in faults:
+                if self._numbers.setdefault(pending, len(self._faults)) == len(self._faults):
+                    self._faults.append(pending)
+            return b"".join(b"%d " % self._numbers[pending] for pending in faults)
 
-    def findings(self, note: bytes) -> list[PendingFault]:
+    def faults_in(self, note: bytes) -> list[PendingFault]:
         """Reverses `note`."""
-        return [self._findings[int(ticket)] for ticket in note.split()]
+        return [self._faults[int(number)] for number in note.split()]
 
     def raise_if_bug(self, first: Sequence[PendingFault], *, are_all: bool = False) -> None:
         """Is given the findings of the first samples if all have failed. Raises if it is a bug."""
-        errors = [finding.error for finding in first]
+        errors = [pending.error for pending in first]
         are_enough = len(errors) >= min(_FEWEST_ALIKE, self.account.total or _FEWEST_ALIKE)
         if (are_all or are_enough) and errors[0] is not None and are_one_bug(errors):
             raise errors[0]
 
-    def enter(self, findings: Iterable[PendingFault], sample: SampleId, position: int) -> None:
+    def enter(self, faults: Iterable[PendingFault], sample: SampleId, position: int) -> None:
         """Records the findings of the element at `position` of a pass, and counts its loss."""
-        self.account.leave_out(self.record(findings, sample, position))
+        self.account.leave_out(self.record(faults, sample, position))
 
-    def record(self, findings: Iterable[PendingFault], sample: SampleId, position: int) -> int:
+    def record(self, faults: Iterable[PendingFault], sample: SampleId, position: int) -> int:
         """Records the findings of an element, and returns how many samples they have cost."""
         account, dropped, together = self.account, set[SampleId](), 0
         # What is read ahead of a wait that was cut short fails for that reason alone.
-        for finding in () if isinstance(self.stop, InterruptedError) else findings:
-            bad, path = finding.sample or sample, finding.fault.path
+        for pending in () if isinstance(self.stop, InterruptedError) else faults:
+            bad, path = pending.sample or sample, pending.fault.path
             if bad.path and bad.item is not None and path and path not in bad.files:
                 bad = SampleId(path, None, bad.files)  # A file that a record or a line refers to.
-            fault = finding.fault if finding.together else finding.fault.of(bad)
-            account.has_estimates |= finding.is_estimate
+            fault = pending.fault if pending.together else pending.fault.of(bad)
+            account.has_estimates |= pending.is_estimate
             try:
-                if finding.together or fault.severity != "error" or bad in dropped:
+                if pending.together or fault.severity != "error" or bad in dropped:
                     account.accountant.record(fault)
-                    together += finding.together
+                    together += pending.together
                 else:
                     account.blame(bad, fault, position + len(dropped))
                     dropped.add(bad)
             finally:
                 for log in self.logs:
                     log.record(fault, quiet=True)
-                self._show_once(finding.error)
+                self._show_once(pending.error)
         return together + len(dropped)
 
     def _show_once(self, error: BaseException | None) -> None:
-        if error and is_slip(error) and self.account.accountant.log.echo and not self._has_shown:
+        if (
+            error
+            and may_be_typo(error)
+            and self.account.accountant.log.echo
+            and not self._has_shown
+        ):
             self._has_shown = True
             say("this may be a mistake in the code, so here is the first traceback:")
             print("\n".join(map(printable, traceback_of(error).splitlines())), file=sys.stderr)
@@ -164,7 +167,7 @@ def _touch_url(url: str) -> None:
         raise kind(cause_of(error)) from None
 
 
-class _Calls:
+class _ExitDelay:
     """Lets the interpreter exit while tf.data is still reading ahead through Python code.
 
     Python ends any thread that asks for the interpreter once it is shutting down, and an iterator's

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tfrobust.core.guards import native_log
 from tfrobust.core.guards.causes import BUGS
 from tfrobust.core.guards.fault_relay import FaultRelay
 from tfrobust.core.guards.python_function import PythonFunction, probe
 from tfrobust.core.guards.tf_private import Traced
 from tfrobust.core.guards.tfdata.pipeline_ops import PipelineOp, describe, labelled
-from tfrobust.core.guards.tfdata.rewriter import for_a_look, guard_alone
+from tfrobust.core.guards.tfdata.rewriter import for_probing, standalone_guard
 from tfrobust.faults import FaultLog, FaultPolicy, as_fault_log
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -58,15 +55,10 @@ def guarded_map(
         function = PythonFunction(fn, output_signature, num_parallel_calls)
     else:
         traced = _trace(dataset, fn, num_parallel_calls)
-        function = traced or probe(for_a_look(dataset), fn, num_parallel_calls)
+        function = traced or probe(for_probing(dataset), fn, num_parallel_calls)
     relay = FaultRelay(policy, as_fault_log(fault_log))
-    step = PipelineOp("guard", (dataset,), settings={"function": function, "ledger": relay})
-    guarded = labelled(guard_alone(dataset, function, relay), step)
-    if isinstance(function, Traced):
-        quiet = contextlib.ExitStack()
-        quiet.enter_context(native_log.filtered())
-        weakref.finalize(guarded, quiet.close)
-    return guarded
+    op = PipelineOp("guard", (dataset,), settings={"function": function, "relay": relay})
+    return labelled(standalone_guard(dataset, function, relay), op)
 
 
 def _trace(dataset: Dataset, fn: Callable[..., Any], calls: int | None) -> Traced | None:

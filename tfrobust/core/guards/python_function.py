@@ -111,7 +111,7 @@ def try_sample(
             return function(value)
 
     try:
-        return relay.outages.read(read, is_witness=True)
+        return relay.outages.read(read, remember=True)
     except FaultError as error:
         return PendingFault(error.fault)
     except Exception as error:

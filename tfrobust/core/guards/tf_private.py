@@ -32,7 +32,7 @@ class Traced:
         outputs = self.function(*self.arguments(value))
         return structure.from_compatible_tensor_list(self.output_spec, list(outputs))
 
-    def run_apart(self, value: Any, captured: Sequence[tf.Tensor]) -> Any:
+    def run_on_own_thread(self, value: Any, captured: Sequence[tf.Tensor]) -> Any:
         """Calls the function now, on a thread of its own, with values for what it has `captured`.
 
         The caller may itself be on one of the few threads that run graphs. If it waited for

@@ -21,8 +21,8 @@ _NOT_YET = -1
 class Mode(enum.IntEnum):
     """How long a process may be silent. The later in this list, the stricter."""
 
-    OUTSIDE = 0
-    PATIENT = 1
+    NOT_WATCHING = 0
+    MAY_BE_SLOW = 1
     WATCHING = 2
 
 
@@ -42,7 +42,7 @@ class StatusWriter:
     def __init__(self, folder: Path) -> None:
         self._file = os.open(folder / f"{os.getpid()}.status", os.O_WRONLY | os.O_CREAT, 0o600)
         self._lock = threading.RLock()
-        self._modes = [Mode.OUTSIDE]
+        self._modes = [Mode.NOT_WATCHING]
         self._beats = 0
         self._step = self._saved = _NOT_YET
         self.beat()

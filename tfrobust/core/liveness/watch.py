@@ -64,7 +64,9 @@ def watching() -> contextlib.AbstractContextManager[None]:
 
 def may_be_slow() -> contextlib.AbstractContextManager[None]:
     """Marks work that may be silent for long, such as a first compile."""
-    return contextlib.nullcontext() if _channel is None else _channel.status.during(Mode.PATIENT)
+    return (
+        contextlib.nullcontext() if _channel is None else _channel.status.during(Mode.MAY_BE_SLOW)
+    )
 
 
 def begin_read(paths: Sequence[str]) -> int:

@@ -1,7 +1,7 @@
 """Tells storage that has gone away from files that are bad, and waits for it to come back.
 
-The evidence is witnesses: files, or reads, that were good before. A read that fails while they
-still pass is the fault of its own sample, and costs no wait.
+When a read fails, some files that are known to be good are read too. If they fail as well, there is
+an outage. If they pass, the sample itself is bad, and nothing is waited for.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
 from tfrobust.core.liveness import watch
-from tfrobust.core.storage.witnesses import Witnesses, errors_of, touch
+from tfrobust.core.storage.known_good import KnownGood, errors_of, touch
 from tfrobust.faults import Accountant, Fault
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADi
 
 
 class Outages:
-    """Rides out the outages of one set of files. Thread-safe.
+    """Waits while the storage of one set of files is away. Thread-safe.
 
     ```python
     outages = Outages(accountant)
@@ -34,7 +34,7 @@ class Outages:
     Args:
         accountant: It has the limit, `outage_seconds`, and records the warning.
         touch_url: Reads a byte of a file that is named by a URL, or raises `OSError`.
-        witnesses: Those that were chosen earlier, while the storage was there.
+        known_good: Files that were chosen earlier, while the storage was there.
         holding: What the storage holds, for the messages.
     """
 
@@ -43,10 +43,10 @@ class Outages:
         accountant: Accountant,
         touch_url: Callable[[str], None] = touch,
         *,
-        witnesses: Witnesses | None = None,
+        known_good: KnownGood | None = None,
         holding: str = "the data",
     ) -> None:
-        self._accountant, self._witnesses = accountant, witnesses or Witnesses(touch_url)
+        self._accountant, self._known_good = accountant, known_good or KnownGood(touch_url)
         self._storage = f"the storage that holds {holding}"
         self._came_back = self._gave_up = float("-inf")
         self._deadline: float | None = None
@@ -55,14 +55,14 @@ class Outages:
         self._closed = threading.Event()
 
     def watch(self, files: Sequence[str]) -> None:
-        """Takes some of `files` that can be read now as witnesses, until it has enough."""
-        self._witnesses.add(files)
+        """Remembers a few of `files` that can be read now, to test the storage with later."""
+        self._known_good.add(files)
 
-    def read(self, read: Callable[[], T], *, is_witness: bool = False) -> T:
+    def read(self, read: Callable[[], T], *, remember: bool = False) -> T:
         """Returns what `read` does, which is called again after an outage or one I/O error.
 
-        With `is_witness` it may be called later too, when another read meets an error of the
-        system. That finds the outages of storage whose files are not known.
+        With `remember`, a `read` that passes is kept, and called again to test the storage when
+        a later read meets an I/O error. This is for inputs whose files are not known.
         """
         is_first = True
         while True:
@@ -75,8 +75,8 @@ class Outages:
                         raise
                     is_first = False
             else:
-                if is_witness:
-                    self._witnesses.reads.append(read)
+                if remember:
+                    self._known_good.reads.append(read)
                 return result
 
     def insist(self, read: Callable[[], T]) -> T:
@@ -113,9 +113,9 @@ class Outages:
         """
 
         def look(deadline: float) -> str | None:
-            evidence = self._witnesses.files_away(deadline, self._closed)
+            evidence = self._known_good.files_away(deadline, self._closed)
             if evidence is None and _is_from_the_system(error):
-                return self._witnesses.reads_away(deadline, self._closed)
+                return self._known_good.reads_away(deadline, self._closed)
             return evidence
 
         return self._wait_if_away(began, look)

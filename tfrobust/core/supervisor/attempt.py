@@ -35,7 +35,7 @@ class Attempt:
         while self.interrupts.number is None:
             has_ended = not any(worker.is_running() for worker in self.workers)
             if any(worker.failure() for worker in self.workers):
-                culprit = self._settle()
+                culprit = self._wait_for_the_others()
                 if self.interrupts.number is None:
                     return culprit
             elif has_ended:
@@ -44,7 +44,7 @@ class Attempt:
         self._stop(self.interrupts.number)
         return None
 
-    def _settle(self) -> tuple[Worker, Failure] | None:
+    def _wait_for_the_others(self) -> tuple[Worker, Failure] | None:
         """Gives the other workers time to show that they are the cause, or to end in order."""
         began = self.interrupts.now
         reads = [worker.live_reads() for worker in self.workers]

@@ -50,6 +50,8 @@ class Silence:
         patience = _PATIENCE * self._timeout
         if is_reading and (idle > self._timeout or self.seconds > patience):
             return True
-        if mode is Mode.PATIENT and self.seconds > max(_PATIENCE * patience, _LEAST_BUSY_PATIENCE):
+        if mode is Mode.MAY_BE_SLOW and self.seconds > max(
+            _PATIENCE * patience, _LEAST_BUSY_PATIENCE
+        ):
             return True
         return idle > max(patience, _LEAST_IDLE_PATIENCE)

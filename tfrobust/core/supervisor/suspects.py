@@ -13,8 +13,8 @@ from pathlib import Path
 
 from tfrobust.core.liveness.journal import Instructions, Read, cleared_paths
 from tfrobust.core.storage import write_json
+from tfrobust.core.storage.known_good import errors_of, touch
 from tfrobust.core.storage.outage import may_pass
-from tfrobust.core.storage.witnesses import errors_of, touch
 from tfrobust.core.supervisor.failure import Failure, Kind
 from tfrobust.faults import UsageError, say
 

@@ -47,7 +47,7 @@ class Worker:
         self._timeout = hang_timeout
         self._ending_path = folder / "ending.json"
         self._silence = Silence(hang_timeout, now)
-        self._last_sound = now
+        self._last_healthy = now
         self._hang: Failure | None = None
         python_path = filter(None, [_STARTUP_FOLDER, os.environ.get("PYTHONPATH")])
         environment = {
@@ -74,12 +74,12 @@ class Worker:
         beats = sum(status.beats for status in statuses.values())
         self._silence.observe(now, beats, processor_seconds(self._process.pid))
         modes = [status.mode for pid, status in statuses.items() if is_alive(pid)]
-        mode = max(modes, default=Mode.OUTSIDE) if self._uses_tfrobust or statuses else None
+        mode = max(modes, default=Mode.NOT_WATCHING) if self._uses_tfrobust or statuses else None
         pending = self.pending_failure()
         if pending is None:
-            self._last_sound = now
+            self._last_healthy = now
         silent = self._silence.seconds
-        overdue = min(silent, now - self._last_sound) > self._timeout
+        overdue = min(silent, now - self._last_healthy) > self._timeout
         if overdue or self._silence.is_hang(mode, is_reading=bool(self.live_reads())):
             self._hang = pending or Failure(Kind.HUNG, f"hung, silent for {silent:.0f} s")
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfrobust.core.storage import original_path
-from tfrobust.core.storage.witnesses import Witnesses
+from tfrobust.core.storage.known_good import KnownGood
 from tfrobust.faults import Fault, FaultError, with_paths
 from tfrobust.segmentation.data import (
     DatasetSummary,
@@ -28,7 +28,7 @@ class Loader:
 
     Attributes:
         failures: The fault of each pair that could not be read, the last time that it was tried.
-        witnesses: Files of each split, and of `all`, that could be read at the start.
+        known_good: Files of each split, and of `all`, that could be read at the start.
     """
 
     def __init__(self, survey: DatasetSummary, *, limits: ReadLimits, cache: PixelCache) -> None:
@@ -36,10 +36,10 @@ class Loader:
         self.failures: dict[Pair, Fault] = {}
         self._limits = limits
         self._cache = cache
-        self.witnesses = {name: Witnesses() for name in (*SPLITS, "all")}
-        for name, witnesses in self.witnesses.items():
+        self.known_good = {name: KnownGood() for name in (*SPLITS, "all")}
+        for name, known_good in self.known_good.items():
             pairs = [each.pair for each in survey.pairs if name in ("all", each.pair.split)]
-            witnesses.add([path for pair in pairs for path in (pair.image, pair.mask)])
+            known_good.add([path for pair in pairs for path in (pair.image, pair.mask)])
 
     def load(self, pair: Pair, size: Size | None = None) -> Sample:
         """Returns a pair at its own size, or at `size`.

@@ -25,14 +25,14 @@ class WholePairs(Adapter):
     def __init__(self, data: Data, split: str, pairs: Sequence[Pair], account: Account) -> None:
         super().__init__(account)
         assert data.loader is not None
-        self._loader, self._witnesses = data.loader, data.loader.witnesses[split]
+        self._loader, self._known_good = data.loader, data.loader.known_good[split]
         self._pairs = pairs
         self._rejected = {p: f for p, f in data.rejected.items() if split in ("all", p.split)}
         self.length = len(self._pairs)
         account.total = len(self._pairs) + len(self._rejected)
 
     def opened(self, *, seed: int | None, share: WorkerShard | None) -> contextlib.closing[Outages]:
-        self._outages = Outages(self.account.accountant, witnesses=self._witnesses)
+        self._outages = Outages(self.account.accountant, known_good=self._known_good)
         return contextlib.closing(self._outages)
 
     def read(self, number: int) -> Iterator[Batch]:

@@ -18,11 +18,11 @@ from tfrobust.faults import Account, Fault, FaultPolicy, SampleId, commonest_cau
 Dataset: TypeAlias = tf.data.Dataset
 
 # So many samples of other shapes, and such a share of all, are the nature of the data.
-_MANY_MISFITS, _MISFIT_SHARE = 10, 0.05
+_MANY_MISMATCHES, _MISMATCH_SHARE = 10, 0.05
 
 
-def batch_stream(
-    stream: KeyedDataset,
+def batch_keyed(
+    keyed: KeyedDataset,
     *,
     size: int,
     whole: bool,
@@ -39,15 +39,15 @@ def batch_stream(
         ragged: The types of the row splits of a `ragged_batch`.
     """
     window = size * -(-WINDOW // size)
-    places = [] if stream.batched else _dense_places(stream.spec)
-    is_trusted = stream.bare or (not (stream.guarded or stream.fallible) and _declared(stream.spec))
+    places = [] if keyed.batched else _dense_places(keyed.spec)
+    is_trusted = keyed.bare or (not (keyed.guarded or keyed.fallible) and _declared(keyed.spec))
     if padding is not None:
         limits = [np.asarray(tf.nest.flatten(padding[0])[place]) for place in places]
         if any((each >= 0).any() for each in limits):
-            stream = _without_misfits(stream.boxed(), window, functools.partial(_bound, limits))
+            keyed = _without_odd_shapes(keyed.boxed(), window, functools.partial(_bound, limits))
     elif places and size > 1 and not ragged and not is_trusted:
-        stream = _without_misfits(stream.boxed(), window, functools.partial(_vote, size))
-    stream = stream.settled(window)
+        keyed = _without_odd_shapes(keyed.boxed(), window, functools.partial(_vote, size))
+    keyed = keyed.good_samples(window)
 
     def group(samples: Dataset) -> Dataset:
         if ragged:
@@ -57,18 +57,18 @@ def batch_stream(
         shapes = samples.element_spec[0].shape, padding[0]
         return samples.padded_batch(size, shapes, (np.int64(0), padding[1]), whole)
 
-    if stream.stretches is None or stream.fallible or ragged or padding is not None:
-        batches = stream.grouped(stream.elements, size, group)
+    if keyed.chunks is None or keyed.fallible or ragged or padding is not None:
+        batches = keyed.grouped(keyed.elements, size, group)
     else:
-        batches = stream.stretches.rebatch(size, drop_remainder=whole)
-    if stream.batched:
-        rows = [-1, *stream.key_shape]
+        batches = keyed.chunks.rebatch(size, drop_remainder=whole)
+    if keyed.batched:
+        rows = [-1, *keyed.key_shape]
         batches = inline_map(batches, lambda keys, batch: (tf.reshape(keys, rows), batch))
-    return stream.replace(
+    return keyed.replace(
         elements=batches,
         spec=batches.element_spec[1],
-        outline=stream.outline.map(lambda *_: 0).batch(size, drop_remainder=whole),
-        batch_size=size * (stream.batch_size or 1),
+        outline=keyed.outline.map(lambda *_: 0).batch(size, drop_remainder=whole),
+        batch_size=size * (keyed.batch_size or 1),
     )
 
 
@@ -88,7 +88,7 @@ def _declared(spec: Any) -> bytes:
     return _written(shapes) if all(shape.is_fully_defined() for shape in shapes) else b""
 
 
-def misfit(sample: SampleId, value: Any, spec: Any) -> PendingFault | None:
+def shape_fault(sample: SampleId, value: Any, spec: Any) -> PendingFault | None:
     """Returns the finding of a sample whose tensors do not have the shapes that `spec` fixes."""
     pairs = zip(flatten(value), flatten(spec), strict=True)
     shapes = [
@@ -109,12 +109,12 @@ def _shapes_of(boxed: tf.Tensor, spec: Any) -> tf.Tensor:
     return tf.strings.join([tf.strings.reduce_join(each, separator="x") for each in sizes], ", ")
 
 
-def _without_misfits(stream: KeyedDataset, window: int, rule: Callable[..., Any]) -> KeyedDataset:
+def _without_odd_shapes(keyed: KeyedDataset, window: int, rule: Callable[..., Any]) -> KeyedDataset:
     """Leaves out the samples whose shapes break a `rule`, which is `_vote` or `_bound`."""
-    stream = stream.survivors(window)
-    relay, catalogue, removal = stream.relay, stream.catalogue, stream.removal()
-    misfits: dict[SampleId, Fault] = {}
-    is_declared = bool(_declared(stream.spec))
+    keyed = keyed.without_failed(window)
+    relay, sample_keys, removal = keyed.relay, keyed.sample_keys, keyed.removal()
+    mismatches: dict[SampleId, Fault] = {}
+    is_declared = bool(_declared(keyed.spec))
 
     def settle(
         first: np.int64, state: np.ndarray, keys: np.ndarray, shapes: np.ndarray
@@ -122,18 +122,18 @@ def _without_misfits(stream: KeyedDataset, window: int, rule: Callable[..., Any]
         state, fits = rule(state, shapes.tolist())
         kept, lost = np.flatnonzero(fits), np.logical_not(fits).astype(int)
         for row in np.flatnonzero(lost).tolist():
-            sample = catalogue.sample(keys[row].tolist())
-            finding = _mismatch(sample, shapes[row], state[0])
-            relay.record([finding], sample, int(first) + row)
+            sample = sample_keys.sample(keys[row].tolist())
+            pending = _mismatch(sample, shapes[row], state[0])
+            relay.record([pending], sample, int(first) + row)
             if not is_declared:
-                misfits[sample] = finding.fault.of(sample)
-                _stop_if_by_design(misfits.values(), relay.account, int(first) + len(keys))
+                mismatches[sample] = pending.fault.of(sample)
+                _stop_if_by_design(mismatches.values(), relay.account, int(first) + len(keys))
         return np.array(state, object), removal.keys_left(keys, kept, lost), kept
 
     def judge(votes: tf.Tensor, numbered: tuple[Any, ...]) -> tuple[Any, Any]:
         number, (keys, shapes, boxes) = numbered
 
-        def settled() -> tuple[Any, Any]:
+        def judged() -> tuple[Any, Any]:
             call, inputs = relay.callback(settle), [number * window, votes, keys, shapes]
             state, left, kept = tf.numpy_function(call, inputs, [tf.string, tf.int64, tf.int64])
             left.set_shape([None, *keys.shape[1:]])
@@ -141,24 +141,28 @@ def _without_misfits(stream: KeyedDataset, window: int, rule: Callable[..., Any]
             return tf.reshape(state, [2]), (left, tf.gather(boxes, kept))
 
         are_usual = tf.reduce_all(shapes == tf.where(votes[0] == "", votes[1], votes[0]))
-        return inline_cond(are_usual & ~removal.is_waiting, lambda: (votes, (keys, boxes)), settled)
+        return inline_cond(are_usual & ~removal.is_waiting, lambda: (votes, (keys, boxes)), judged)
 
     measured = inline_map(
-        stream.elements, lambda key, boxed: (key, _shapes_of(boxed, stream.spec), boxed)
+        keyed.elements, lambda key, boxed: (key, _shapes_of(boxed, keyed.spec), boxed)
     )
-    windows = stream.grouped(measured, window).enumerate()
-    fitting = windows.scan(tf.constant([_declared(stream.spec), b""]), judge).unbatch()
-    return stream.replace(elements=fitting, removals=(*stream.removals, removal)).unboxed()
+    windows = keyed.grouped(measured, window).enumerate()
+    fitting = windows.scan(tf.constant([_declared(keyed.spec), b""]), judge).unbatch()
+    return keyed.replace(elements=fitting, removals=(*keyed.removals, removal)).unboxed()
 
 
-def _stop_if_by_design(misfits: Collection[Fault], account: Account, seen: int) -> None:
+def _stop_if_by_design(mismatches: Collection[Fault], account: Account, seen: int) -> None:
     """Training on the commonest shape alone would lose sound data, unless the user allows that."""
-    among = max(account.total or seen, len(misfits))
+    among = max(account.total or seen, len(mismatches))
     is_allowed = account.accountant.policy.max_fault_fraction > FaultPolicy.max_fault_fraction
-    if len(misfits) >= _MANY_MISFITS and len(misfits) > _MISFIT_SHARE * among and not is_allowed:
-        reason = f"{len(misfits):,} of {among:,} samples do not have the shape of their batch"
+    if (
+        len(mismatches) >= _MANY_MISMATCHES
+        and len(mismatches) > _MISMATCH_SHARE * among
+        and not is_allowed
+    ):
+        reason = f"{len(mismatches):,} of {among:,} samples do not have the shape of their batch"
         account.accountant.stop(
-            f"{reason}, which is too many to be damage", commonest_cause(misfits)
+            f"{reason}, which is too many to be damage", commonest_cause(mismatches)
         )
 
 

@@ -16,11 +16,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.core.guards import native_log, tf_private
+from tfrobust.core.guards import tf_private
 from tfrobust.core.guards.fault_relay import PendingFault
 from tfrobust.core.guards.tf_private import Traced, inline_cond, inline_map
 from tfrobust.core.guards.tfdata import functions as graphs
-from tfrobust.core.guards.tfdata.batching import misfit
+from tfrobust.core.guards.tfdata.batching import shape_fault
 from tfrobust.core.guards.tfdata.keyed_dataset import (
     KeyedDataset,
     blank,
@@ -38,55 +38,55 @@ from tfrobust.faults import SampleId
 
 Dataset: TypeAlias = tf.data.Dataset
 
-_STRETCH_BYTES = 2**22
-_LONGEST_STRETCH = 128
-_MOST_FILES_IN_A_STRETCH = 16  # Longer ones would keep slow loading from overlapping the steps.
+_CHUNK_BYTES = 2**22
+_LONGEST_CHUNK = 128
+_MOST_FILES_IN_A_CHUNK = 16  # Longer ones would keep slow loading from overlapping the steps.
 _USUAL_SIDE = 256
 
 
-def guard_functions(stream: KeyedDataset, functions: Sequence[Traced]) -> KeyedDataset:
+def guard_functions(keyed: KeyedDataset, functions: Sequence[Traced]) -> KeyedDataset:
     """Maps `functions` over `stream`, one after another. Where one raises, the box is emptied."""
     spec = functions[-1].output_spec
-    if all(map(graphs.is_infallible, functions)) and not stream.guarded:
+    if all(map(graphs.is_infallible, functions)) and not keyed.guarded:
 
         def apply(key: tf.Tensor, value: Any) -> tuple[tf.Tensor, Any]:
             return key, _run(functions, value)
 
         if calls := functions[-1].parallel_calls:
-            return stream.replace(elements=stream.elements.map(apply, calls, True), spec=spec)
-        return stream.replace(elements=_mapped(stream.elements, apply, functions), spec=spec)
+            return keyed.replace(elements=keyed.elements.map(apply, calls, True), spec=spec)
+        return keyed.replace(elements=_mapped(keyed.elements, apply, functions), spec=spec)
     if any(map(graphs.reads_files, functions)):
-        stream = stream.named_by_values()
-    if not stream.guarded and (stream.batched or stream.fallible or not can_be_bare(stream.spec)):
-        stream = stream.boxed()
-    guard = _Guard(stream, functions)
-    length = 1 if guard.journalled or stream.batched else _stretch_length(stream, functions)
-    attempts = inline_map(stream.stacked(length), guard.attempts)
+        keyed = keyed.named_by_values()
+    if not keyed.guarded and (keyed.batched or keyed.fallible or not can_be_bare(keyed.spec)):
+        keyed = keyed.boxed()
+    guard = _Guard(keyed, functions)
+    length = 1 if guard.reports_reads or keyed.batched else _chunk_length(keyed, functions)
+    attempts = inline_map(keyed.stacked(length), guard.attempts)
     if threads := _threads(functions, length):
         results = attempts.interleave(lambda each: each, threads, 1, threads, deterministic=True)
     else:
         results = attempts.flat_map(lambda each: each)
-    stream = stream.replace(
+    keyed = keyed.replace(
         elements=results.unbatch(),
-        stretches=results,
+        chunks=results,
         spec=spec,
         guarded=True,
         bare=guard.gives_bare,
     )
     if size := guard.whole_size:  # A batch that has lost rows is filled from the next.
-        stream = stream.settled()
-        return stream.replace(elements=stream.elements.rebatch(size, drop_remainder=True))
-    return stream
+        keyed = keyed.good_samples()
+        return keyed.replace(elements=keyed.elements.rebatch(size, drop_remainder=True))
+    return keyed
 
 
-def _stretch_length(stream: KeyedDataset, functions: Sequence[Traced]) -> int:
+def _chunk_length(keyed: KeyedDataset, functions: Sequence[Traced]) -> int:
     """Returns how many elements share a data set, which costs more than a small one's work."""
     size = 0
-    for part in flatten([stream.spec, functions[-1].output_spec]):
+    for part in flatten([keyed.spec, functions[-1].output_spec]):
         sides = [None, None, 3] if part.shape.rank is None else part.shape
         size += math.prod(side or _USUAL_SIDE for side in sides) * part.dtype.size
-    most = _MOST_FILES_IN_A_STRETCH if any(map(graphs.reads_files, functions)) else _LONGEST_STRETCH
-    return min(max(_STRETCH_BYTES // max(size, 1), 1), most)
+    most = _MOST_FILES_IN_A_CHUNK if any(map(graphs.reads_files, functions)) else _LONGEST_CHUNK
+    return min(max(_CHUNK_BYTES // max(size, 1), 1), most)
 
 
 def _threads(functions: Sequence[Traced], length: int) -> int | None:
@@ -96,7 +96,7 @@ def _threads(functions: Sequence[Traced], length: int) -> int | None:
         return None
     if calls := max(each.parallel_calls or 0 for each in functions):
         return calls
-    return None if length == _LONGEST_STRETCH else os.cpu_count() or 1
+    return None if length == _LONGEST_CHUNK else os.cpu_count() or 1
 
 
 def _mapped(dataset: Dataset, function: Any, calling: Sequence[Traced]) -> Dataset:
@@ -114,29 +114,29 @@ def _run(functions: Sequence[Traced], value: Any) -> Any:
 class _Guard:
     """The two attempts on each element. `attempts` and `_first` are traced."""
 
-    def __init__(self, stream: KeyedDataset, functions: Sequence[Traced]) -> None:
+    def __init__(self, keyed: KeyedDataset, functions: Sequence[Traced]) -> None:
         # TensorFlow keeps a callback for ever, so this must not refer to the stream and its data.
-        self._spec, self._key_shape = stream.spec, stream.key_shape
-        self._functions, self._is_batched = functions, stream.batched
+        self._spec, self._key_shape = keyed.spec, keyed.key_shape
+        self._functions, self._is_batched = functions, keyed.batched
         self._output_spec, self._takes_bare = (
             functions[-1].output_spec,
-            stream.bare or not stream.guarded,
+            keyed.bare or not keyed.guarded,
         )
-        self.gives_bare = not stream.batched and can_be_bare(self._output_spec)
+        self.gives_bare = not keyed.batched and can_be_bare(self._output_spec)
         # The rows in a batch, if `drop_remainder` has fixed them and the functions keep them.
-        keys = stream.elements.element_spec[0]
+        keys = keyed.elements.element_spec[0]
         self.whole_size = (
-            fixed_rows([keys, stream.spec, self._output_spec]) if stream.batched else None
+            fixed_rows([keys, keyed.spec, self._output_spec]) if keyed.batched else None
         )
         # Inside `interleave`, a function may have captured parts of the outer element.
         captured = (each for function in functions for each in function.function.captured_inputs)
         self._outer = list(filter(tf.is_symbolic_tensor, captured))
-        self._relay, self._catalogue = stream.relay, stream.catalogue
-        reads = stream.named and not stream.has_records and any(map(graphs.reads_files, functions))
-        self.journalled = watch.supervised() and reads and not stream.batched
+        self._relay, self._sample_keys = keyed.relay, keyed.sample_keys
+        reads = keyed.named and not keyed.has_records and any(map(graphs.reads_files, functions))
+        self.reports_reads = watch.supervised() and reads and not keyed.batched
         # Finding the cause is slow, and a file that fails again in each epoch has the same one.
         self._known: dict[SampleId, PendingFault] = {}
-        self._has_stable_ids = stream.stable
+        self._has_stable_ids = keyed.stable
         self._tokens: dict[SampleId, list[int]] = {}
 
     def attempts(self, keys: tf.Tensor, *rest: Any) -> Dataset:
@@ -147,23 +147,25 @@ class _Guard:
         if len(rest) > 1 and self._takes_bare:
             rows = tf.where(notes == "")[:, 0]
             given = take_rows(values, rows)
-        stretch = Dataset.from_tensor_slices((rows, given, *[keys] * self.journalled))
-        passed = _mapped(stretch, self._first, self._functions).ignore_errors()
+        chunk = Dataset.from_tensor_slices((rows, given, *[keys] * self.reports_reads))
+        passed = _mapped(chunk, self._first_attempt, self._functions).ignore_errors()
         # The last result is a blank, for all the rows that have none of their own.
         last = Dataset.from_tensors((count, blank(self._output_spec, is_bare=self.gives_bare)))
 
         def finish(found: tf.Tensor, results: Any) -> tuple[Any, ...]:
             flat = tf.nest.flatten(results)
 
-            def mended() -> tuple[Any, ...]:
+            def retried() -> tuple[Any, ...]:
                 inputs = [keys, notes, found, *tf.nest.flatten(values), *flat, *self._outer]
                 types = [tf.int64, tf.string, *(each.dtype for each in flat)]
-                return tuple(tf.py_function(self._relay.callback(self._mend), inputs, types))
+                return tuple(
+                    tf.py_function(self._relay.callback(self._retry_missing), inputs, types)
+                )
 
             def whole() -> tuple[Any, ...]:
                 return keys, notes, *take_rows(flat, tf.range(count))
 
-            made = inline_cond(tf.size(found, tf.int64) > count, whole, mended)
+            made = inline_cond(tf.size(found, tf.int64) > count, whole, retried)
             shapes = [[None] * (1 + self._is_batched) + self._key_shape, [None]]
             shapes += [[None, *each.shape[1:]] for each in flat]
             made = list(map(tf.ensure_shape, made, shapes))
@@ -171,7 +173,9 @@ class _Guard:
 
         return inline_map(passed.concatenate(last).batch(count + 1), finish)
 
-    def _first(self, row: tf.Tensor, given: Any, key: tf.Tensor | None = None) -> tuple[Any, ...]:
+    def _first_attempt(
+        self, row: tf.Tensor, given: Any, key: tf.Tensor | None = None
+    ) -> tuple[Any, ...]:
         # This raises for a box that is empty already.
         value = given if self._takes_bare else unbox(given, self._spec)
         if key is None:
@@ -191,23 +195,23 @@ class _Guard:
         )
 
     def _begin_read(self, key: np.ndarray) -> bool:
-        sample = self._catalogue.sample(key.tolist())
+        sample = self._sample_keys.sample(key.tolist())
         self._tokens.setdefault(sample, []).append(watch.begin_read(sample.files))
         return True
 
     def _end_read(self, key: np.ndarray) -> bool:
-        for token in self._tokens.pop(self._catalogue.sample(key.tolist()), ()):
+        for token in self._tokens.pop(self._sample_keys.sample(key.tolist()), ()):
             watch.end_read(token)
         return True
 
-    def _mend(self, *tensors: tf.Tensor) -> tuple[Any, ...]:
+    def _retry_missing(self, *tensors: tf.Tensor) -> tuple[Any, ...]:
         """Tries again each row that has no result. Returns the keys, notes and flat values."""
         keys, notes, found = (each.numpy() for each in tensors[:3])
         rest = iter(tensors[3:])
         values = _next_value(rest, self._spec if self._takes_bare else 0)
         results = tf.nest.flatten(_next_value(rest, self._output_spec if self.gives_bare else 0))
         outer = dict(zip(map(id, self._outer), rest, strict=True))
-        retry = Retry(self._functions, outer, self._relay, self._catalogue, self.journalled)
+        retry = Retry(self._functions, outer, self._relay, self._sample_keys, self.reports_reads)
         with tf.device("CPU"):
             made = dict(
                 zip(found.tolist(), zip(*map(tf.unstack, results), strict=True), strict=True)
@@ -220,32 +224,32 @@ class _Guard:
                     continue
                 value = given if self._takes_bare else unbox(given, self._spec)
                 if self._is_batched:
-                    kept, findings, result = retry.batch(
+                    kept, faults, result = retry.batch(
                         keys[row], value, self._spec, self.whole_size
                     )
                     if kept:  # See `can_be_bare`.
-                        keys = self._catalogue.without(keys[row], kept, [0] * keys.shape[1])[0][
+                        keys = self._sample_keys.without(keys[row], kept, [0] * keys.shape[1])[0][
                             None
                         ]
                 else:
-                    findings, result = self._second(retry, keys[row], value)
-                notes[row] += self._relay.note(*findings)
+                    faults, result = self._second_attempt(retry, keys[row], value)
+                notes[row] += self._relay.note(*faults)
                 if result is not None:
                     made[row] = tuple(tf.nest.flatten(self._packed(result)))
             rows = [made.get(row, made[len(notes)]) for row in range(len(notes))]
             return keys, notes, *map(tf.stack, zip(*rows, strict=True))
 
-    def _second(self, retry: Retry, key: np.ndarray, value: Any) -> tuple[list[PendingFault], Any]:
-        if self.journalled:
+    def _second_attempt(
+        self, retry: Retry, key: np.ndarray, value: Any
+    ) -> tuple[list[PendingFault], Any]:
+        if self.reports_reads:
             self._end_read(key)
-        sample = self._catalogue.sample(key.tolist())
+        sample = self._sample_keys.sample(key.tolist())
         result = self._known.get(sample) or retry.sample(key, value)
         if self.gives_bare and not isinstance(result, PendingFault):
-            result = misfit(sample, result, self._output_spec) or result
+            result = shape_fault(sample, result, self._output_spec) or result
         if not isinstance(result, PendingFault):
             return [], result
-        if result.error is not None:
-            native_log.handled(result.error)
         if sample.path or self._has_stable_ids:
             self._known[sample] = result
         return [result], None

@@ -38,25 +38,25 @@ def steps_of(dataset: Dataset) -> Iterator[tuple[Dataset, PipelineOp]]:
 
 def kinds_in(dataset: Dataset) -> set[str]:
     """Returns the kinds of step in a pipeline."""
-    return {step.kind for _, step in steps_of(dataset)}
+    return {op.kind for _, op in steps_of(dataset)}
 
 
 def settings_in(dataset: Dataset, name: str) -> list[Any]:
     """Returns a setting of each step that has it, from the last."""
-    return [step.settings[name] for _, step in steps_of(dataset) if name in step.settings]
+    return [op.settings[name] for _, op in steps_of(dataset) if name in op.settings]
 
 
 def can_fail(dataset: Dataset) -> bool:
     """Returns whether reading a sample of a pipeline can raise."""
     return any(
-        step.kind not in _SAFE_KINDS or (step.function and not is_infallible(step.function))
-        for _, step in steps_of(dataset)
+        op.kind not in _SAFE_KINDS or (op.function and not is_infallible(op.function))
+        for _, op in steps_of(dataset)
     )
 
 
 def functions_in(dataset: Dataset) -> list[Any]:
     """Returns the user's functions in a pipeline."""
-    functions = (step.settings.get("function", step.function) for _, step in steps_of(dataset))
+    functions = (op.settings.get("function", op.function) for _, op in steps_of(dataset))
     return list(filter(None, functions))
 
 
@@ -79,16 +79,16 @@ def draws_unseeded(dataset: Dataset) -> bool:
 
 def freezes_an_order(dataset: Dataset) -> bool:
     """Returns whether a pipeline caches what a shuffle gives."""
-    caches = (each for each, step in steps_of(dataset) if step.kind in ("cache", "file_cache"))
+    caches = (each for each, op in steps_of(dataset) if op.kind in ("cache", "file_cache"))
     return any("shuffle" in kinds_in(cache) for cache in caches)
 
 
 def last_repeat(dataset: Dataset) -> Dataset | None:
     """Returns the endless `repeat` of a pipeline, if all later steps keep its elements in order."""
-    step = describe(dataset)
-    if step.kind in ("map", "guard", "batch", "prefetch", "options", "ignore_errors"):
-        return last_repeat(step.inputs[0])
-    return dataset if step.settings.get("times", 0) < 0 else None
+    op = describe(dataset)
+    if op.kind in ("map", "guard", "batch", "prefetch", "options", "ignore_errors"):
+        return last_repeat(op.inputs[0])
+    return dataset if op.settings.get("times", 0) < 0 else None
 
 
 def why_read_again(dataset: Dataset) -> str | None:
@@ -140,10 +140,10 @@ def share_a_reshuffled_source(training: Dataset, validation: Dataset) -> bool:
 def _cut_shuffles(dataset: Dataset) -> dict[int, set[tuple[str, int]]]:
     """Maps each reshuffling step to the `take`, `skip` and `shard` steps that read from it."""
     cuts: dict[int, set[tuple[str, int]]] = {}
-    for cut, step in steps_of(dataset):
-        for earlier, its_step in steps_of(cut) if step.kind in ("take", "skip", "shard") else ():
-            if its_step.settings.get("reshuffles"):
-                cuts.setdefault(id(earlier), set()).add((step.kind, id(cut)))
+    for cut, op in steps_of(dataset):
+        for earlier, its_op in steps_of(cut) if op.kind in ("take", "skip", "shard") else ():
+            if its_op.settings.get("reshuffles"):
+                cuts.setdefault(id(earlier), set()).add((op.kind, id(cut)))
     return cuts
 
 

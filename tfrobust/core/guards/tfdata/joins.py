@@ -23,26 +23,24 @@ def common_batch(branches: Any) -> tuple[Any, PipelineOp | None, list[list[Trace
         The branches before it, the step, and the functions that each branch maps after it.
     """
     endings = list(map(_ending, tf.nest.flatten(branches)))
-    steps = [step for step, _ in endings]
-    are_plain = all(step.kind == "batch" and "padding" not in step.settings for step in steps)
-    if not are_plain or any(step.settings != steps[0].settings for step in steps):
+    steps = [op for op, _ in endings]
+    are_plain = all(op.kind == "batch" and "padding" not in op.settings for op in steps)
+    if not are_plain or any(op.settings != steps[0].settings for op in steps):
         return branches, None, []
-    before = tf.nest.pack_sequence_as(branches, [step.inputs[0] for step in steps])
+    before = tf.nest.pack_sequence_as(branches, [op.inputs[0] for op in steps])
     return before, steps[0], [functions for _, functions in endings]
 
 
 def _ending(dataset: Dataset) -> tuple[PipelineOp, list[Traced]]:
     """Returns the last step that does more than pass on or map, and the functions after it."""
-    step = describe(dataset)
-    if step.kind not in ("map", "prefetch", "options", "ignore_errors"):
-        return step, []
-    earlier, functions = _ending(step.inputs[0])
-    return earlier, [*functions, *filter(None, [step.function])]
+    op = describe(dataset)
+    if op.kind not in ("map", "prefetch", "options", "ignore_errors"):
+        return op, []
+    earlier, functions = _ending(op.inputs[0])
+    return earlier, [*functions, *filter(None, [op.function])]
 
 
-def map_sides(
-    stream: KeyedDataset, sides: Sequence[Sequence[Traced]], nesting: Any
-) -> KeyedDataset:
+def map_sides(keyed: KeyedDataset, sides: Sequence[Sequence[Traced]], nesting: Any) -> KeyedDataset:
     """Maps each side of a zip's elements through functions of its own."""
 
     def apply(zipped: Any) -> Any:
@@ -52,7 +50,7 @@ def map_sides(
                 values[place] = function(values[place])
         return tf.nest.pack_sequence_as(nesting, values)
 
-    return guard_functions(stream, [traced(apply, stream.spec)]) if any(sides) else stream
+    return guard_functions(keyed, [traced(apply, keyed.spec)]) if any(sides) else keyed
 
 
 def _sides_of(zipped: Any, nesting: Any) -> list[Any]:
@@ -63,82 +61,86 @@ def _sides_of(zipped: Any, nesting: Any) -> list[Any]:
     return [zipped]
 
 
-def zip_streams(streams: Sequence[KeyedDataset], nesting: Any) -> KeyedDataset:
+def zip_keyed(keyed_inputs: Sequence[KeyedDataset], nesting: Any) -> KeyedDataset:
     """Zips streams, nested as `nesting` is. Where one side has failed, the whole element has."""
-    streams = _alike(streams)
+    keyed_inputs = _alike(keyed_inputs)
     # The sides that say which sample it is: one with batches, those with files, or the largest.
-    telling = (
-        [each for each in streams if each.batched][:1]
-        or [each for each in streams if each.named]
-        or [max(streams, key=_size)]
+    identifying = (
+        [each for each in keyed_inputs if each.batched][:1]
+        or [each for each in keyed_inputs if each.named]
+        or [max(keyed_inputs, key=_size)]
     )
 
     def join(*elements: tuple[Any, ...]) -> tuple[Any, ...]:
-        keys = [part[0] for part, each in zip(elements, streams, strict=True) if each in telling]
+        keys = [
+            part[0]
+            for part, each in zip(elements, keyed_inputs, strict=True)
+            if each in identifying
+        ]
         key = keys[0] if len(keys) == 1 else tf.concat([tf.reshape(k, [-1]) for k in keys], 0)
-        if not streams[0].guarded:
+        if not keyed_inputs[0].guarded:
             return key, tf.nest.pack_sequence_as(nesting, [value for _, value in elements])
         _, notes, boxes = zip(*elements, strict=True)
 
         def whole() -> tf.Tensor:
-            return box([unbox(b, each.spec) for b, each in zip(boxes, streams, strict=True)])
+            return box([unbox(b, each.spec) for b, each in zip(boxes, keyed_inputs, strict=True)])
 
         all_full = functools.reduce(tf.logical_and, map(is_full, boxes))
         return key, tf.strings.join(notes), inline_cond(all_full, whole, empty_box)
 
-    totals = [each.total for each in streams if each in telling or not each.repeated]
-    return telling[0].replace(
-        elements=inline_map(Dataset.zip(tuple(each.elements for each in streams)), join),
-        spec=tf.nest.pack_sequence_as(nesting, [each.spec for each in streams]),
-        outline=Dataset.zip(tuple(each.outline for each in streams)),
-        total=telling[0].total and min(filter(None, totals)),
-        **_flags(streams),
+    totals = [each.total for each in keyed_inputs if each in identifying or not each.repeated]
+    return identifying[0].replace(
+        elements=inline_map(Dataset.zip(tuple(each.elements for each in keyed_inputs)), join),
+        spec=tf.nest.pack_sequence_as(nesting, [each.spec for each in keyed_inputs]),
+        outline=Dataset.zip(tuple(each.outline for each in keyed_inputs)),
+        total=identifying[0].total and min(filter(None, totals)),
+        **_flags(keyed_inputs),
     )
 
 
-def merge_streams(
-    streams: Sequence[KeyedDataset], merge: Callable[[list[Dataset]], Dataset], spec: Any
+def merge_keyed(
+    keyed_inputs: Sequence[KeyedDataset], merge: Callable[[list[Dataset]], Dataset], spec: Any
 ) -> KeyedDataset:
     """Returns the elements of all `streams`, in the order that `merge` gives them."""
-    streams = _alike(streams)
-    width = max(each.key_shape.num_elements() for each in streams)
+    keyed_inputs = _alike(keyed_inputs)
+    width = max(each.key_shape.num_elements() for each in keyed_inputs)
 
-    def widened(stream: KeyedDataset) -> Dataset:
-        if (own := stream.key_shape.num_elements()) == width:
-            return stream.elements
+    def widened(keyed: KeyedDataset) -> Dataset:
+        if (own := keyed.key_shape.num_elements()) == width:
+            return keyed.elements
 
         def widen(key: tf.Tensor, *rest: Any) -> tuple[Any, ...]:
-            key = key if stream.key_shape.rank else key[..., None]
+            key = key if keyed.key_shape.rank else key[..., None]
             return tf.gather(key, [place % own for place in range(width)], axis=-1), *rest
 
-        return inline_map(stream.elements, widen)
+        return inline_map(keyed.elements, widen)
 
-    totals = [each.total or 0 for each in streams]
-    return streams[0].replace(
-        elements=merge(list(map(widened, streams))),
+    totals = [each.total or 0 for each in keyed_inputs]
+    return keyed_inputs[0].replace(
+        elements=merge(list(map(widened, keyed_inputs))),
         spec=spec,
-        outline=merge([each.outline.map(lambda *_: 0) for each in streams]),
+        outline=merge([each.outline.map(lambda *_: 0) for each in keyed_inputs]),
         total=sum(totals) if all(totals) else None,
-        named=any(each.named for each in streams),
-        has_records=any(each.has_records for each in streams),
-        stable=all(each.stable for each in streams),
-        **_flags(streams),
+        named=any(each.named for each in keyed_inputs),
+        has_records=any(each.has_records for each in keyed_inputs),
+        stable=all(each.stable for each in keyed_inputs),
+        **_flags(keyed_inputs),
     )
 
 
-def _size(stream: KeyedDataset) -> float:
+def _size(keyed: KeyedDataset) -> float:
     """Returns the number of distinct samples. A counter, as `enumerate` makes, has none."""
-    if stream.total or not tf.executing_eagerly():
-        return stream.total or 0
-    return float("inf") if stream.outline.cardinality() == tf.data.UNKNOWN_CARDINALITY else 0
+    if keyed.total or not tf.executing_eagerly():
+        return keyed.total or 0
+    return float("inf") if keyed.outline.cardinality() == tf.data.UNKNOWN_CARDINALITY else 0
 
 
-def _alike(streams: Sequence[KeyedDataset]) -> list[KeyedDataset]:
-    is_guarded = any(stream.guarded for stream in streams)
-    return [stream.boxed() if is_guarded else stream for stream in streams]
+def _alike(keyed_inputs: Sequence[KeyedDataset]) -> list[KeyedDataset]:
+    is_guarded = any(keyed.guarded for keyed in keyed_inputs)
+    return [keyed.boxed() if is_guarded else keyed for keyed in keyed_inputs]
 
 
-def _flags(streams: Sequence[KeyedDataset]) -> dict[str, Any]:
+def _flags(keyed_inputs: Sequence[KeyedDataset]) -> dict[str, Any]:
     names = ("repeated", "fallible", "shifted")
-    flags = {name: any(getattr(stream, name) for stream in streams) for name in names}
-    return {**flags, "removals": tuple(each for stream in streams for each in stream.removals)}
+    flags = {name: any(getattr(keyed, name) for keyed in keyed_inputs) for name in names}
+    return {**flags, "removals": tuple(each for keyed in keyed_inputs for each in keyed.removals)}

@@ -110,7 +110,7 @@ def take_rows(stacked: Any, rows: Any) -> Any:
     return tf.nest.map_structure(lambda leaf: tf.gather(leaf, rows), stacked)
 
 
-def keyed(dataset: Dataset, first_key: Any) -> Dataset:
+def with_keys(dataset: Dataset, first_key: Any) -> Dataset:
     """Returns each element of `dataset` after a key, counted from `first_key`."""
     keys = Dataset.range(first_key, first_key + KEYS_IN_A_SOURCE)
     return labelled(
@@ -153,7 +153,7 @@ class KeyedDataset:
     spec: Any
     outline: Dataset
     relay: FaultRelay
-    catalogue: SampleKeys
+    sample_keys: SampleKeys
     total: int | None
     batch_size: int | None = None
     named: bool = False
@@ -162,7 +162,7 @@ class KeyedDataset:
     repeated: bool = False
     guarded: bool = False
     bare: bool = False
-    stretches: Dataset | None = None
+    chunks: Dataset | None = None
     fallible: bool = False
     shifted: bool = False
     removals: tuple[Removal, ...] = ()
@@ -180,15 +180,15 @@ class KeyedDataset:
 
     def replace(self, **changes: Any) -> KeyedDataset:
         """Returns a copy with other attributes."""
-        outdated: dict[str, Any] = {"stretches": None} if "elements" in changes else {}
+        outdated: dict[str, Any] = {"chunks": None} if "elements" in changes else {}
         return dataclasses.replace(self, **(outdated | changes))
 
-    def then(self, step: Callable[[Dataset], Dataset]) -> KeyedDataset:
+    def then(self, op: Callable[[Dataset], Dataset]) -> KeyedDataset:
         """Applies a step that selects or orders elements without looking into them."""
-        outline, total = step(self.outline), self.total
+        outline, total = op(self.outline), self.total
         if not (self.repeated or self.batched):
             total = length_of(outline) or total
-        return self.replace(elements=step(self.elements), outline=outline, total=total)
+        return self.replace(elements=op(self.elements), outline=outline, total=total)
 
     def boxed(self) -> KeyedDataset:
         """Returns the stream with its values in boxes."""
@@ -208,9 +208,9 @@ class KeyedDataset:
 
     def stacked(self, size: int) -> Dataset:
         """Returns the elements in stacks of `size`."""
-        if self.stretches is None or self.fallible:
+        if self.chunks is None or self.fallible:
             return self.grouped(self.elements, size)
-        return self.stretches.rebatch(size)
+        return self.chunks.rebatch(size)
 
     def grouped(
         self, elements: Dataset, size: int, group: Callable[[Dataset], Dataset] | None = None
@@ -229,7 +229,7 @@ class KeyedDataset:
         if self.named or self.batched or not could_name_files(self.spec):
             return self
         listing, relay = Listing(), self.relay
-        first_key = self.catalogue.add(listing)
+        first_key = self.sample_keys.add(listing)
 
         def enlist(key: np.ndarray, *leaves: np.ndarray) -> np.ndarray:
             if (place := listing.add(leaves)) is None:
@@ -250,9 +250,9 @@ class KeyedDataset:
 
     def removal(self) -> Removal:
         """Returns a new place at which to take out samples, for the caller to add to `removals`."""
-        return Removal(self.relay, self.catalogue, is_repeated=self.repeated, zips=self.zips)
+        return Removal(self.relay, self.sample_keys, is_repeated=self.repeated, zips=self.zips)
 
-    def survivors(self, window: int = WINDOW, *, clears: bool = False) -> KeyedDataset:
+    def without_failed(self, window: int = WINDOW, *, clears: bool = False) -> KeyedDataset:
         """Records all findings, and returns each element that is left, less its note.
 
         Args:
@@ -262,15 +262,15 @@ class KeyedDataset:
         removal = self.removal()
         left = self.replace(removals=(*self.removals, removal), shifted=True)
         if self.batched:
-            return left.replace(elements=self._surviving_batches(removal))
-        stacks = self._surviving_stacks(removal, window, clears)
-        return left.replace(elements=stacks.unbatch(), stretches=stacks)
+            return left.replace(elements=self._good_batches(removal))
+        stacks = self._good_stacks(removal, window, clears)
+        return left.replace(elements=stacks.unbatch(), chunks=stacks)
 
-    def settled(self, window: int = WINDOW, *, clears: bool = False) -> KeyedDataset:
+    def good_samples(self, window: int = WINDOW, *, clears: bool = False) -> KeyedDataset:
         """Returns the survivors, out of their boxes."""
         if not self.guarded:
             return self
-        left = self.survivors(window, clears=clears)
+        left = self.without_failed(window, clears=clears)
         return left.replace(guarded=False, bare=False) if self.bare else left.unboxed()
 
     def unboxed(self) -> KeyedDataset:
@@ -286,10 +286,10 @@ class KeyedDataset:
 
     def values(self) -> KeyedDataset:
         """Returns a stream whose elements are the survivors' values alone."""
-        left = self.settled(clears=True).losing_keys()
+        left = self.good_samples(clears=True).losing_keys()
         return left.replace(elements=inline_map(left.elements, lambda _, value: value))
 
-    def _surviving_stacks(self, removal: Removal, window: int, clears: bool) -> Dataset:
+    def _good_stacks(self, removal: Removal, window: int, clears: bool) -> Dataset:
         def settle(number: tf.Tensor, elements: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
             keys, notes, values = elements
 
@@ -308,7 +308,7 @@ class KeyedDataset:
 
         return inline_map(self.stacked(window).enumerate(), settle)
 
-    def _surviving_batches(self, removal: Removal) -> Dataset:
+    def _good_batches(self, removal: Removal) -> Dataset:
         def settle(position: tf.Tensor, element: tuple[tf.Tensor, ...]) -> tuple[Any, ...]:
             keys, note, boxed = element
 

@@ -22,23 +22,23 @@ from tfrobust.core.guards.tfdata.keyed_dataset import (
 from tfrobust.faults import SampleId, files_of
 
 
-def guard_python(stream: KeyedDataset, function: PythonFunction) -> KeyedDataset:
+def guard_python(keyed: KeyedDataset, function: PythonFunction) -> KeyedDataset:
     """Maps `function` over `stream`. Where it raises, the box is emptied."""
-    stream = stream.named_by_values().boxed()
-    relay, catalogue, specs = stream.relay, stream.catalogue, flatten(function.output_spec)
+    keyed = keyed.named_by_values().boxed()
+    relay, sample_keys, specs = keyed.relay, keyed.sample_keys, flatten(function.output_spec)
     blanks = [np.zeros(0, spec.dtype.as_numpy_dtype) for spec in specs]
     # TensorFlow keeps a callback for ever, so it must not refer to the stream and its data.
-    spec, is_batched, opens_files = stream.spec, stream.batched, not stream.has_records
+    spec, is_batched, opens_files = keyed.spec, keyed.batched, not keyed.has_records
 
     def call(key: np.ndarray, *parts: np.ndarray) -> list[Any]:
         value = tf.nest.pack_sequence_as(spec, parts, expand_composites=True)
         if is_batched:
-            samples = catalogue.samples(key)
+            samples = sample_keys.samples(key)
             first, *rest = files_of(samples) or [None]
             sample = SampleId(first, samples[0].item, (*rest,))
         else:
-            sample = catalogue.sample(key.tolist())
-        others = () if is_batched else catalogue.neighbours(key)
+            sample = sample_keys.sample(key.tolist())
+        others = () if is_batched else sample_keys.neighbours(key)
         made = try_sample(
             function.arrays, value, sample, relay, others=others, opens_files=opens_files
         )
@@ -51,7 +51,7 @@ def guard_python(stream: KeyedDataset, function: PythonFunction) -> KeyedDataset
 
     def attempt(key: tf.Tensor, note: tf.Tensor, boxed: tf.Tensor) -> tuple[tf.Tensor, ...]:
         def run() -> tuple[tf.Tensor, tf.Tensor]:
-            inputs, types = [key, *contents(boxed, stream.spec)], [spec.dtype for spec in specs]
+            inputs, types = [key, *contents(boxed, keyed.spec)], [spec.dtype for spec in specs]
             found, *outputs = tf.numpy_function(relay.callback(call), inputs, [tf.string, *types])
             found = tf.reshape(found, [])
             made = tf.cond(found == "", lambda: box(pack(function.output_spec, outputs)), empty_box)
@@ -60,5 +60,5 @@ def guard_python(stream: KeyedDataset, function: PythonFunction) -> KeyedDataset
         return key, *tf.cond(is_full(boxed), run, lambda: (note, empty_box()))
 
     calls = function.parallel_calls
-    elements = stream.elements.map(attempt, calls, deterministic=None if calls is None else True)
-    return stream.replace(elements=elements, spec=function.output_spec)
+    elements = keyed.elements.map(attempt, calls, deterministic=None if calls is None else True)
+    return keyed.replace(elements=elements, spec=function.output_spec)

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
 from tfrobust.core.guards.tf_private import inline_cond, inline_map
-from tfrobust.core.guards.tfdata.keyed_dataset import keyed
+from tfrobust.core.guards.tfdata.keyed_dataset import with_keys
 from tfrobust.core.guards.tfdata.keys import SampleKeys
 from tfrobust.core.guards.tfdata.record_files import (
     WHOLE_FILE,
@@ -29,7 +29,7 @@ from tfrobust.faults import UsageError
 
 Dataset: TypeAlias = tf.data.Dataset
 
-_STRETCH = 32
+_CHUNK_LENGTH = 32
 
 
 class Records:
@@ -48,17 +48,17 @@ class Records:
         form: RecordFormat,
         spec: Any,
         relay: FaultRelay,
-        catalogue: SampleKeys,
+        sample_keys: SampleKeys,
         *,
         is_paired: bool,
     ) -> None:
         self._format, self._spec, self._is_paired = form, spec, is_paired
-        self._relay, self._catalogue = relay, catalogue
+        self._relay, self._sample_keys = relay, sample_keys
         self._types = [leaf.dtype for leaf in tf.nest.flatten(spec)]
         self._blank = [b"" if each == tf.string else each.as_numpy_dtype(0) for each in self._types]
         self._files: dict[bytes, tuple[RecordFile, int]] = {}
         # What is left to read of each opening of a file in which an error has been met.
-        self._rests: dict[int, Iterator[tuple[Any, ...]]] = {}
+        self._remaining: dict[int, Iterator[tuple[Any, ...]]] = {}
         self._openings = itertools.count()
 
     def of(self, names: tf.Tensor) -> Dataset:
@@ -71,11 +71,11 @@ class Records:
         opened = tf.reshape(tf.numpy_function(call(self._open), [name], tf.int64), [3])
         opening, first_key, most = opened[0], opened[1], opened[2]
 
-        def sound(number: tf.Tensor, stretch: tuple[Any, ...]) -> tuple[Any, ...]:
+        def before_gap(number: tf.Tensor, chunk: tuple[Any, ...]) -> tuple[Any, ...]:
             """Returns the records of a stretch that come before any gap."""
-            (attempts, values), start = stretch, number * _STRETCH
+            (attempts, values), start = chunk, number * _CHUNK_LENGTH
             slots = tf.range(tf.size(attempts, tf.int64))
-            good = tf.math.count_nonzero(attempts == number * (_STRETCH + 1) + slots)
+            good = tf.math.count_nonzero(attempts == number * (_CHUNK_LENGTH + 1) + slots)
 
             def broken() -> tf.Tensor:
                 inputs = [opening, name, start + good]
@@ -98,10 +98,10 @@ class Records:
                 each.set_shape([None])
             return tf.size(keys) > 0, (keys, notes, tf.nest.pack_sequence_as(self._spec, values))
 
-        stretches = self._attempts(name, most).batch(_STRETCH + 1).enumerate()
-        native = _while_any(inline_map(stretches, sound))
-        mended = _while_any(inline_map(Dataset.from_tensors(0).repeat(), rest))
-        return native.concatenate(mended)
+        chunks = self._attempts(name, most).batch(_CHUNK_LENGTH + 1).enumerate()
+        native = _while_any(inline_map(chunks, before_gap))
+        read_in_python = _while_any(inline_map(Dataset.from_tensors(0).repeat(), rest))
+        return native.concatenate(read_in_python)
 
     def _attempts(self, name: tf.Tensor, most: tf.Tensor) -> Dataset:
         """Returns the number and record of each attempt that passes.
@@ -112,34 +112,34 @@ class Records:
         records = self._format.open(name, self._format.compression).take(most)
         blank = Dataset.from_tensors(tuple(self._blank))
         records = records if isinstance(self._spec, tuple) else Dataset.zip((records,))
-        turns = Dataset.from_tensor_slices(np.array([0] * _STRETCH + [1], np.int64)).repeat()
+        turns = Dataset.from_tensor_slices(np.array([0] * _CHUNK_LENGTH + [1], np.int64)).repeat()
         taken = Dataset.choose_from_datasets([records, blank.repeat()], turns)
-        return keyed(taken.concatenate(blank), 0).ignore_errors()
+        return with_keys(taken.concatenate(blank), 0).ignore_errors()
 
     def _open(self, name: bytes) -> np.ndarray:
         """Returns a number for this opening, the first record's key, and how many to read."""
         if name not in self._files:
             file = RecordFile(os.fsdecode(name), self._format, self._relay)
-            first = self._catalogue.add(lambda place: file.identify(place + WHOLE_FILE))
+            first = self._sample_keys.add(lambda place: file.identify(place + WHOLE_FILE))
             self._files[name] = file, first - WHOLE_FILE
         opening, (file, first_key) = next(self._openings), self._files[name]
         if loss := file.check():
-            self._rests[opening] = self._rows(name, WHOLE_FILE, iter([loss]))
+            self._remaining[opening] = self._rows(name, WHOLE_FILE, iter([loss]))
         most = 0 if loss else file.most_records()
         return np.array([opening, first_key, -1 if most is None else most], np.int64)
 
     def _break(self, opening: np.int64, name: bytes, count: np.int64) -> bool:
-        if int(opening) not in self._rests:
+        if int(opening) not in self._remaining:
             records = self._files[name][0].after(int(count))
-            self._rests[int(opening)] = self._rows(name, int(count), records)
+            self._remaining[int(opening)] = self._rows(name, int(count), records)
         return True
 
     def _more(self, opening: np.int64, name: bytes) -> list[np.ndarray]:
-        if int(opening) not in self._rests and (ending := self._files[name][0].ending()):
-            self._rests[int(opening)] = self._rows(name, ending[0], iter(ending[1:]))
-        rows = list(itertools.islice(self._rests.get(int(opening), ()), _STRETCH))
+        if int(opening) not in self._remaining and (ending := self._files[name][0].ending()):
+            self._remaining[int(opening)] = self._rows(name, ending[0], iter(ending[1:]))
+        rows = list(itertools.islice(self._remaining.get(int(opening), ()), _CHUNK_LENGTH))
         if not rows:
-            self._rests.pop(int(opening), None)
+            self._remaining.pop(int(opening), None)
         types = [np.int64, object, *(each.as_numpy_dtype for each in self._types)]
         return [np.array([row[n] for row in rows], each) for n, each in enumerate(types)]
 
@@ -168,7 +168,7 @@ class Records:
             yield from ((next(keys), others, *self._blank) for _ in range(record.records - 1))
 
 
-def _while_any(stretches: Dataset) -> Dataset:
+def _while_any(chunks: Dataset) -> Dataset:
     """Returns the stretches of `(has_rows, stretch)` pairs, up to the first that has none."""
-    taken = stretches.take_while(lambda has_rows, _: has_rows)
-    return inline_map(taken, lambda _, stretch: stretch)
+    taken = chunks.take_while(lambda has_rows, _: has_rows)
+    return inline_map(taken, lambda _, chunk: chunk)

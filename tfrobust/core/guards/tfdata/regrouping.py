@@ -18,13 +18,13 @@ _BATCHING = {"BatchDatasetV2", "PaddedBatchDatasetV2"}
 _NEEDING_A_GUARD = "TFRecordDataset", "TextLineDataset", "CSVDataset", "FixedLength", "MapDataset"
 
 
-def python_source(step: PipelineOp) -> Callable[[Any], Dataset] | None:
+def python_source(op: PipelineOp) -> Callable[[Any], Dataset] | None:
     """Returns the function of a `flat_map` in Python, if the steps that it builds need a guard.
 
     Those exist only while it is traced. It must give the same graph again, which it does not if
     a variable that it refers to has changed since.
     """
-    function, source = step.function, step.settings["source"]
+    function, source = op.function, op.settings["source"]
     assert function is not None
     operations = {node.op.removeprefix("Parallel") for node in function.nodes}
     if not any(each.startswith(_NEEDING_A_GUARD) for each in operations):
@@ -42,14 +42,14 @@ def python_source(step: PipelineOp) -> Callable[[Any], Dataset] | None:
 
 
 def expanded(
-    stream: KeyedDataset, parts_of: Callable[[tf.Tensor, Any], KeyedDataset]
+    keyed: KeyedDataset, parts_of: Callable[[tf.Tensor, Any], KeyedDataset]
 ) -> KeyedDataset:
     """Returns a data set for each element: the stream that `parts_of` makes of its key and value.
 
     One that has failed stays a single empty box. What is known is that of the parts.
     """
     made: list[KeyedDataset] = []
-    stream = (stream.boxed() if stream.guarded else stream).losing_keys()
+    keyed = (keyed.boxed() if keyed.guarded else keyed).losing_keys()
 
     def parts(key: tf.Tensor, value: Any) -> Dataset:
         inner = parts_of(key, value)
@@ -64,22 +64,22 @@ def expanded(
 
     def expand(key: tf.Tensor, *rest: Any) -> Dataset:
         key = tf.reshape(key, [-1])[0]
-        if not stream.guarded:
+        if not keyed.guarded:
             return parts(key, rest[0])
         note, boxed = rest
         return tf.cond(
-            is_full(boxed), lambda: parts(key, unbox(boxed, stream.spec)), lambda: lost(key, note)
+            is_full(boxed), lambda: parts(key, unbox(boxed, keyed.spec)), lambda: lost(key, note)
         )
 
-    elements = stream.elements.map(tf.autograph.experimental.do_not_convert(expand))
+    elements = keyed.elements.map(tf.autograph.experimental.do_not_convert(expand))
     inner = made[-1]
     return inner.replace(
         elements=elements,
         total=None,
-        repeated=inner.repeated or stream.repeated,
-        fallible=inner.fallible or stream.fallible,
-        shifted=inner.shifted or stream.shifted or stream.guarded,
-        removals=(*stream.removals, *inner.removals),
+        repeated=inner.repeated or keyed.repeated,
+        fallible=inner.fallible or keyed.fallible,
+        shifted=inner.shifted or keyed.shifted or keyed.guarded,
+        removals=(*keyed.removals, *inner.removals),
     )
 
 
@@ -90,30 +90,30 @@ def key_for_each_row(batches: KeyedDataset) -> KeyedDataset:
         rows = tf.cast(tf.shape(tf.nest.flatten(batch)[0])[0], tf.int32)
         return tf.gather(keys, tf.range(rows) * tf.shape(keys)[0] // tf.maximum(rows, 1)), batch
 
-    batches = batches.settled()
+    batches = batches.good_samples()
     return batches.replace(elements=inline_map(batches.elements, align))
 
 
-def only_batches(step: PipelineOp) -> bool:
+def only_batches(op: PipelineOp) -> bool:
     """Returns whether a `group_by_window` makes a batch of each window, as bucketing does."""
-    kinds = {node.op for node in step.settings["reduce"].nodes if "Dataset" in node.op}
+    kinds = {node.op for node in op.settings["reduce"].nodes if "Dataset" in node.op}
     return bool(kinds) and kinds <= _BATCHING
 
 
-def bucketed(stream: KeyedDataset, step: PipelineOp) -> KeyedDataset:
+def bucketed(keyed: KeyedDataset, op: PipelineOp) -> KeyedDataset:
     """Applies a `group_by_window` for which `only_batches` holds."""
-    bucket_of, reduce, size_of = step.function, step.settings["reduce"], step.settings["size_of"]
+    bucket_of, reduce, size_of = op.function, op.settings["reduce"], op.settings["size_of"]
     assert bucket_of is not None
-    stream = stream.settled()
+    keyed = keyed.good_samples()
 
     def batched(bucket: tf.Tensor, window: Dataset) -> Dataset:
         keys = inline_map(window, lambda key, _: key).batch(size_of(bucket))
         batches = reduce((bucket, inline_map(window, lambda _, value: value)))
         return Dataset.zip((keys.repeat(), batches))
 
-    batches = stream.elements.group_by_window(
+    batches = keyed.elements.group_by_window(
         lambda _, value: bucket_of(value), batched, window_size_func=size_of
     )
-    return stream.replace(
+    return keyed.replace(
         elements=batches, spec=batches.element_spec[1], batch_size=1, fallible=True
     )

@@ -39,12 +39,12 @@ class Removal:
     def __init__(
         self,
         relay: FaultRelay,
-        catalogue: SampleKeys,
+        sample_keys: SampleKeys,
         *,
         is_repeated: bool = False,
         zips: ZipWatch | None = None,
     ) -> None:
-        self._relay, self._catalogue = relay, catalogue
+        self._relay, self._sample_keys = relay, sample_keys
         self._is_repeated, self._zips = is_repeated, zips
         with tf.init_scope(), tf.device("CPU"):
             self.is_waiting = local_variable(tf.constant(False))
@@ -72,17 +72,17 @@ class Removal:
         self, start: np.int64, keys: np.ndarray, notes: np.ndarray, clears: np.bool_
     ) -> tuple[np.ndarray, np.ndarray]:
         """Records the findings of some samples. Returns the keys and the rows of the good ones."""
-        relay, catalogue = self._relay, self._catalogue
+        relay, sample_keys = self._relay, self._sample_keys
         kept, lost = np.flatnonzero(notes == b""), np.zeros(len(notes), int)
         if start == 0 == len(kept):
-            relay.raise_if_bug([relay.findings(note)[0] for note in notes])
+            relay.raise_if_bug([relay.faults_in(note)[0] for note in notes])
         for row in np.flatnonzero(notes).tolist():
-            sample = catalogue.sample(keys[row].tolist())
-            lost[row] = relay.record(relay.findings(notes[row]), sample, int(start) + row)
+            sample = sample_keys.sample(keys[row].tolist())
+            lost[row] = relay.record(relay.faults_in(notes[row]), sample, int(start) + row)
         if self._zips:
-            self._zips.check(relay.findings(b"".join(notes)), is_first=start == 0)
+            self._zips.check(relay.faults_in(b"".join(notes)), is_first=start == 0)
         if clears:
-            relay.account.clear(lambda: catalogue.samples(keys[kept]))
+            relay.account.clear(lambda: sample_keys.samples(keys[kept]))
         return self.keys_left(keys, kept, lost), kept
 
     def of_batch(
@@ -90,16 +90,16 @@ class Removal:
     ) -> np.ndarray:
         """Records the findings of a batch, which `is_left` or lost whole. Returns its keys."""
         relay, batch = self._relay, SampleId(None, int(position))
-        findings = relay.findings(note)
+        faults = relay.faults_in(note)
         if position == 0 and not is_left:
-            relay.raise_if_bug(findings)
-        self.add(relay.record(findings, batch, int(position * size)))
+            relay.raise_if_bug(faults)
+        self.add(relay.record(faults, batch, int(position * size)))
         if self._zips:
-            self._zips.check(findings, is_first=True)
+            self._zips.check(faults, is_first=True)
         if is_left:
             return self.hand_on(keys)
-        relay.account.beside("batches").count(batch, findings[0].fault, int(position))
-        self._leave_waiting(self._waiting + self._catalogue.losses_in(keys, is_batch=True))
+        relay.account.beside("batches").count(batch, faults[0].fault, int(position))
+        self._leave_waiting(self._waiting + self._sample_keys.losses_in(keys, is_batch=True))
         return keys
 
     def keys_left(
@@ -112,7 +112,7 @@ class Removal:
             return keys[np.asarray(kept, int)]
         self.marked += count
         lost[0] += self._waiting
-        keys, waiting = self._catalogue.without(keys, kept, lost, may_wait=self._is_repeated)
+        keys, waiting = self._sample_keys.without(keys, kept, lost, may_wait=self._is_repeated)
         self._leave_waiting(waiting)
         return keys
 

@@ -17,7 +17,7 @@ from tfrobust.core.guards.tfdata.keyed_dataset import KeyedDataset
 
 Dataset: TypeAlias = tf.data.Dataset
 
-_PLACES_IN_A_LAP = 2**34
+_PLACES_IN_A_REPETITION = 2**34
 # Places are negative, which tells them from the keys of samples.
 _FIRST_PLACE = -(2**62)
 
@@ -26,50 +26,50 @@ class RepeatPosition:
     """The laps of one `repeat`."""
 
     def __init__(self) -> None:
-        self._first_lap = self._skipped = 0
-        self._laps = itertools.count()
+        self._first_repetition = self._skipped = 0
+        self._repetitions = itertools.count()
 
-    def repeated(self, stream: KeyedDataset) -> Dataset:
+    def repeated(self, keyed: KeyedDataset) -> Dataset:
         """Returns the elements of `stream` for ever."""
-        elements, is_batched, is_scalar = stream.elements, stream.batched, not stream.key_shape.rank
+        elements, is_batched, is_scalar = keyed.elements, keyed.batched, not keyed.key_shape.rank
 
         def placed(place: tf.Tensor, element: tuple[Any, ...]) -> tuple[Any, ...]:
             key = tf.expand_dims(element[0], -1) if is_scalar else element[0]
             column = tf.fill([tf.shape(key)[0], 1], place) if is_batched else tf.reshape(place, [1])
             return tf.concat([key, column], -1), *element[1:]
 
-        def lap(_: tf.Tensor) -> Dataset:
+        def repetition(_: tf.Tensor) -> Dataset:
             first = tf.reshape(
-                tf.numpy_function(stream.relay.callback(self._next), [], tf.int64), []
+                tf.numpy_function(keyed.relay.callback(self._next), [], tf.int64), []
             )
-            return Dataset.zip((Dataset.range(first, first + _PLACES_IN_A_LAP), elements))
+            return Dataset.zip((Dataset.range(first, first + _PLACES_IN_A_REPETITION), elements))
 
         def begin(_: tf.Tensor) -> Dataset:
-            skipped = tf.numpy_function(stream.relay.callback(self._begin), [], tf.int64)
-            return laps.skip(tf.reshape(skipped, []))
+            skipped = tf.numpy_function(keyed.relay.callback(self._begin), [], tf.int64)
+            return repetitions.skip(tf.reshape(skipped, []))
 
         once = Dataset.from_tensors(0)
-        laps = once.flat_map(tf.autograph.experimental.do_not_convert(lap)).repeat()
+        repetitions = once.flat_map(tf.autograph.experimental.do_not_convert(repetition)).repeat()
         return inline_map(once.flat_map(tf.autograph.experimental.do_not_convert(begin)), placed)
 
     @staticmethod
     def place_of(keys: Any) -> list[int]:
         """Returns the lap of a batch's last sample, and its place in that lap."""
-        return list(divmod(int(np.asarray(keys)[-1, -1]) - _FIRST_PLACE, _PLACES_IN_A_LAP))
+        return list(divmod(int(np.asarray(keys)[-1, -1]) - _FIRST_PLACE, _PLACES_IN_A_REPETITION))
 
-    def start_at(self, lap: int, place: int, shuffles: Sequence[Dataset]) -> None:
+    def start_at(self, repetition: int, place: int, shuffles: Sequence[Dataset]) -> None:
         """Has the next pass start here. `shuffles` draw a new order in each lap."""
-        self._first_lap, self._skipped = lap, place
+        self._first_repetition, self._skipped = repetition, place
         for shuffle in shuffles:
-            use_orders(shuffle, lap)
+            use_orders(shuffle, repetition)
 
     def _begin(self) -> np.int64:
-        self._laps, skipped = itertools.count(self._first_lap), self._skipped
-        self._first_lap = self._skipped = 0
+        self._repetitions, skipped = itertools.count(self._first_repetition), self._skipped
+        self._first_repetition = self._skipped = 0
         return np.int64(skipped)
 
     def _next(self) -> np.int64:
-        return np.int64(_FIRST_PLACE + next(self._laps) * _PLACES_IN_A_LAP)
+        return np.int64(_FIRST_PLACE + next(self._repetitions) * _PLACES_IN_A_REPETITION)
 
 
 def use_orders(shuffle: Dataset, count: int) -> None:

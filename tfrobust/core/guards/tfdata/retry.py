@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.core.guards import native_log
 from tfrobust.core.guards.blame import input_fault
 from tfrobust.core.guards.causes import explained, is_bug
 from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
@@ -39,17 +38,17 @@ class Retry:
     functions: Sequence[Traced]
     outer: Mapping[int, tf.Tensor]
     relay: FaultRelay
-    catalogue: SampleKeys
-    is_journalled: bool
+    sample_keys: SampleKeys
+    reports_reads: bool
 
     def sample(self, key: np.ndarray, value: Any) -> Any:
         """Returns the result for one sample, or else a `PendingFault`."""
-        sample = self.catalogue.sample(key.tolist())
+        sample = self.sample_keys.sample(key.tolist())
         calls: list[tuple[Traced, Any]] = []
 
         def read() -> Any:
             calls.clear()
-            with watch.reading(sample.files if self.is_journalled else ()):
+            with watch.reading(sample.files if self.reports_reads else ()):
                 return self._run(value, calls)
 
         try:
@@ -66,7 +65,7 @@ class Retry:
                 error,
                 value,
                 function=lambda other: self._run(other, []),
-                others=self.catalogue.neighbours(key),
+                others=self.sample_keys.neighbours(key),
                 read=files,
                 decoding=behind[0] if len(behind) == 1 else None,
             )
@@ -79,7 +78,7 @@ class Retry:
 
         `size` is the number of rows that the functions are traced for, if it is fixed.
         """
-        samples, findings = self.catalogue.samples(keys), []
+        samples, faults = self.sample_keys.samples(keys), []
         kept = list(range(len(samples)))
 
         def part(rows: list[int]) -> Any:
@@ -88,17 +87,17 @@ class Retry:
         if has_rows := _has_rows(spec, batch, len(samples), size):
             for row in self._suspects(part, list(kept)):
                 if isinstance(found := self.sample(keys[row], part([row])), PendingFault):
-                    findings.append(dataclasses.replace(found, sample=samples[row]))
+                    faults.append(dataclasses.replace(found, sample=samples[row]))
                     kept.remove(row)
             if not kept:
-                return kept, findings, None
+                return kept, faults, None
         try:
             result = self.relay.outages.read(
                 lambda: self._run(part(kept) if has_rows else batch, [])
             )
             return (
                 kept,
-                findings,
+                faults,
                 take_rows(result, np.arange(len(kept))) if size and has_rows else result,
             )
         except tf.errors.OpError as error:
@@ -108,7 +107,7 @@ class Retry:
             message = f"the batch of {len(rest)} that starts at {rest[0]}: {explained(error)}"
             lost = Fault(code="input_error", stage="batch", related=files_of(rest), message=message)
             whole = PendingFault(lost, together=len(rest), error=error.with_traceback(None))
-            return kept, [*findings, whole], None
+            return kept, [*faults, whole], None
 
     def _suspects(self, part: Callable[[list[int]], Any], rows: list[int]) -> Iterator[int]:
         """Halves `rows`, which fail together, and yields those of the last few that still do."""
@@ -129,11 +128,7 @@ class Retry:
             captured = [
                 self.outer.get(id(each), each) for each in function.function.captured_inputs
             ]
-            try:
-                value = function.run_apart(value, captured)
-            except tf.errors.OpError as error:
-                native_log.handled(error)
-                raise
+            value = function.run_on_own_thread(value, captured)
         return value
 
 

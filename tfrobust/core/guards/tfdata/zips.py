@@ -37,15 +37,15 @@ class ZipWatch:
         self._relay, self._pipelines = relay, watch_pipelines()
         self._refusal: str | None = None
 
-    def check(self, findings: Sequence[PendingFault], *, is_first: bool) -> None:
+    def check(self, faults: Sequence[PendingFault], *, is_first: bool) -> None:
         """Raises `UsageError` from the first loss of a pass on, if a `zip` is reading it.
 
         It goes on raising, since a reader that ignores the error would get shifted pairs.
         """
         if is_first:
             self._refusal = None
-        if findings and not self._refusal and self._is_zipped():
-            self._refusal = str(findings[0].fault)
+        if faults and not self._refusal and self._is_zipped():
+            self._refusal = str(faults[0].fault)
         if self._refusal:
             raise UsageError(
                 f"guarded_map cannot drop a sample from one side of a zip: {self._refusal}\n"
@@ -58,12 +58,12 @@ class ZipWatch:
         return any(
             self._would_shift(dataset)
             for pipeline in being_read or zips
-            for dataset, step in steps_of(pipeline)
-            if step.kind == "zip"
+            for dataset, op in steps_of(pipeline)
+            if op.kind == "zip"
         )
 
     def _feeds(self, dataset: Dataset) -> bool:
-        return self._relay in settings_in(dataset, "ledger")
+        return self._relay in settings_in(dataset, "relay")
 
     def _would_shift(self, zipped: Dataset) -> bool:
         """Sides that all lose the sample stay in step, and those in a random order never were."""
@@ -76,7 +76,7 @@ class ZipWatch:
 def _are_unpaired(one: Dataset, other: Dataset) -> bool:
     """Returns whether either side has a shuffle of its own without a seed."""
     first, second = (
-        {id(each) for each, step in steps_of(side) if step.settings.get("seeded") is False}
+        {id(each) for each, op in steps_of(side) if op.settings.get("seeded") is False}
         for side in (one, other)
     )
     return first != second

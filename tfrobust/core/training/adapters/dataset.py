@@ -12,9 +12,8 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tfrobust.core.guards import native_log
 from tfrobust.core.guards.batch_loader import WorkerShard
-from tfrobust.core.guards.causes import explained, is_bug, is_slip, python_error_name
+from tfrobust.core.guards.causes import explained, is_bug, may_be_typo, python_error_name
 from tfrobust.core.guards.fault_relay import FaultRelay
 from tfrobust.core.guards.tf_private import reader_of
 from tfrobust.core.guards.tfdata import inspection
@@ -56,21 +55,21 @@ class DatasetAdapter(Adapter):
         for fault in (fault for source in self._sources for fault in source.faults):
             self.account.accountant.record(fault, quiet=True)
         with watch.may_be_slow():
-            self._rescue, self._stream = rescue, stream = self._rescued(seed, share)
-        self.length, self.divided = length_of(stream.outline), rescue.divided
-        self.has_stable_ids = stream.batched and stream.stable
-        self.account.total, self._share = stream.total, share or WorkerShard()
+            self._rewriter, self._keyed = rewriter, keyed = self._rewritten(seed, share)
+        self.length, self.divided = length_of(keyed.outline), rewriter.divided
+        self.has_stable_ids = keyed.batched and keyed.stable
+        self.account.total, self._share = keyed.total, share or WorkerShard()
         if seed is not None:
             why = inspection.why_read_again(self._dataset) if "repeat" in self._kinds else None
             self.why_read_again = why or "a step in it keeps state"
-        if rescue.laps and CALLS_PYTHON in self._states:
+        if rewriter.repeat_position and CALLS_PYTHON in self._states:
             self._recurrence = Recurrence()
             self.why_read_again = (
                 "it calls Python, and its samples were not seen to recur unchanged"
             )
         with contextlib.ExitStack() as stack:
             files = self.files()
-            for relay in rescue.ledgers:
+            for relay in rewriter.relays:
                 stack.enter_context(relay.reporting_to(self.account, files))
             yield
 
@@ -78,10 +77,10 @@ class DatasetAdapter(Adapter):
         for source in self._sources:
             source.epoch = number
         samples = 0
-        keyed, identify = self._stream.batched, self._stream.catalogue.samples
+        has_row_keys, identify = self._keyed.batched, self._keyed.sample_keys.samples
         has_absent_parts = any(leaf is None for leaf in tf.nest.flatten(self.spec))
-        losses = PassLosses(self._stream, self._kinds, self.batch_size)
-        elements = elements_or_errors(self._stream.elements)
+        losses = PassLosses(self._keyed, self._kinds, self.batch_size)
+        elements = elements_or_errors(self._keyed.elements)
         with contextlib.closing(elements), contextlib.closing(losses):
             for element in elements:
                 if isinstance(element, tf.errors.OpError):
@@ -91,7 +90,7 @@ class DatasetAdapter(Adapter):
                 keys, data = element
                 data = without_absent(data) if has_absent_parts else data
                 losses.before(keys, size := size_of(data))
-                if size and keyed and len(keys) == size:
+                if size and has_row_keys and len(keys) == size:
                     batch = Batch(data, keys, identify)
                     if self._recurrence:
                         self._recurrence.see(batch)
@@ -134,34 +133,36 @@ class DatasetAdapter(Adapter):
             return True
         if self._kinds & {"opaque", "choose"} or self._states - {DRAWS}:
             return False
-        if self._rescue.shuffles and "repeat" in self._kinds:
+        if self._rewriter.shuffles and "repeat" in self._kinds:
             return False
         if inspection.freezes_an_order(self._dataset):
             return False
-        for shuffle in self._rescue.shuffles:
+        for shuffle in self._rewriter.shuffles:
             use_orders(shuffle, 1)
         return True
 
     def place_after(self, batch: Batch) -> list[int] | None:
-        is_known = self._rescue.laps and not isinstance(batch.keys, range)
+        is_known = self._rewriter.repeat_position and not isinstance(batch.keys, range)
         has_state = self._recurrence and not self._recurrence.is_unchanged
         return RepeatPosition.place_of(batch.keys) if is_known and not has_state else None
 
     def go_to(self, place: list[int]) -> bool | None:
-        if self._rescue.laps is None:
+        if self._rewriter.repeat_position is None:
             return None
         self._recurrence = self._recurrence and Recurrence(is_known=True)
         # A worker takes every so-manyth element, and the first that it takes must be its next.
         worker, workers = self._share if self.divided else WorkerShard()
-        self._rescue.laps.start_at(place[0], place[1] + workers - worker, self._rescue.shuffles)
+        self._rewriter.repeat_position.start_at(
+            place[0], place[1] + workers - worker, self._rewriter.shuffles
+        )
         return not inspection.draws_unseeded(self._dataset)
 
     def abandon_pass(self) -> None:
         # Each iterator moves a seeded shuffle on by one order, and ours must be those of `fit`.
         if "shuffle" in self._kinds and length_of(self._dataset):
-            iter(self._stream.elements)
+            iter(self._keyed.elements)
 
-    def _rescued(
+    def _rewritten(
         self, seed: int | None, share: WorkerShard | None
     ) -> tuple[PipelineRewriter, KeyedDataset]:
         """Rebuilds the pipeline, and leaves the result with it unless it is for this run alone.
@@ -169,14 +170,14 @@ class DatasetAdapter(Adapter):
         A second call with the same data set so goes on to new orders, and finds its cache filled.
         """
         is_kept = seed is None and share is None
-        built = vars(self._dataset).setdefault("_tfrobust_rescued", {}) if is_kept else {}
+        built = vars(self._dataset).setdefault("_tfrobust_rewritten", {}) if is_kept else {}
         if self.account.name not in built:
-            rescue = PipelineRewriter(FaultRelay(), seed, share)
-            built[self.account.name] = rescue, rescue.batches(self._dataset)
+            rewriter = PipelineRewriter(FaultRelay(), seed, share)
+            built[self.account.name] = rewriter, rewriter.batches(self._dataset)
         return built[self.account.name]
 
     def _raise_if_halted(self) -> None:
-        for relay in self._rescue.ledgers:
+        for relay in self._rewriter.relays:
             if relay.stop is not None:
                 if python_error_name(relay.stop) == "KeyboardInterrupt":
                     raise KeyboardInterrupt
@@ -187,21 +188,20 @@ class DatasetAdapter(Adapter):
         if python_error_name(error) == "KeyboardInterrupt":
             raise KeyboardInterrupt from None
         is_ending = "generator_py_func" in error.message
-        if is_bug(error) or (is_slip(error) and is_ending and not losses.tried):
+        if is_bug(error) or (may_be_typo(error) and is_ending and not losses.tried):
             raise error
-        native_log.handled(error)
         if isinstance(error, tf.errors.AlreadyExistsError):
             self._refuse_locked_cache()
-        rescue = self._rescue
+        rewriter = self._rewriter
         self.has_broken_off |= is_ending
         losses.unguarded(error, is_ending=is_ending)
-        if rescue.fragile_zip:
+        if rewriter.has_unguarded_zip:
             cause = explained(error)
             raise UsageError(f"One side of a zip has failed: {cause}\n{ZIP_ADVICE}") from None
-        if rescue.unguarded:
+        if rewriter.unguarded:
             self.account.accountant.say_once(
-                f"this pipeline cannot be rewritten before its {rescue.unguarded[0]} step, so it "
-                f"falls back to skipping {'samples' if self._stream.batched else 'whole batches'} "
+                f"this pipeline cannot be rewritten before its {rewriter.unguarded[0]} step, so it "
+                f"falls back to skipping {'samples' if self._keyed.batched else 'whole batches'} "
                 "without naming their files. To name them, load the files with guarded_map."
             )
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from tfrobust.core.guards import native_log
 from tfrobust.core.guards.batch_loader import WorkerShard
 from tfrobust.core.liveness import watch
 from tfrobust.core.training.adapters.adapter import Adapter
@@ -76,14 +75,13 @@ class EpochIterator:
                     "the workers hold different data, so each reads all its own"
                 )
         self._replays = seed is not None
-        with native_log.filtered():
-            try:
-                with self.adapter.opened(seed=seed, share=self._share):
-                    if self._share and not self.adapter.divided:
-                        self.adapter.account.is_a_copy = not cluster.is_chief
-                    yield
-            finally:
-                self._batches = None
+        try:
+            with self.adapter.opened(seed=seed, share=self._share):
+                if self._share and not self.adapter.divided:
+                    self.adapter.account.is_a_copy = not cluster.is_chief
+                yield
+        finally:
+            self._batches = None
 
     def begin_epoch(self) -> None:
         """Starts an epoch."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfrobust.core.guards.blame import file_in_use
-from tfrobust.core.guards.causes import explained, is_bug, is_slip
+from tfrobust.core.guards.causes import explained, is_bug, may_be_typo
 from tfrobust.core.training.adapters.adapter import Adapter
 from tfrobust.core.training.batches import (
     Batch,
@@ -61,7 +61,7 @@ class GeneratorAdapter(Adapter):
             except StopIteration:
                 return
             except Exception as error:
-                if is_bug(error) or (is_slip(error) and not number):
+                if is_bug(error) or (may_be_typo(error) and not number):
                     raise
                 message = (
                     f"after {counted(number, 'batch')} the generator raised, and what it had left "

@@ -26,28 +26,28 @@ class PassLosses:
         tried: How many samples have been handed out or lost.
     """
 
-    def __init__(self, stream: KeyedDataset, kinds: set[str], batch_size: int | None) -> None:
-        self._stream, self._account = stream, stream.relay.account
+    def __init__(self, keyed: KeyedDataset, kinds: set[str], batch_size: int | None) -> None:
+        self._keyed, self._account = keyed, keyed.relay.account
         self._is_repeated, self._size = "repeat" in kinds, batch_size or 1
         self.tried = self._marks = self._errors = self._elements = self._never_given = 0
         self._endings: list[Fault] = []
-        for removal in stream.removals:
+        for removal in keyed.removals:
             removal.begin_pass()
 
     def before(self, keys: tf.Tensor, size: int) -> None:
         """Counts the samples in whose place a batch of `size` is about to be handed out."""
-        stream = self._stream
+        keyed = self._keyed
         self._size = max(self._size, size)
         self.tried += size
-        self._elements += size if stream.batched else 1
-        if lost := stream.catalogue.losses_in(keys, is_batch=stream.batched):
+        self._elements += size if keyed.batched else 1
+        if lost := keyed.sample_keys.losses_in(keys, is_batch=keyed.batched):
             self._marks += lost
             self._count(lost)
 
     def unguarded(self, error: tf.errors.OpError, *, is_ending: bool) -> None:
         """Records an error that no guard caught, and that `is_ending` a generator or not."""
         self._errors += 1
-        stage: Stage = "read" if self._stream.batched else "batch"
+        stage: Stage = "read" if self._keyed.batched else "batch"
         # An error may overtake the samples that are being shuffled or batched, so it has no place.
         lost = (
             f"error {self._errors:,} of the pass cost a {'sample' if stage == 'read' else 'batch'}"
@@ -66,7 +66,7 @@ class PassLosses:
 
     def end_pass(self) -> None:
         """Counts the losses that no batch has brought along, as when the last samples are bad."""
-        removals = self._stream.removals
+        removals = self._keyed.removals
         self._count(max(sum(each.marked for each in removals if not each.is_cut) - self._marks, 0))
         for removal in removals:
             removal.end_pass()
@@ -84,7 +84,7 @@ class PassLosses:
     def _count(self, elements: int, *, is_estimate: bool = False) -> None:
         """Where the source gives whole batches, a lost one is taken to be like the others."""
         if elements:
-            are_samples = self._stream.batched
+            are_samples = self._keyed.batched
             samples = elements if are_samples else elements * self._size
             self.tried += samples
             self._account.leave_out(samples, is_estimate=is_estimate or not are_samples)

@@ -47,7 +47,7 @@ class Loaded:
     """
 
     data: Any
-    findings: dict[int | None, PendingFault] = dataclasses.field(default_factory=dict)
+    faults: dict[int | None, PendingFault] = dataclasses.field(default_factory=dict)
     numbers: np.ndarray | None = None
 
 
@@ -89,7 +89,7 @@ class PythonBatches(Adapter):
                 if loaded.data is not None:
                     yield Batch(loaded.data, range(size_of(loaded.data)))
                 elif all(each.data is None for each in tried):
-                    found = [finding for each in tried for finding in each.findings.values()]
+                    found = [pending for each in tried for pending in each.faults.values()]
                     # All its batches count as all its samples, however few they are.
                     self._relay.raise_if_bug(found, are_all=len(tried) == self.length)
 
@@ -110,7 +110,7 @@ class PythonBatches(Adapter):
         for position, (index, loaded) in enumerate(loads):
             watch.beat()
             self._starts.append((start, index))
-            if whole := loaded.findings.get(None):
+            if whole := loaded.faults.get(None):
                 # Its size is not known, so it is taken to be like its neighbour.
                 lost = dataclasses.replace(
                     whole, together=size or self.batch_size or 1, is_estimate=True
@@ -120,21 +120,21 @@ class PythonBatches(Adapter):
                 start += lost.together
                 continue
             batches.clear([SampleId(None, index)].copy)
-            size = len(loaded.findings) + (0 if loaded.data is None else size_of(loaded.data))
+            size = len(loaded.faults) + (0 if loaded.data is None else size_of(loaded.data))
             numbers = (
                 loaded.numbers
                 if loaded.numbers is not None and len(loaded.numbers) == size
                 else None
             )
-            for row, finding in loaded.findings.items():
+            for row, pending in loaded.faults.items():
                 assert row is not None
-                sample = finding.sample or SampleId(None, start + row)
+                sample = pending.sample or SampleId(None, start + row)
                 sample = sample if numbers is None else self._identify(numbers[[row]])[0]
                 bad.add(sample)
                 self._relay.enter(
-                    [dataclasses.replace(finding, sample=sample)], sample, start + row
+                    [dataclasses.replace(pending, sample=sample)], sample, start + row
                 )
-            kept = np.delete(np.arange(size), np.array(list(loaded.findings), int))
+            kept = np.delete(np.arange(size), np.array(list(loaded.faults), int))
             if len(kept) and numbers is not None:
                 yield Batch(loaded.data, numbers[kept], self._identify)
             elif len(kept):
@@ -211,7 +211,7 @@ class PyDatasetAdapter(PythonBatches):
             return self._load(index)
 
     def _load(self, index: int) -> Loaded:
-        dataset, findings = self._dataset, dict[int | None, PendingFault]()
+        dataset, faults = self._dataset, dict[int | None, PendingFault]()
         seen = getattr(dataset, "total_batches_seen", None) if is_flow(dataset) else None
 
         def read() -> Any:
@@ -221,7 +221,7 @@ class PyDatasetAdapter(PythonBatches):
 
         def attempt() -> tuple[Any, Exception | None]:
             try:
-                return as_tensors(self._relay.outages.read(read, is_witness=seen is None)), None
+                return as_tensors(self._relay.outages.read(read, remember=seen is None)), None
             except Exception as error:
                 if is_bug(error):
                     raise
@@ -230,21 +230,21 @@ class PyDatasetAdapter(PythonBatches):
         data, failure = attempt()
         if failure is not None:
             which = f"batch {index} of the PyDataset"
-            rows, findings = read_singly(dataset, index)
+            rows, faults = read_singly(dataset, index)
             # Where no sample fails alone, the error may have passed.
-            data = _stacked(rows) if findings else attempt()[0]
-            if data is None and (rows or not findings):
+            data = _stacked(rows) if faults else attempt()[0]
+            if data is None and (rows or not faults):
                 return Loaded(None, {None: lost_batch(which, failure)})
-            if not findings:
+            if not faults:
                 message = f"{which} failed once, and was read again: {explained(failure)}"
                 warning = Fault(
                     code="input_error", severity="warning", stage="batch", message=message
                 )
                 self.account.accountant.record(warning)
         if seen is None:
-            return Loaded(data, findings)
+            return Loaded(data, faults)
         size = dataset.batch_size
-        return Loaded(data, findings, dataset.index_array[index * size : (index + 1) * size].copy())
+        return Loaded(data, faults, dataset.index_array[index * size : (index + 1) * size].copy())
 
 
 def lost_batch(which: str, error: Exception) -> PendingFault:

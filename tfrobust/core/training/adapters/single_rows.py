@@ -41,7 +41,7 @@ def read_singly(dataset: Any, index: int) -> tuple[list[Any], dict[Any, PendingF
 
     Both are empty if the data set cannot be read in this way.
     """
-    rows, findings = [], {}
+    rows, faults = [], {}
     for row, (number, read) in enumerate(row_readers(dataset, index)):
         taken: list[str] = []
         try:
@@ -49,8 +49,8 @@ def read_singly(dataset: Any, index: int) -> tuple[list[Any], dict[Any, PendingF
         except Exception as error:
             if is_bug(error):
                 raise
-            findings[row] = finding_of(error, taken, number)
-    return (rows, findings) if all(size_of(each) == 1 for each in rows) else ([], {})
+            faults[row] = fault_of_row(error, taken, number)
+    return (rows, faults) if all(size_of(each) == 1 for each in rows) else ([], {})
 
 
 def row_readers(dataset: Any, index: int) -> list[tuple[int, Callable[[list[str]], Any]]]:
@@ -82,7 +82,7 @@ def row_readers(dataset: Any, index: int) -> list[tuple[int, Callable[[list[str]
     return [(number, functools.partial(read, number)) for number in range(index * size, end)]
 
 
-def finding_of(error: Exception, files: list[str], number: int) -> PendingFault:
+def fault_of_row(error: Exception, files: list[str], number: int) -> PendingFault:
     """Returns the finding of a sample that has these files, as far as they are known."""
     files = [each for each in dict.fromkeys(files) if os.path.isfile(each) or each in str(error)]
     first, *related = files or [file_in_use(error) or ""]

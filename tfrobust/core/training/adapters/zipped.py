@@ -17,7 +17,7 @@ from tfrobust.core.training.adapters.py_dataset import (
     lost_batch,
     samples_of_flows,
 )
-from tfrobust.core.training.adapters.single_rows import files_shown, finding_of, is_flow
+from tfrobust.core.training.adapters.single_rows import fault_of_row, files_shown, is_flow
 from tfrobust.core.training.batches import Batch, as_tensors
 from tfrobust.faults import Account, SampleId
 
@@ -60,7 +60,7 @@ class ZippedFlowsAdapter(PythonBatches):
         return samples_of_flows(self._flows, numbers)
 
     def _load(self) -> Loaded:
-        begun, batches, findings = [], [], dict[int | None, PendingFault]()
+        begun, batches, faults = [], [], dict[int | None, PendingFault]()
         for flow in self._flows:
             with flow.lock:
                 numbers = next(flow.index_generator)
@@ -70,17 +70,15 @@ class ZippedFlowsAdapter(PythonBatches):
             except Exception as error:
                 if is_bug(error):
                     raise
-                findings.update(
-                    self._bad_rows(flow, numbers) or {None: lost_batch("a batch", error)}
-                )
+                faults.update(self._bad_rows(flow, numbers) or {None: lost_batch("a batch", error)})
         size = min(len(numbers) for _, numbers, _ in begun)
         table = np.stack([numbers[:size] for _, numbers, _ in begun], 1)
-        if None in findings or len(findings) == size:
-            return Loaded(None, findings, table)
-        if findings:
-            bad = np.array(list(findings), int)
+        if None in faults or len(faults) == size:
+            return Loaded(None, faults, table)
+        if faults:
+            bad = np.array(list(faults), int)
             batches = [self._make(flow, np.delete(rows, bad), state) for flow, rows, state in begun]
-        return Loaded(as_tensors(tuple(batches)), findings, table)
+        return Loaded(as_tensors(tuple(batches)), faults, table)
 
     def _make(self, flow: Any, numbers: np.ndarray, random_state: Any) -> Any:
         def read() -> Any:
@@ -90,10 +88,10 @@ class ZippedFlowsAdapter(PythonBatches):
         return self._relay.outages.read(read)
 
     def _bad_rows(self, flow: Any, numbers: np.ndarray) -> dict[int | None, PendingFault]:
-        findings: dict[int | None, PendingFault] = {}
+        faults: dict[int | None, PendingFault] = {}
         for row, sample in enumerate(samples_of_flows([flow], numbers[:, None])):
             try:
                 keras_private.samples_of_flow(flow, numbers[[row]])
             except Exception as error:
-                findings[row] = finding_of(error, list(sample.files), int(numbers[row]))
-        return findings
+                faults[row] = fault_of_row(error, list(sample.files), int(numbers[row]))
+        return faults

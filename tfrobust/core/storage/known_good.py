@@ -63,8 +63,8 @@ def errors_of(
     return [errors.get(n, TimeoutError("it gives no answer")) for n in range(len(calls))]
 
 
-class Witnesses:
-    """The witnesses of one set of files. Thread-safe.
+class KnownGood:
+    """A few files and reads that were good, with which the storage can be tested. Thread-safe.
 
     Args:
         touch_url: Reads a byte of a file that is named by a URL, or raises `OSError`.
