@@ -1,4 +1,4 @@
-"""Guards around the loading of samples: `guarded_map`, and whole batches loaded in Python."""
+"""Guards, which catch the error of one sample while it is loaded, so that the others go on."""
 
 from tfrobust.core.guards.batch_loader import LoadedSample, guarded_batches
 from tfrobust.core.guards.guarded_map import guarded_map

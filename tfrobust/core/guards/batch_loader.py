@@ -1,7 +1,7 @@
-"""Loads whole batches in Python, with a try/except around each sample.
+"""Loads batches in Python threads, with a try/except around each sample.
 
-Each thread loads a run of samples that is as long as it must be to fill one batch, so nothing is
-copied again unless a sample has failed unexpectedly.
+Each task loads just enough samples to fill one batch, straight into that batch's memory. A batch is
+copied only if a sample fails that was not expected to.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from tfrobust.core.guards.tfdata.pipeline_ops import PipelineOp, labelled
 from tfrobust.faults import Fault, FaultLog, FaultPolicy, SampleId, as_fault_log
 
 _MOST_THREADS = 8
-# A larger batch is loaded in parts, which bounds the memory that all threads hold.
+# A batch above this size is loaded in parts, to limit the memory that the threads hold.
 _MOST_RUN_BYTES = 2**26
 
 
@@ -44,16 +44,17 @@ class WorkerShard(NamedTuple):
 
 
 class SampleSource(Protocol):
-    """Samples of one shape, which depend on the number of the pass alone.
+    """What `guarded_batches` reads: samples of one shape, in an order set by the epoch number.
 
-    A draw is a row of integers that says what a sample is made from. The first is its number.
+    A "draw" is a row of integers that describes one sample to load. Its first value is the sample's
+    number, and the rest are the source's own, such as the seed of a random crop.
 
     Attributes:
-        spec: The arrays of one sample.
-        total: How many distinct samples there are. A pass may draw one several times.
-        files: The files that it reads, by which a resume notices that the data changed.
-        faults: Faults found before the pipeline was built, and already shown.
-        epoch: The number of the next pass, which a resumed run sets.
+        spec: The spec of each array of one sample.
+        total: The number of distinct samples. An epoch may draw one of them several times.
+        files: The files that it reads. A resume uses them to notice that the data has changed.
+        faults: Faults that were found, and printed, before the pipeline was built.
+        epoch: The number of the next pass. A resumed run sets it.
     """
 
     spec: tuple[tf.TensorSpec, ...]
@@ -69,13 +70,18 @@ class SampleSource(Protocol):
         """Returns the draws of a pass."""
 
     def have_failed(self, draws: np.ndarray) -> np.ndarray:
-        """Returns which draws are expected to fail. Each is still tried."""
+        """Returns a mask of the draws that failed before. They are tried again all the same."""
 
     def identify(self, number: int) -> SampleId:
         """Returns the identity of the sample with this number."""
 
     def sample(self, draw: np.ndarray) -> LoadedSample:
-        """Returns the arrays of a draw, of any type that widens to `spec`. Thread-safe."""
+        """Loads one draw. Its arrays are cast to `spec` afterwards. Must be thread-safe.
+
+        Raises:
+            FaultError: If the sample is bad. An `OSError` costs the sample too, unless there is an
+                outage. Any other exception is taken for a bug in the source, and stops the run.
+        """
 
 
 def guarded_batches(
@@ -93,19 +99,19 @@ def guarded_batches(
     loader.relay.account.total = source.total
     loader.relay.outages.watch(source.files)
     options = tf.data.Options()
-    # There is nothing to tune, and the tuner's thread can hold up the end of a pass for a minute.
+    # There is nothing to tune, and the autotuner can delay the end of a pass by a minute.
     options.autotune.enabled = False
-    options.experimental_warm_start = False  # An iterator that is never read must not use a pass.
+    options.experimental_warm_start = False  # An unread iterator must not advance the epoch.
     batches = tf.data.Dataset.with_options(loader.as_dataset(), options)
     settings = {"loader": loader, "size": size, "relay": loader.relay}
     return labelled(batches, PipelineOp("loader", settings=settings))
 
 
 class BatchLoader:
-    """The batches of a source, or one worker's share of each.
+    """Loads the batches of a source. In a cluster, it loads one worker's part of each batch.
 
     Attributes:
-        size: The most samples in one of its batches.
+        size: The number of samples in a full batch of this worker.
         length: The number of batches in a pass, if no more samples fail.
         spec: The spec of a batch.
     """
@@ -123,9 +129,11 @@ class BatchLoader:
         self._buffers = [Buffers(self._run_length * each, self._threads + 2) for each in sizes]
 
     def batches(self, count: Callable[[int], None] | None = None) -> Iterator[list[np.ndarray]]:
-        """Yields each batch of the next pass: the numbers of its samples, then its arrays.
+        """Yields each batch of the next pass, as a list of its sample numbers and its arrays.
 
-        `count` is told of the samples that are lost, in place of the account.
+        Args:
+            count: Called with the number of samples that are lost. By default the account counts
+                them at once.
         """
         count = count or self.relay.account.leave_out
         draws = self.source.draws(self.source.epoch)[self._share.worker :: self._share.workers]
@@ -157,12 +165,15 @@ class BatchLoader:
         keys_of: Callable[[np.ndarray], np.ndarray] | None = None,
         count: Callable[[int], None] | None = None,
     ) -> tf.data.Dataset:
-        """Returns the `batches`, or pairs of the `keys_of` their samples' numbers and them."""
+        """Returns `batches(count)` as a data set.
+
+        With `keys_of`, which turns sample numbers into keys, each element is `(keys, batch)`.
+        """
 
         def generate() -> Iterator[tuple[object, ...]]:
             batches = self.batches(count)
             while batch := self.relay.callback(next)(batches, None):
-                if keys_of is None:  # No loop will learn which samples it has used.
+                if keys_of is None:  # Outside `fit_robust`, nobody else reports the good samples.
                     self.relay.account.clear(functools.partial(self.identify, batch[0]))
                 arrays = tuple(batch[1:])
                 yield arrays if keys_of is None else (keys_of(batch[0]), arrays)

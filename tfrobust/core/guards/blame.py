@@ -30,16 +30,16 @@ def input_fault(
     read: Sequence[str] = (),
     decoding: str | None = None,
 ) -> Fault:
-    """Returns the record of a sample on which a user's function failed.
+    """Returns the fault of a sample on which a user's function raised.
 
     Args:
         sample: The sample.
-        error: The function's error.
+        error: What the function raised.
         value: The function's input.
-        function: The function, to try it on other files.
-        others: Samples that can lend their files.
+        function: The function. It is called again with other files, to find the bad one.
+        others: Other samples, whose files are used for those calls.
         read: Files that the function reads, besides those of `sample`.
-        decoding: The file whose bytes led to the error, if that is known.
+        decoding: The file that was being decoded, if that is known.
     """
     # A record or a line may refer to other files. If one of them is missing, the error names it.
     given = [*sample.files, *filter(os.path.isfile, files_named(tf.nest.flatten(value)))]
@@ -64,7 +64,7 @@ def input_fault(
 
 
 def file_in_use(error: BaseException) -> str | None:
-    """Returns the file that `error` names, or that the library which raised it had in hand."""
+    """Returns the file that `error` names, or that the library which raised it was reading."""
     if isinstance(error, tf.errors.OpError):
         return next(filter(os.path.isfile, _PATH.findall(cause_of(error))), None)
     if isinstance(error, OSError) and isinstance(error.filename, (str, bytes, os.PathLike)):
@@ -87,7 +87,10 @@ def _by_exchange(
     function: Callable[[Any], Any],
     others: Iterable[SampleId],
 ) -> str | None:
-    """Returns the one file for which another sample's can be put to make the error go away."""
+    """Finds the bad file of a sample by replacing each file in turn with another sample's.
+
+    Returns the file whose replacement ends the error, if there is exactly one.
+    """
 
     def remains(old: str, new: str) -> bool:
         def exchange(leaf: Any) -> Any:
@@ -112,7 +115,7 @@ def _by_exchange(
 
 
 def _shown(value: Any) -> str:
-    """Returns a small element's value, to stand beside its position."""
+    """Returns the value of a small element as text for a message, or "" for a large one."""
     leaves = tf.nest.flatten(value, expand_composites=True)
     if any(tf.is_tensor(leaf) and leaf.dtype == tf.variant for leaf in leaves):
         return ""

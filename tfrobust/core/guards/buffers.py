@@ -1,4 +1,4 @@
-"""Memory for batches that is used again, since fresh pages cost more than filling them."""
+"""Reuses the memory of batches, since allocating new pages takes longer than filling them."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-# TensorFlow takes over an array that is aligned so, and copies any other.
+# TensorFlow uses an array with this alignment as it is, and copies any other.
 _ALIGNMENT = 64
 
 
 class Buffers:
-    """Lends arrays, and takes one's memory back once no array or tensor refers to it. Thread-safe.
+    """A pool of arrays. One returns to the pool when no array or tensor uses it. Thread-safe.
 
     Args:
-        size: The bytes of the usual array. A larger one gets memory of its own.
+        size: The size of a pooled array, in bytes. A larger array is allocated apart.
         spare: How many unused buffers to keep.
     """
 

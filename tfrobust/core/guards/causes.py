@@ -1,4 +1,4 @@
-"""Reads the cause out of an exception, and tells a fault in the data from a bug in the code."""
+"""Turns an exception into a short cause, and tells bad data from a bug in the code."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tfrobust.faults import TooManyFaults
 # No sample can cause these, so skipping one would only hide them.
 BUGS = (NameError, ImportError, SyntaxError, NotImplementedError)
 _BUG_NAMES = (*(bug.__name__ for bug in BUGS), "UnboundLocalError", "ModuleNotFoundError")
-# A typo raises these, but so may a sample: a label that a table lacks, or a reader's `None`.
+# A typo raises these, but so may a bad sample, such as a label that is missing from a table.
 _TYPO_ERRORS = (AttributeError, IndexError, KeyError, TypeError)
 _STOP_NAMES = ("KeyboardInterrupt", "SystemExit")
 _RUN_ENDING_ERRORS = (
@@ -68,7 +68,7 @@ def may_be_typo(error: BaseException | None) -> bool:
 
 
 def are_one_bug(errors: Sequence[BaseException | None]) -> bool:
-    """Returns whether the errors of different samples are too alike to be caused by them."""
+    """Returns whether several samples failed on the same line in the same way, as with a bug."""
 
     def likeness(error: BaseException | None) -> tuple[str, str] | None:
         if error is None or isinstance(error, OSError) or not (line := _users_line(error)):
@@ -92,7 +92,7 @@ def first_line(error: BaseException) -> str:
 
 
 def explained(error: BaseException) -> str:
-    """Returns the cause, with the user's line of code if that may be what is wrong."""
+    """Returns the cause. If the error may be a typo, the user's line of code is added."""
     line = may_be_typo(error) and _users_line(error)
     return f"{cause_of(error)} ({line})" if line else cause_of(error)
 

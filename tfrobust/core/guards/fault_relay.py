@@ -1,4 +1,4 @@
-"""Carries findings and exceptions out of tf.data, to the account of whoever is reading."""
+"""Passes faults and exceptions from tf.data's threads to the run that reads the pipeline."""
 
 from __future__ import annotations
 
@@ -34,13 +34,13 @@ _LONGEST_WAIT = 5.0
 
 @dataclasses.dataclass(frozen=True)
 class PendingFault:
-    """A fault of one element.
+    """A fault that has been found, and is recorded when its sample is taken out of the pipeline.
 
     Attributes:
         fault: What went wrong.
-        sample: Which sample is bad, where the element is a batch.
-        together: How many samples were lost together, where none of them is known to be bad.
-        is_estimate: Whether the number of samples that it has cost could not be measured.
+        sample: Which sample is bad, if the element is a batch.
+        together: The number of samples lost, if a whole group failed and no single one is to blame.
+        is_estimate: Whether the number of lost samples is an estimate.
         error: What the user's function raised.
     """
 
@@ -52,13 +52,14 @@ class PendingFault:
 
 
 class FaultRelay:
-    """The link between one running pipeline and an account.
+    """Connects one running pipeline to the account that counts its faults.
 
     Attributes:
-        account: Where findings are entered: its own, or that of the run that reads the pipeline.
-        logs: The user's logs, which learn of each fault in either case.
-        outages: What waits for the storage, within the limit of that account.
-        stop: What ended the pipeline. An exception cannot cross tf.data whole.
+        account: The account of the run that reads the pipeline. Outside a run, the relay's own.
+        logs: The logs that the user passed to `guarded_map`. They get every fault too.
+        outages: Waits for storage that has gone away, up to the limit of `account`.
+        stop: The exception that ended the pipeline. It is kept here because tf.data replaces every
+            exception with an `OpError`.
     """
 
     def __init__(self, policy: FaultPolicy | None = None, log: FaultLog | None = None) -> None:
@@ -77,7 +78,7 @@ class FaultRelay:
 
     @contextlib.contextmanager
     def reporting_to(self, account: Account, files: Sequence[str] = ()) -> Iterator[None]:
-        """Hands each fault to a run, which has its own limits, and reads these `files`."""
+        """Sends faults to a run's `account` during the block. `files` are those that it reads."""
         before, self.stop = (self.account, self.outages), None
         self.account, self.outages = account, Outages(account.accountant, _touch_url)
         self.outages.watch(files)
@@ -88,7 +89,10 @@ class FaultRelay:
             self.account, self.outages = before
 
     def callback(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Returns `function`, made fit to be called from another thread than the reader's."""
+        """Wraps a function that tf.data or a loading thread will call.
+
+        The wrapper saves an exception in `stop`, and delays Python's exit while a call is running.
+        """
 
         def call(*arguments: Any) -> Any:
             try:
@@ -102,7 +106,10 @@ class FaultRelay:
         return call
 
     def note(self, *faults: PendingFault) -> bytes:
-        """Returns the string that stands for findings in a tensor. Two may be concatenated."""
+        """Returns a "note": a string that stands for these faults inside a tensor.
+
+        Two notes can be concatenated, and the empty string stands for no fault.
+        """
         with self._lock:
             for pending in faults:
                 if self._numbers.setdefault(pending, len(self._faults)) == len(self._faults):
@@ -110,24 +117,29 @@ class FaultRelay:
             return b"".join(b"%d " % self._numbers[pending] for pending in faults)
 
     def faults_in(self, note: bytes) -> list[PendingFault]:
-        """Reverses `note`."""
+        """Returns the faults that a note stands for."""
         return [self._faults[int(number)] for number in note.split()]
 
     def raise_if_bug(self, first: Sequence[PendingFault], *, are_all: bool = False) -> None:
-        """Is given the findings of the first samples if all have failed. Raises if it is a bug."""
+        """Raises the user's error if all of the first samples failed in the same way.
+
+        Args:
+            first: The faults of the first samples, none of which was good.
+            are_all: Whether these are all the samples, so that even a few are enough evidence.
+        """
         errors = [pending.error for pending in first]
         are_enough = len(errors) >= min(_FEWEST_ALIKE, self.account.total or _FEWEST_ALIKE)
         if (are_all or are_enough) and errors[0] is not None and are_one_bug(errors):
             raise errors[0]
 
     def enter(self, faults: Iterable[PendingFault], sample: SampleId, position: int) -> None:
-        """Records the findings of the element at `position` of a pass, and counts its loss."""
+        """Records the faults of the element at `position` of a pass, and counts it as dropped."""
         self.account.leave_out(self.record(faults, sample, position))
 
     def record(self, faults: Iterable[PendingFault], sample: SampleId, position: int) -> int:
-        """Records the findings of an element, and returns how many samples they have cost."""
+        """Records the faults of an element. Returns the number of lost samples, uncounted."""
         account, dropped, together = self.account, set[SampleId](), 0
-        # What is read ahead of a wait that was cut short fails for that reason alone.
+        # If the run ended during an outage, the samples that were read ahead are not to blame.
         for pending in () if isinstance(self.stop, InterruptedError) else faults:
             bad, path = pending.sample or sample, pending.fault.path
             if bad.path and bad.item is not None and path and path not in bad.files:
@@ -168,11 +180,11 @@ def _touch_url(url: str) -> None:
 
 
 class _ExitDelay:
-    """Lets the interpreter exit while tf.data is still reading ahead through Python code.
+    """Delays Python's exit until tf.data has stopped calling Python code.
 
-    Python ends any thread that asks for the interpreter once it is shutting down, and an iterator's
-    destructor then waits for that thread for ever. A script that fails in a loop over a data set
-    would hang. So the exit first waits until the buffers are full and the calls have ceased.
+    During shutdown, Python ends any thread that asks for the interpreter, and an iterator's
+    destructor then waits for that thread for ever. Without this delay, a script that raises inside
+    a loop over a data set would hang.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""`guarded_map`."""
+"""`guarded_map`: a `Dataset.map` that drops and records the elements on which it fails."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def _trace(dataset: Dataset, fn: Callable[..., Any], calls: int | None) -> Trace
     except Exception:  # It needs real values, or is broken, which `probe` then reports.
         return None
     traced = describe(mapped).function
-    # A function that traces without touching its argument has read its name, not its value.
+    # If the graph ignores its input, the function used something like `str(tensor)`.
     if traced and any(tensor.consumers() for tensor in traced.function.graph.inputs):
         return traced
     return None

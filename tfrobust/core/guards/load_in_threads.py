@@ -1,4 +1,4 @@
-"""Loads ahead in threads that never keep the process from exiting, as an executor's would."""
+"""Loads ahead in daemon threads. A `ThreadPoolExecutor` would keep a stuck process from exiting."""
 
 from __future__ import annotations
 

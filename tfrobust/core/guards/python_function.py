@@ -1,4 +1,4 @@
-"""A plain Python function that loads a sample, and the try/except around it."""
+"""Calls a plain Python function that loads a sample, with a try/except around it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ def _as_numpy(value: Any) -> Any:
     return value
 
 
-# Strings as `str`; then as `tf.numpy_function` passes them; then as `tf.py_function` does.
+# The ways to pass arguments, in the order tried: with strings as `str`, as `tf.numpy_function`
+# does, and as `tf.py_function` does.
 _CONVENTIONS = [_as_text, _as_numpy, tf.convert_to_tensor]
 
 
@@ -49,7 +50,7 @@ class PythonFunction:
         return self.function(*value) if type(value) is tuple else self.function(value)
 
     def arrays(self, value: Any) -> list[np.ndarray]:
-        """Returns the flat arrays of a result. One that does not fit the spec is a fault."""
+        """Calls the function, and returns its flat arrays. Raises if they break the spec."""
         return _arrays_of(self(value), self.output_spec)
 
     def _argument(self, leaf: Any) -> Any:
@@ -63,10 +64,10 @@ class PythonFunction:
 def probe(
     dataset: tf.data.Dataset, function: Callable[..., Any], parallel_calls: int | None
 ) -> PythonFunction:
-    """Learns how to call `function`, and what it usually returns, from the first elements.
+    """Calls `function` on the first elements, to learn its argument types and its output spec.
 
     Raises:
-        UsageError: If it takes none of the first hundred.
+        UsageError: If it fails on all of the first hundred.
     """
     first_error, specs, conventions = None, [], _CONVENTIONS
     for value in itertools.islice(dataset, _ELEMENTS_PROBED):
@@ -101,9 +102,16 @@ def try_sample(
     others: Iterable[SampleId] = (),
     opens_files: bool = True,
 ) -> Any:
-    """Returns what `function` makes of `value`, or else a `PendingFault`. A bug is raised.
+    """Returns `function(value)`, or a `PendingFault` if that raises. A bug is raised again.
 
-    `others` are as for `input_fault`. Unless it `opens_files`, those of `sample` cannot crash it.
+    Args:
+        function: The loading function.
+        value: Its input.
+        sample: The identity of that input.
+        relay: Waits for storage that has gone away.
+        others: As for `input_fault`.
+        opens_files: Whether the function opens the files of `sample`. If so, the supervisor is told
+            of them, so that it can blame them for a crash.
     """
 
     def read() -> Any:
@@ -118,7 +126,7 @@ def try_sample(
         if is_bug(error):
             raise
         fault = input_fault(sample, error, value, function=function, others=others)
-        traceback.clear_frames(error.__traceback__)  # The finding must not keep their arrays.
+        traceback.clear_frames(error.__traceback__)  # Frees the arrays that those frames hold.
         return PendingFault(fault, error=error)
 
 
@@ -149,7 +157,7 @@ def _leaves(result: Any, spec: Any) -> list[Any]:
 
 
 def _as_element(result: Any) -> Any:
-    """Returns a result as tf.data would hold it: a list of arrays is a tuple, others a tensor."""
+    """Converts a result as tf.data would: a list of arrays to a tuple, other lists to tensors."""
     if isinstance(result, dict):
         return {name: _as_element(value) for name, value in result.items()}
     if isinstance(result, tuple) or (isinstance(result, list) and any(map(_is_array, result))):
@@ -165,7 +173,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _open_spec(tensor: tf.Tensor) -> tf.TensorSpec:
-    """Returns a spec that leaves sizes open, but for an image's channels, which layers need."""
+    """Returns a spec with unknown sizes, except for an image's channels, which layers need."""
     shape = [None] * tensor.shape.rank
     if tensor.shape.rank >= 3:
         shape[-1] = tensor.shape[-1]

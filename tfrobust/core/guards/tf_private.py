@@ -1,4 +1,4 @@
-"""The private TensorFlow names that tfrobust uses, but for those that `tfdata.steps` reads."""
+"""Every private TensorFlow name that we use, except those in `tfdata/pipeline_ops.py`."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ class Traced:
         return structure.from_compatible_tensor_list(self.output_spec, list(outputs))
 
     def run_on_own_thread(self, value: Any, captured: Sequence[tf.Tensor]) -> Any:
-        """Calls the function now, on a thread of its own, with values for what it has `captured`.
+        """Calls the function now on a new thread. `captured` has the values that it captured.
 
-        The caller may itself be on one of the few threads that run graphs. If it waited for
-        another of them, two faults at once could deadlock the pipeline.
+        The caller may be on one of the few threads that run graphs. If it waited for another of
+        those, two faults at once could deadlock the pipeline.
         """
         arguments = self.arguments(value)
         flat = structure.get_flat_tensor_specs(self.output_spec)
@@ -70,14 +70,14 @@ class Traced:
 
 
 def _shapeless(spec: Any) -> Any:
-    """A shape that was declared with `set_shape` may be untrue of a bad sample."""
+    """Removes the shapes from a spec, since a bad sample may break one set with `set_shape`."""
     return tf.nest.map_structure(
         lambda leaf: tf.TensorSpec(None, leaf.dtype) if type(leaf) is tf.TensorSpec else leaf, spec
     )
 
 
 def traced(function: Callable[[Any], Any], spec: Any) -> Traced:
-    """Traces a function of one element, as `Dataset.map` would but with no tuple unpacked."""
+    """Traces a function of one element as `Dataset.map` would, but passes a tuple whole."""
     is_tuple = type(spec) is tuple
     whole = tf.autograph.experimental.do_not_convert(
         lambda *parts: function(parts if is_tuple else parts[0])
@@ -96,13 +96,16 @@ def inline_map(dataset: Dataset, function: Callable[..., Any]) -> Dataset:
 
 
 def inline_cond(condition: tf.Tensor, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
-    """Is `tf.cond`, for a function of `inline_map`."""
+    """Returns `tf.cond(condition, yes, no)`, in a form that works inside `inline_map`."""
     with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
         return tf.cond(condition, yes, no)
 
 
 def reader_of(dataset: Dataset) -> Callable[[], Any]:
-    """Returns the `next` of a new iterator, at a fraction of its cost. It ends by `OutOfRange`."""
+    """Returns a function that reads the next element, much faster than `next(iterator)`.
+
+    It raises `OutOfRangeError` at the end.
+    """
     iterator, spec = iter(dataset), dataset.element_spec
     leaves = tf.nest.flatten(spec)
     if not all(type(leaf) is tf.TensorSpec for leaf in leaves):
@@ -117,7 +120,7 @@ def reader_of(dataset: Dataset) -> Callable[[], Any]:
 
 
 def _builder(places: Any) -> Callable[[list[tf.Tensor]], Any]:
-    """Returns what nests a flat list as `places` is nested, faster than `tf.nest` for tuples."""
+    """Returns a function that nests a flat list like `places`. It is faster than `tf.nest`."""
     if isinstance(places, int):
         return lambda flat: flat[places]
     if type(places) is tuple:
@@ -129,9 +132,10 @@ def _builder(places: Any) -> Callable[[list[tf.Tensor]], Any]:
 
 @functools.cache
 def watch_pipelines() -> Callable[[], tuple[list[Dataset], list[Dataset]]]:
-    """Returns what lists the data sets that have an iterator, and the zips, made from now on.
+    """Starts to track iterators and zips. Returns a function that lists the live ones.
 
-    TensorFlow has no hook for this, so the two constructors are wrapped. They work as before.
+    That function returns the data sets that are being iterated, and the zips. TensorFlow has no
+    hook for this, so the two constructors are wrapped. They work as before.
     """
     iterators, zips = _instances(iterator_ops.OwnedIterator), _instances(zip_op._ZipDataset)
     return lambda: ([each._dataset for each in iterators() if hasattr(each, "_dataset")], zips())
@@ -150,7 +154,7 @@ def _instances(kind: Any) -> Callable[[], list[Any]]:
 
 
 def seed_generator(shuffle: Dataset) -> tf.Tensor:
-    """Returns the handle of the seeds of a shuffle, with which another draws the same order."""
+    """Returns a shuffle's seed generator, with which a copy of it draws the same order."""
     ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
     stored = shuffle._as_serialized_graph(external_state_policy=ignore).numpy()
     nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(stored).node}
@@ -165,7 +169,7 @@ def record_reader(path: str) -> Any:
 
 
 def flat_specs(spec: Any) -> list[tf.TensorSpec]:
-    """Returns the tensors as which tf.data holds an element."""
+    """Returns the specs of the flat tensors in which tf.data holds an element."""
     return structure.get_flat_tensor_specs(spec)
 
 
@@ -198,7 +202,7 @@ def strictly_after(operations: Sequence[tf.Operation]) -> Iterator[None]:
 
 
 def local_variable(like: tf.Variable | tf.Tensor) -> tf.Variable:
-    """Returns a copy of a variable on its device, which no strategy's scope distributes."""
+    """Returns a copy of a variable on the same device. No strategy distributes the copy."""
     with tf.init_scope(), tf.device(like.device):
         return resource_variable_ops.ResourceVariable(
             tf.identity(like), shape=like.shape, trainable=False

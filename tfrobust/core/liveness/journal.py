@@ -1,4 +1,8 @@
-"""The journal of reads in flight, from which a supervisor learns which file killed a process."""
+"""Records which files a process is reading, so that the supervisor can blame one for a crash.
+
+A file that was being read during a crash is a "suspect". After the restart it is read alone, with
+all other reads paused. If the process crashes again, the file is left out.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +27,13 @@ _LINGER_SECONDS = 0.05
 
 @dataclasses.dataclass(frozen=True)
 class Read:
-    """One read in flight.
+    """A read that has begun and not yet ended.
 
     Attributes:
-        token: Grows with each read of a process.
-        sample: The token of the outermost read that this is a part of.
-        runs_alone: Whether it holds a suspect, and so was meant to run alone.
-        paths: Absolute paths.
+        token: Its number, which grows with each read of a process.
+        sample: The token of the outermost read that contains this one.
+        runs_alone: Whether it includes a suspect, so that other reads are paused for it.
+        paths: The absolute paths of its files.
     """
 
     token: int
@@ -40,22 +44,28 @@ class Read:
 
 @dataclasses.dataclass(frozen=True)
 class Instructions:
-    """The suspects that a worker is to read alone, and the files to leave out, with the cause."""
+    """What the supervisor tells a worker about files that may crash it.
+
+    Attributes:
+        read_alone: The suspects.
+        leave_out: The files of each sample that must not be read, and the reason.
+        longest_wait: The most seconds that one read waits for another.
+    """
 
     read_alone: Sequence[str]
     leave_out: Sequence[tuple[Sequence[str], str]]
     longest_wait: float
 
     def write(self, folder: Path) -> None:
-        """Hands these to the processes that will report to `folder`."""
+        """Stores the instructions for the processes that will report to `folder`."""
         (folder / _INSTRUCTIONS_NAME).write_text(json.dumps(vars(self)))
 
 
 class Journal:
-    """Writes the reads of this process to fixed slots of a file, and runs suspects alone.
+    """Writes this process's unfinished reads to a file, and makes suspects run alone.
 
-    Waits are bounded, since the read that is waited for may need the waiting thread. A suspect that
-    could not be read alone takes no blame.
+    Every wait has a time limit, since the other read may need the waiting thread. A suspect that
+    could not be read alone is not blamed.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -73,7 +83,7 @@ class Journal:
         self._overdue: set[int] = set()
 
     def begin(self, paths: Sequence[str], enclosing: int) -> int:
-        """Records a read, within the read `enclosing` if that is in flight. Returns its token."""
+        """Records a read, as a part of `enclosing` if that is unfinished. Returns its token."""
         given = {os.path.abspath(os.fsdecode(path)): path for path in paths}
         self._refuse_left_out(given)
         with self._changed:
@@ -92,7 +102,7 @@ class Journal:
         return token
 
     def end(self, token: int) -> bool:
-        """Forgets a read and clears its suspects. Returns whether it was in flight."""
+        """Ends a read, and clears its files of suspicion. Returns whether it was unfinished."""
         entry = self._reads.get(token)
         if entry and entry[0].runs_alone:
             time.sleep(_LINGER_SECONDS)  # A fatal signal may still be on its way to another thread.

@@ -1,4 +1,4 @@
-"""The signs of life of a supervised process: how they are written, and read."""
+"""The status file, in which a supervised process writes its heartbeat and its progress."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NOT_YET = -1
 
 
 class Mode(enum.IntEnum):
-    """How long a process may be silent. The later in this list, the stricter."""
+    """What a process is doing, which sets how long it may be silent. Higher is stricter."""
 
     NOT_WATCHING = 0
     MAY_BE_SLOW = 1
@@ -28,7 +28,14 @@ class Mode(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Status:
-    """What one process last reported."""
+    """What one process last reported.
+
+    Attributes:
+        beats: The number of heartbeats so far.
+        mode: What it is doing.
+        step: The last global step that it trained.
+        saved: The last global step that it saved.
+    """
 
     beats: int
     mode: Mode
@@ -48,7 +55,7 @@ class StatusWriter:
         self.beat()
 
     def beat(self, *, step: int | None = None, saved: int | None = None) -> None:
-        """Counts a sign of life, with the step that was trained or saved."""
+        """Writes a heartbeat, with the step that was trained or saved, if any."""
         with self._lock:
             self._beats += 1
             self._step = self._step if step is None else int(step)

@@ -1,7 +1,7 @@
 """What a training process tells its supervisor. Without one, every call here does nothing.
 
-The supervisor names a folder in the environment. Each process overwrites two small files in it,
-which outlast a crash: its `Status`, and its journal of the reads in flight.
+The supervisor names a folder in an environment variable. Each process keeps two small files there,
+which survive a crash: its `Status`, and its `Journal` of unfinished reads.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from tfrobust.core.liveness.status import FINAL_NAME, FOLDER_VARIABLE, Mode, Sta
 
 
 class _Channel:
-    """The files of this process."""
+    """The files through which this process reports."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -46,19 +46,19 @@ def supervised() -> bool:
 
 
 def beat(progress: int | None = None) -> None:
-    """Gives a sign of life. `progress` is the global step, after a training step."""
+    """Sends a heartbeat. After a training step, `progress` is the global step."""
     if _channel is not None:
         _channel.status.beat(step=progress)
 
 
 def saved(progress: int) -> None:
-    """Reports that the checkpoint of a global step is durable, so a restart gains from it."""
+    """Reports that the checkpoint of a global step is on disk, which counts as progress."""
     if _channel is not None:
         _channel.status.beat(saved=progress)
 
 
 def watching() -> contextlib.AbstractContextManager[None]:
-    """Marks a loop that beats: silence for the hang timeout is a hang."""
+    """Marks a loop that calls `beat`. In it, silence for the hang timeout counts as a hang."""
     return contextlib.nullcontext() if _channel is None else _channel.status.during(Mode.WATCHING)
 
 
@@ -70,13 +70,14 @@ def may_be_slow() -> contextlib.AbstractContextManager[None]:
 
 
 def begin_read(paths: Sequence[str]) -> int:
-    """Journals the read of one sample, and returns the token that `end_read` must be given.
+    """Reports that a sample's files are being read. Returns the token for `end_read`.
 
-    A read that names some of the files of a read in flight is a part of it, and takes the blame
-    for a crash. The call waits while a suspect is read alone.
+    A read of some of the files of an unfinished read is a part of that read, and a crash is blamed
+    on the part. The call waits while a suspect is read alone.
 
     Raises:
-        FaultError: With the code `decoder_crash`, if the files are known to stop the process.
+        FaultError: If the files are known to stop the process. Its code is `decoder_crash` or
+            `out_of_memory`.
     """
     if _channel is None:
         return 0
@@ -91,7 +92,7 @@ def end_read(token: int) -> None:
 
 @contextlib.contextmanager
 def reading(paths: Sequence[str]) -> Iterator[None]:
-    """Journals the block as a read of `paths`. Where blocks nest, the innermost is blamed."""
+    """Reports the block as a read of `paths`. If blocks nest, the innermost is blamed."""
     if _channel is None:
         yield
         return
@@ -106,7 +107,7 @@ def reading(paths: Sequence[str]) -> Iterator[None]:
 
 
 def final(message: str) -> None:
-    """Reports that this process ends at a fault limit or a mistake, which no restart mends."""
+    """Reports that this process ends at a fault limit or a mistake, so a restart is useless."""
     if _channel is not None:
         with contextlib.suppress(OSError):
             (_channel.folder / FINAL_NAME).write_text(message, "utf-8", "backslashreplace")

@@ -1,4 +1,4 @@
-"""Watches one start of the workers to its end."""
+"""Watches the workers from one start until they finish, fail or are stopped."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LEAST_STOP_GRACE = 180.0
 
 @dataclasses.dataclass
 class Attempt:
-    """The workers of one start."""
+    """One start of all workers."""
 
     workers: Sequence[Worker]
     tree: ProcessTree
@@ -31,7 +31,7 @@ class Attempt:
     _looked_at: float = 0.0
 
     def wait(self) -> tuple[Worker, Failure] | None:
-        """Returns the root cause of a failure, or `None` once all have finished or been stopped."""
+        """Returns the worker that caused a failure and why, or `None` if all ended or stopped."""
         while self.interrupts.number is None:
             has_ended = not any(worker.is_running() for worker in self.workers)
             if any(worker.failure() for worker in self.workers):
@@ -45,14 +45,14 @@ class Attempt:
         return None
 
     def _wait_for_the_others(self) -> tuple[Worker, Failure] | None:
-        """Gives the other workers time to show that they are the cause, or to end in order."""
+        """After a failure, waits briefly: another worker may be the cause, or may be saving."""
         began = self.interrupts.now
         reads = [worker.live_reads() for worker in self.workers]
         culprit = self._root_cause()
         while culprit and self.interrupts.number is None:
             waited = self.interrupts.now - began
             busy = [worker for worker in self.workers if worker.is_busy()]
-            # A job's processes get SIGTERM one by one: the rest may be saving, and ours to come.
+            # A scheduler sends SIGTERM to one process at a time, so others may still be saving.
             is_orderly = culprit[1].kind is Kind.FINAL or culprit[1].is_termination
             if culprit[1].kind in (Kind.HUNG, Kind.LOST_PEER):
                 stuck = any(each.live_reads() == reads[each.index] != {} for each in busy)

@@ -1,4 +1,4 @@
-"""What the end of a process means: whether a restart may help, and whether a file may be why."""
+"""Explains why a process ended. That decides whether to restart it, and to suspect a file."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Kind(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
-    """Why a worker failed, and the exit status that passes it on."""
+    """Why a worker failed, and the exit status that the supervisor returns if it gives up."""
 
     kind: Kind
     cause: str
@@ -51,12 +51,12 @@ class Failure:
 
 @dataclasses.dataclass(frozen=True)
 class Ending:
-    """What `startup/sitecustomize.py` has recorded of a Python process.
+    """How a Python process ended, as `startup/sitecustomize.py` recorded it.
 
     Attributes:
-        pid: The process, which is not the worker's own where a shell started it.
-        ended: Whether it began an orderly exit.
-        kinds: The class of its uncaught exception, and that one's bases.
+        pid: Its process id. If a shell started it, this is not the worker's own id.
+        ended: Whether it began a normal exit, as opposed to a crash.
+        kinds: The names of the class of its uncaught exception, and of that class's bases.
         message: The text of that exception.
     """
 

@@ -1,7 +1,7 @@
-"""Kills what a supervisor started, once that supervisor is gone, however it went.
+"""A helper process that kills the workers when the supervisor ends, even by SIGKILL.
 
 It runs as a script with the scratch folder as its argument. Each line of standard input lists the
-processes to guard, and the input ends when the supervisor does.
+current processes. The input closes when the supervisor ends.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import psutil
 
 
 def kill_all(processes: Iterable[psutil.Process], groups: Iterable[int]) -> set[psutil.Process]:
-    """Kills process groups, and `processes` with their descendants, which it returns."""
+    """Kills `groups`, and `processes` with their descendants. Returns those processes."""
     stopped: set[psutil.Process] = set()
     found = set(processes)
     while found:

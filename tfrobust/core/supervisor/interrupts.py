@@ -17,14 +17,15 @@ _LONGEST_TICK = 1.0
 
 
 class Interrupts:
-    """Notes requests to stop or to save, and passes Ctrl-Z on.
+    """Records requests to stop or to save, and passes Ctrl-Z on to the workers.
 
     Attributes:
         number: The first signal that asked the supervisor to stop.
-        is_urgent: Whether Ctrl-C followed it. One within a second is taken for an echo, as when a
-            launcher forwards what the terminal has sent already.
+        is_urgent: Whether a Ctrl-C followed it. One within a second is ignored, since a launcher
+            may forward a signal that the terminal has already sent.
         is_save_wanted: Whether a SIGUSR1 has yet to be passed on.
-        now: Seconds spent in `pause`. A suspended machine is not a silent worker.
+        now: The seconds spent in `pause`. Time in suspension is left out, so that it is not taken
+            for a hang.
     """
 
     def __init__(self, tree: ProcessTree) -> None:

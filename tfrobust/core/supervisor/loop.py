@@ -1,4 +1,4 @@
-"""Runs a command again and again, for as long as that gets it further."""
+"""`supervise`: restarts a command after each crash or hang, for as long as it makes progress."""
 
 from __future__ import annotations
 
@@ -108,7 +108,8 @@ class _Supervisor:
             has_new_suspects = self.suspects.add(read for reads in in_flight for read in reads)
             if has_saved or any(has_blamed):
                 stalled, is_uncounted = 0, False
-            # Any crash finds some file in flight, so new suspects excuse only every other restart.
+            # A restart that finds new suspects is not counted. Since any crash finds some, this
+            # holds only for every other restart.
             is_uncounted = has_new_suspects and not any(has_blamed) and not is_uncounted
             restart = Restart(
                 time=time.time(),
@@ -185,7 +186,7 @@ class _Supervisor:
 def _suspect_reads(
     workers: Sequence[Worker], culprit: Worker, failure: Failure
 ) -> list[list[Read]]:
-    """Returns the reads in flight of each process that a file may have stopped."""
+    """Returns the unfinished reads of each process that a file may have crashed or hung."""
     if failure.kind is Kind.HUNG:
         hung = [each for each in workers if not each.is_busy() and each.is_running()]
         return [reads for each in hung for reads in reads_in_flight(each.folder).values()]

@@ -1,9 +1,10 @@
 """Keeps the ports of a cluster on this machine out of the network's reach.
 
 A TensorFlow server runs any graph that it is sent, and listens on every interface whatever
-`TF_CONFIG` says. So the workers start under a seccomp filter, by which Linux asks the supervisor
-about each `bind`. One for a port of the cluster is given a socket on 127.0.0.1 in place of its own,
-and any other goes ahead. The ports are thus never open, whatever program the workers run.
+`TF_CONFIG` says. So the workers start under a seccomp filter, which makes Linux ask the supervisor
+about each `bind` call. If the call is for a port of the cluster, the supervisor replaces the socket
+with one that is bound to 127.0.0.1. Any other call goes ahead. This works for any program, and the
+ports are never open to the network, even briefly.
 """
 
 from __future__ import annotations
@@ -42,9 +43,9 @@ def on_loopback(ports: Collection[int], start: Callable[[], T]) -> T:
     """Calls `start`. The processes that it starts can listen on `ports` at 127.0.0.1 alone.
 
     Raises:
-        UsageError: If this system cannot see to that. Nothing has been started then.
+        UsageError: If this system cannot enforce that. Nothing has been started then.
     """
-    # A filter cannot be taken off, so a thread of its own bears it and hands it to its children.
+    # A filter cannot be removed, so it is set on a separate thread, whose children inherit it.
     with concurrent.futures.ThreadPoolExecutor(1) as filtered:
         try:
             listener = filtered.submit(_filter_this_thread).result()
@@ -67,7 +68,7 @@ def _try_out(port: int) -> None:
 
 
 def _filter_this_thread() -> int:
-    """Returns the file on which Linux asks about each `bind`."""
+    """Installs the filter. Returns the file descriptor on which Linux asks about each `bind`."""
     if sys.platform != "linux" or platform.machine() not in _PROCESSORS:
         raise OSError(f"this is {platform.system()} on {platform.machine()}")
     processor, seccomp, bind = _PROCESSORS[platform.machine()]
@@ -86,7 +87,7 @@ def _filter_this_thread() -> int:
 
 
 def _answer_all(listener: int, ports: Collection[int]) -> None:
-    """Answers until no process bears the filter. Without an answer, `bind` fails."""
+    """Answers Linux until every filtered process has ended. Without an answer, `bind` fails."""
     questions = select.poll()
     questions.register(listener, select.POLLIN)
     try:
@@ -105,7 +106,7 @@ def _answer_all(listener: int, ports: Collection[int]) -> None:
 
 
 def _bind(listener: int, ports: Collection[int], question: bytes) -> bool:
-    """Does on loopback what was asked, if that is for one of `ports`. Returns whether it was."""
+    """If the `bind` is for one of `ports`, does it on loopback instead, and returns `True`."""
     number, thread, descriptor, pointer, length = _QUESTION.unpack(question)
     if length < _SHORTEST_ADDRESS:
         return False

@@ -39,8 +39,8 @@ class ProcessTree:
 
     def __enter__(self) -> ProcessTree:
         listen, self._to_guardian = os.pipe()
-        # The shell leaves at once, so that whatever kills our children spares the guardian.
-        # So does a signal to every process of the job, which the supervisor may outlive.
+        # The shell exits at once, so the guardian is not our child and is not killed with them.
+        # It also ignores the signals that a scheduler sends to every process of a job.
         detach = ["/bin/sh", "-c", 'trap "" HUP INT TERM USR1; exec 3<&0; "$@" <&3 &', "sh"]
         subprocess.run(
             [*detach, sys.executable, guardian.__file__, self.scratch],

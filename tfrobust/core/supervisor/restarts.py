@@ -51,7 +51,7 @@ def read_restarts(state_dir: str | os.PathLike[str]) -> list[Restart]:
 
 
 def record_restart(state_dir: Path, restart: Restart) -> None:
-    """Adds `restart` to the record, unless the disk refuses: the run matters more."""
+    """Appends `restart` to the file. A disk error is ignored, so that the run goes on."""
     with contextlib.suppress(OSError):
         restarts = [*read_restarts(state_dir), restart]
         lines = (json.dumps({"version": 1, **vars(each)}) + "\n" for each in restarts)

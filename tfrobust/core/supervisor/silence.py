@@ -14,7 +14,7 @@ _LEAST_BUSY_PATIENCE = 3600.0
 
 
 class Silence:
-    """Measures how long a worker has given no sign of life, and used next to no processor time."""
+    """Measures how long a worker has sent no heartbeat, and how long it has been idle."""
 
     def __init__(self, hang_timeout: float, now: float) -> None:
         self._timeout = hang_timeout
@@ -24,11 +24,11 @@ class Silence:
 
     @property
     def seconds(self) -> float:
-        """The time since the last sign of life."""
+        """The time since the last heartbeat."""
         return self._now - self._heard
 
     def observe(self, now: float, signs: Hashable, processor_seconds: float) -> None:
-        """Takes a sample. `signs` is any value that changes with each sign of life."""
+        """Updates both times. `signs` is any value that changes with each heartbeat."""
         self._now = now
         has_spoken = signs != self._signs
         if has_spoken:
@@ -38,9 +38,10 @@ class Silence:
             self._worked, self._processor_seconds = now, processor_seconds
 
     def is_hang(self, mode: Mode | None, *, is_reading: bool) -> bool:
-        """Returns whether the silence is too long. `mode` is `None` for a program without tfrobust.
+        """Returns whether the worker has hung. `mode` is `None` for a program without tfrobust.
 
-        A compile is silent and busy, and a deadlock silent and idle, so idleness gets less time.
+        A compile is silent and busy, and a deadlock is silent and idle. So an idle worker is given
+        less time than a busy one.
         """
         if mode is None:
             return False

@@ -1,4 +1,8 @@
-"""Finds the files that crash or hang a process, over several restarts."""
+"""Finds the files that crash or hang a process, over several restarts.
+
+The files that were being read at a failure become suspects, and each is next read alone. One that
+stops the process again is left out.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,13 @@ _SECONDS_TO_ANSWER = 5.0
 
 @dataclasses.dataclass
 class _Suspect:
-    """Files that were read at a failure, and their sizes and times then."""
+    """The files of one sample that were being read at a failure.
+
+    Attributes:
+        stamps: The size and modification time of each file then.
+        kills: How often SIGKILL has ended a process that was reading them alone.
+        left_out_for: Why they are left out, once they are.
+    """
 
     stamps: list[list[int] | None]
     kills: int = 0
@@ -57,7 +67,7 @@ class Suspects:
         self._forget([key for key, each in known if not each.left_out_for and set(key) <= cleared])
 
     def add(self, reads: Iterable[Read]) -> bool:
-        """Has `reads` made alone from now on. Returns whether any is a new suspect."""
+        """Makes suspects of the files in `reads`. Returns whether any of them is new."""
         new = {tuple(read.paths) for read in reads} - self._known.keys()
         self._known.update({paths: _Suspect(_stamps(paths)) for paths in new})
         if new:
@@ -65,10 +75,10 @@ class Suspects:
         return bool(new)
 
     def blame_lone_read(self, reads: Sequence[Read], failure: Failure) -> bool:
-        """Puts a failure on the suspect that a process was reading alone. Returns whether it was.
+        """Blames a failure on the suspect that was being read alone. Returns whether it did.
 
-        Of reads that hang, the oldest began alone and the rest may only be waiting for it. SIGKILL
-        may come from anyone, so it must strike the same file repeatedly.
+        In a hang only the oldest read matters, since the others may be waiting for it. SIGKILL can
+        come from anywhere, so it must strike the same file three times.
         """
         oldest = reads[0]
         sample = [read for read in reads if read.sample == oldest.sample]
@@ -115,7 +125,7 @@ def _is_storage_away(paths: Sequence[str]) -> bool:
 
 
 def _load(path: Path) -> dict[tuple[str, ...], _Suspect]:
-    """Reads the stored suspects. Those that are damaged, unseen or short of memory are retried."""
+    """Reads the stored suspects. Files that were missing or ran out of memory are tried again."""
     try:
         stored = json.loads(path.read_bytes())
         if stored["version"] <= 1:

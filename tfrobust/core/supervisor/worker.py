@@ -1,4 +1,4 @@
-"""One supervised process, as seen through its exit code and its folder."""
+"""One supervised process, watched through its exit code and the files in which it reports."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ _STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
 class Worker:
     """Starts a command that reports to `folder`, and watches it.
 
-    `uses_tfrobust` says whether an earlier start has reported, so that silence means something.
+    `uses_tfrobust` says whether an earlier start sent heartbeats. A program that never sends any is
+    not taken to hang when it is silent.
     """
 
     def __init__(
@@ -69,7 +70,7 @@ class Worker:
         return self._hang is None and (self.is_running() or bool(python and is_alive(python)))
 
     def observe(self, now: float) -> None:
-        """Looks for signs of life."""
+        """Reads the heartbeats and the processor time, and notes a hang."""
         statuses = read_statuses(self.folder)
         beats = sum(status.beats for status in statuses.values())
         self._silence.observe(now, beats, processor_seconds(self._process.pid))
@@ -91,7 +92,7 @@ class Worker:
         return self._explain(code) if code else None
 
     def pending_failure(self) -> Failure | None:
-        """Returns what is wrong with a worker that still runs: frozen, or on its way out."""
+        """Returns the failure of a worker that has not exited yet: it is frozen, or has raised."""
         if not self.is_running():
             return None
         ending = Ending.read(self._ending_path)
@@ -102,11 +103,14 @@ class Worker:
         return Failure(Kind.DISTURBED, "was frozen by a signal") if is_frozen else None
 
     def live_reads(self) -> dict[int, list[Read]]:
-        """Returns the reads in flight of the processes that are alive."""
+        """Returns the unfinished reads of each process that is alive."""
         return {pid: reads for pid, reads in reads_in_flight(self.folder).items() if is_alive(pid)}
 
     def send_signal(self, number: int) -> None:
-        """Sends a signal once: to Python alone, so that its helpers can finish the step."""
+        """Signals Python alone if it is the command, so that its helpers can finish the step.
+
+        Otherwise the whole process group is signalled.
+        """
         pid, python = self._process.pid, Ending.read(self._ending_path).pid
         if self.is_running() or (python and is_alive(python)):
             with contextlib.suppress(ProcessLookupError):

@@ -1,1 +1,1 @@
-"""The rescue of a tf.data pipeline that is already built."""
+"""Rebuilds a user's tf.data pipeline with guards. Start at `rewriter.py` and `keyed_dataset.py`."""

@@ -1,4 +1,4 @@
-"""Groups a stream into batches, so that a sample of another shape costs only itself."""
+"""Batches a `KeyedDataset`, and drops the samples whose shape does not fit their batch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tfrobust.faults import Account, Fault, FaultPolicy, SampleId, commonest_cau
 
 Dataset: TypeAlias = tf.data.Dataset
 
-# So many samples of other shapes, and such a share of all, are the nature of the data.
+# Past both of these limits, differing shapes are taken to be intended, and not damage.
 _MANY_MISMATCHES, _MISMATCH_SHARE = 10, 0.05
 
 
@@ -29,10 +29,10 @@ def batch_keyed(
     padding: Any = None,
     ragged: Sequence[tf.DType] = (),
 ) -> KeyedDataset:
-    """Returns `stream` in batches of `size`, without the samples that have failed.
+    """Returns `keyed` in batches of `size`, without the samples that have failed.
 
     Args:
-        stream: The samples.
+        keyed: The samples.
         size: The batch size.
         whole: Whether a short last batch is left out, as with `drop_remainder`.
         padding: The shapes and values of a `padded_batch`.
@@ -73,7 +73,7 @@ def batch_keyed(
 
 
 def _dense_places(spec: Any) -> list[int]:
-    """Returns where the tensors that must agree in shape stand among the flat parts of `spec`."""
+    """Returns the flat indices of the tensors in `spec` whose shapes must agree in a batch."""
     places, place = [], 0
     for leaf in tf.nest.flatten(spec):
         if isinstance(leaf, tf.TensorSpec) and leaf.shape.rank != 0:
@@ -83,13 +83,13 @@ def _dense_places(spec: Any) -> list[int]:
 
 
 def _declared(spec: Any) -> bytes:
-    """Returns the shapes that `spec` declares, as `_shapes_of` writes them, if it fixes all."""
+    """Returns the shapes in `spec` as text like that of `_shapes_of`, or b"" if one is unknown."""
     shapes = [flatten(spec)[place].shape for place in _dense_places(spec)]
     return _written(shapes) if all(shape.is_fully_defined() for shape in shapes) else b""
 
 
 def shape_fault(sample: SampleId, value: Any, spec: Any) -> PendingFault | None:
-    """Returns the finding of a sample whose tensors do not have the shapes that `spec` fixes."""
+    """Returns a `shape_mismatch` if a sample lacks the shapes that `spec` fixes, else `None`."""
     pairs = zip(flatten(value), flatten(spec), strict=True)
     shapes = [
         (leaf.shape, each.shape) for leaf, each in pairs if leaf.shape.rank or each.shape.rank
@@ -110,7 +110,7 @@ def _shapes_of(boxed: tf.Tensor, spec: Any) -> tf.Tensor:
 
 
 def _without_odd_shapes(keyed: KeyedDataset, window: int, rule: Callable[..., Any]) -> KeyedDataset:
-    """Leaves out the samples whose shapes break a `rule`, which is `_vote` or `_bound`."""
+    """Drops the samples whose shapes break `rule`, which is `_vote` or `_bound`."""
     keyed = keyed.without_failed(window)
     relay, sample_keys, removal = keyed.relay, keyed.sample_keys, keyed.removal()
     mismatches: dict[SampleId, Fault] = {}
@@ -152,7 +152,10 @@ def _without_odd_shapes(keyed: KeyedDataset, window: int, rule: Callable[..., An
 
 
 def _stop_if_by_design(mismatches: Collection[Fault], account: Account, seen: int) -> None:
-    """Training on the commonest shape alone would lose sound data, unless the user allows that."""
+    """Stops the run if many shapes differ, since dropping them would lose good data.
+
+    A user who has raised `max_fault_fraction` has allowed it.
+    """
     among = max(account.total or seen, len(mismatches))
     is_allowed = account.accountant.policy.max_fault_fraction > FaultPolicy.max_fault_fraction
     if (
@@ -167,7 +170,7 @@ def _stop_if_by_design(mismatches: Collection[Fault], account: Account, seen: in
 
 
 def _bound(limits: list[np.ndarray], _: np.ndarray, shapes: Sequence[bytes]) -> tuple[Any, Any]:
-    """Returns what `padded_batch` allows, as the state, and which of `shapes` fit into it."""
+    """The rule for `padded_batch`. Returns its limits as the state, and which `shapes` fit."""
 
     def fits(shape: bytes, limit: np.ndarray) -> bool:
         sides = np.array(shape.replace(b"x", b" ").split(), int)
@@ -178,11 +181,11 @@ def _bound(limits: list[np.ndarray], _: np.ndarray, shapes: Sequence[bytes]) -> 
 
 
 def _vote(size: int, state: np.ndarray, shapes: Sequence[bytes]) -> tuple[Any, Any]:
-    """Returns the state after a window of samples, and which of them fit.
+    """The rule for `batch`. Returns the next state, and which of a window's `shapes` fit.
 
-    Shapes are left alone while every batch agrees within itself, as `Dataset.batch` asks. From
-    the first batch that does not, all must have the commonest shape. `state` holds that shape
-    once it is settled, and the commonest of the window before.
+    All shapes fit for as long as each batch has one shape, which is all that `Dataset.batch` asks.
+    From the first batch that has several, only the commonest shape fits. `state` holds that
+    required shape, once there is one, and the commonest shape of the previous window.
     """
     required, before = state
     votes = collections.Counter(shapes)

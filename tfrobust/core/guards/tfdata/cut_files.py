@@ -1,4 +1,4 @@
-"""Finds the files that are cut short at a place which TensorFlow's readers take for their end."""
+"""Detects truncated files that TensorFlow's readers would take to end normally."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NEWLINE, _QUOTE = b'\n"'
 
 
 def ends_with_a_record(path: str) -> bool:
-    """Returns whether a plain TFRecord file is empty, or has a record that ends where it does."""
+    """Returns whether an uncompressed TFRecord file is empty, or ends with a whole record."""
     with tf.io.gfile.GFile(path, "rb") as file:
         size = file.size()
         end, step = size - FRAME + 1, _FIRST_TAIL
@@ -37,7 +37,7 @@ def ends_with_a_record(path: str) -> bool:
 
 
 def stream_is_cut(path: str) -> bool:
-    """Returns whether a gzip or zlib file ends before its stream does. It is unpacked for this."""
+    """Returns whether a gzip or zlib file is truncated. This decompresses the whole file."""
     try:
         for _ in _unpacked(path):
             pass
@@ -49,9 +49,9 @@ def stream_is_cut(path: str) -> bool:
 
 
 def bytes_and_lines(path: str, *, has_quotes: bool) -> tuple[int, int]:
-    """Returns how many bytes, and how many whole lines, are left in a cut compressed file.
+    """Returns how many bytes, and how many whole lines, a truncated compressed file yields.
 
-    If it `has_quotes`, a line break between them ends no line.
+    With `has_quotes`, a line break inside quotes does not end a line.
     """
     size = lines = quotes = 0
     try:

@@ -1,4 +1,4 @@
-"""The samples that a `cache` in a file lacks, since they failed in the run that filled it."""
+"""Counts the samples that a `cache` file lacks, because they failed in the run that filled it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tfrobust.faults import say
 
 
 def count_missing(keyed: KeyedDataset, prefix: bytes) -> None:
-    """Has each pass count the samples of `stream` that a filled cache lacks, and says so."""
+    """If the cache is filled and lacks samples, says so, and counts them in each pass."""
     path, length = os.fsdecode(prefix), length_of(keyed.outline)
     if not (length and keyed.removals and tf.io.gfile.exists(f"{path}.index")) or keyed.batched:
         return

@@ -1,4 +1,4 @@
-"""What can be learnt of a user's function from the graph that tf.data traced."""
+"""Answers questions about a user's function by looking at the graph that tf.data traced."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tfrobust.core.guards.tf_private import Traced
 
-# Operations that cannot fail: on any shape, with a scalar operand, and on shapes that are known.
+# Operations that cannot fail: `_UNARY` never, `_BINARY` if one operand is a scalar, and
+# `_BINARY` and `_SHAPING` if all shapes are known.
 _UNARY = frozenset(
     ["Abs", "Cast", "Const", "Identity", "Neg", "NoOp", "Placeholder", "Sqrt", "Square"]
 )
@@ -22,7 +23,7 @@ _FAILED_NODE = re.compile(r"\{\{node ([^}]+)\}\}")
 
 
 def is_infallible(function: Traced) -> bool:
-    """Returns whether `function` is plain arithmetic."""
+    """Returns whether `function` is plain arithmetic, which cannot raise on any sample."""
 
     def is_safe(operation: tf.Operation) -> bool:
         if operation.type == "RealDiv" and operation.outputs[0].dtype.is_integer:
@@ -49,7 +50,7 @@ def reads_files(function: Traced) -> bool:
 
 
 def states_of(function: Traced) -> list[str]:
-    """Says what the results of `function` rest on that earlier calls have changed."""
+    """Lists the ways in which the results of `function` may depend on its earlier calls."""
     graph = function.function.graph
     nodes = [each.node_def for each in _needed_for([output.op for output in graph.outputs])]
     nodes += function.nodes[len(graph.get_operations()) :]  # Those of the functions that it calls.
@@ -64,7 +65,7 @@ def states_of(function: Traced) -> list[str]:
 
 
 def is_unseeded(function: Traced) -> bool:
-    """Returns whether `function` draws random numbers that no run will draw again."""
+    """Returns whether `function` draws random numbers without a seed."""
     return (0, 0) in map(_seeds, function.nodes)
 
 
@@ -87,7 +88,7 @@ def are_alike(one: Traced, other: Traced) -> bool:
 
 
 def can_run_inline(function: Traced) -> bool:
-    """Returns whether `function` has no branch or loop, and stays on the host."""
+    """Returns whether `inline_map` can run `function`: it has no branch, and uses the CPU."""
     devices = [each.device for each in (*function.nodes, *function.function.captured_inputs)]
     return all(not device or device.endswith("CPU:0") for device in devices) and not any(
         "_lower_using_switch_merge" in node.attr or node.op == "Switch" for node in function.nodes
@@ -95,11 +96,11 @@ def can_run_inline(function: Traced) -> bool:
 
 
 def files_read(function: Traced, value: Any, error: Exception | None = None) -> list[str]:
-    """Returns the names that `function` passes to `tf.io.read_file` when it is given `value`.
+    """Returns the paths that `function` passes to `tf.io.read_file` when it is given `value`.
 
-    A mask's name is often computed from its image's, so it is in no element of the pipeline. Only
-    the pure operations that compute the names are run. With `error`, only the files count that
-    the operation which raised it depends on.
+    A mask's path is often computed from its image's, so no element of the pipeline holds it. Only
+    the stateless operations that compute the paths are run. With `error`, the result has only the
+    files that the failed operation depends on.
     """
     graph = function.function.graph
     operations = graph.get_operations()
@@ -141,6 +142,6 @@ def _evaluate(target: tf.Tensor, fed: dict[str, tf.Tensor]) -> list[str]:
         inputs = {name: tf.identity(fed[name]) for name in given}
         return tf.graph_util.import_graph_def(part, inputs, [target.name])[0]
 
-    # Run on this thread, for the reason that `Traced.run_apart` gives.
+    # Run on this thread, for the reason that `Traced.run_on_own_thread` gives.
     with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
         return [os.fsdecode(tf.compat.v1.wrap_function(compute, [])().numpy())]

@@ -1,9 +1,9 @@
 """A try/except around a graph function, inside tf.data.
 
-Each stretch of elements is mapped in a data set of its own, with `ignore_errors`. Only if some are
-missing from the result is Python called, which tries those again where the error can be read.
-`ignore_errors` so covers this function alone: an error from an earlier step still reaches the
-reader, and cannot hang it.
+Elements are mapped in chunks. Each chunk is a small data set of its own, with `ignore_errors`. If
+results are missing, Python runs those elements again, to read their errors. Since `ignore_errors`
+covers only this function, an error from an earlier operation still reaches the reader, and a source
+that always fails cannot cause a hang.
 """
 
 from __future__ import annotations
@@ -40,12 +40,12 @@ Dataset: TypeAlias = tf.data.Dataset
 
 _CHUNK_BYTES = 2**22
 _LONGEST_CHUNK = 128
-_MOST_FILES_IN_A_CHUNK = 16  # Longer ones would keep slow loading from overlapping the steps.
+_MOST_FILES_IN_A_CHUNK = 16  # With more, slow loading would not overlap training.
 _USUAL_SIDE = 256
 
 
 def guard_functions(keyed: KeyedDataset, functions: Sequence[Traced]) -> KeyedDataset:
-    """Maps `functions` over `stream`, one after another. Where one raises, the box is emptied."""
+    """Maps `functions` over `keyed`, in order. An element that raises is marked as failed."""
     spec = functions[-1].output_spec
     if all(map(graphs.is_infallible, functions)) and not keyed.guarded:
 
@@ -73,14 +73,14 @@ def guard_functions(keyed: KeyedDataset, functions: Sequence[Traced]) -> KeyedDa
         guarded=True,
         bare=guard.gives_bare,
     )
-    if size := guard.whole_size:  # A batch that has lost rows is filled from the next.
+    if size := guard.whole_size:  # Refill the batches that have lost rows.
         keyed = keyed.good_samples()
         return keyed.replace(elements=keyed.elements.rebatch(size, drop_remainder=True))
     return keyed
 
 
 def _chunk_length(keyed: KeyedDataset, functions: Sequence[Traced]) -> int:
-    """Returns how many elements share a data set, which costs more than a small one's work."""
+    """Returns the elements in a chunk. A data set for each small one would be slow."""
     size = 0
     for part in flatten([keyed.spec, functions[-1].output_spec]):
         sides = [None, None, 3] if part.shape.rank is None else part.shape
@@ -90,7 +90,7 @@ def _chunk_length(keyed: KeyedDataset, functions: Sequence[Traced]) -> int:
 
 
 def _threads(functions: Sequence[Traced], length: int) -> int | None:
-    """Returns how many stretches to map at once, or `None` for one on the reader's thread."""
+    """Returns how many chunks to map in parallel, or `None` to map on the reader's thread."""
     stateful = list(filter(graphs.is_stateful, functions))
     if any(not each.parallel_calls or tf_private.ops_are_deterministic() for each in stateful):
         return None
@@ -112,10 +112,13 @@ def _run(functions: Sequence[Traced], value: Any) -> Any:
 
 
 class _Guard:
-    """The two attempts on each element. `attempts` and `_first` are traced."""
+    """Runs the functions on each element in the graph, and again from Python if that fails.
+
+    `attempts` and `_first_attempt` are traced.
+    """
 
     def __init__(self, keyed: KeyedDataset, functions: Sequence[Traced]) -> None:
-        # TensorFlow keeps a callback for ever, so this must not refer to the stream and its data.
+        # TensorFlow keeps a callback for ever, so this must not refer to `keyed` and its data.
         self._spec, self._key_shape = keyed.spec, keyed.key_shape
         self._functions, self._is_batched = functions, keyed.batched
         self._output_spec, self._takes_bare = (
@@ -123,7 +126,7 @@ class _Guard:
             keyed.bare or not keyed.guarded,
         )
         self.gives_bare = not keyed.batched and can_be_bare(self._output_spec)
-        # The rows in a batch, if `drop_remainder` has fixed them and the functions keep them.
+        # The batch size, if `drop_remainder` has fixed it and the functions do not change it.
         keys = keyed.elements.element_spec[0]
         self.whole_size = (
             fixed_rows([keys, keyed.spec, self._output_spec]) if keyed.batched else None
@@ -134,13 +137,13 @@ class _Guard:
         self._relay, self._sample_keys = keyed.relay, keyed.sample_keys
         reads = keyed.named and not keyed.has_records and any(map(graphs.reads_files, functions))
         self.reports_reads = watch.supervised() and reads and not keyed.batched
-        # Finding the cause is slow, and a file that fails again in each epoch has the same one.
+        # Finding a cause is slow, so it is kept for the files that fail again in each epoch.
         self._known: dict[SampleId, PendingFault] = {}
         self._has_stable_ids = keyed.stable
         self._tokens: dict[SampleId, list[int]] = {}
 
     def attempts(self, keys: tf.Tensor, *rest: Any) -> Dataset:
-        """Returns a data set of one element: the keys, notes and values that a stretch becomes."""
+        """Maps one chunk. Returns a data set whose one element has its keys, notes and results."""
         count, values = tf.shape(keys, tf.int64)[0], rest[-1]
         notes = rest[0] if len(rest) > 1 else tf.fill([count], "")
         rows, given = tf.range(count), values
@@ -149,7 +152,7 @@ class _Guard:
             given = take_rows(values, rows)
         chunk = Dataset.from_tensor_slices((rows, given, *[keys] * self.reports_reads))
         passed = _mapped(chunk, self._first_attempt, self._functions).ignore_errors()
-        # The last result is a blank, for all the rows that have none of their own.
+        # An extra, blank result comes last. It is used for the rows that fail.
         last = Dataset.from_tensors((count, blank(self._output_spec, is_bare=self.gives_bare)))
 
         def finish(found: tf.Tensor, results: Any) -> tuple[Any, ...]:
@@ -205,7 +208,7 @@ class _Guard:
         return True
 
     def _retry_missing(self, *tensors: tf.Tensor) -> tuple[Any, ...]:
-        """Tries again each row that has no result. Returns the keys, notes and flat values."""
+        """Runs each row without a result again. Returns the keys, notes and flat results."""
         keys, notes, found = (each.numpy() for each in tensors[:3])
         rest = iter(tensors[3:])
         values = _next_value(rest, self._spec if self._takes_bare else 0)

@@ -1,4 +1,4 @@
-"""What can be learnt of a pipeline from its steps, without running it."""
+"""Answers questions about a pipeline by looking at its operations, without running it."""
 
 from __future__ import annotations
 
@@ -30,19 +30,19 @@ _SAFE_KINDS = _SELECTING | {"memory", "map", "batch", "zip"}
 
 
 def steps_of(dataset: Dataset) -> Iterator[tuple[Dataset, PipelineOp]]:
-    """Yields each data set of a pipeline with the step that made it, from the last."""
+    """Yields each data set of a pipeline with the operation that made it, last to first."""
     yield dataset, describe(dataset)
     for parent in parents(dataset):
         yield from steps_of(parent)
 
 
 def kinds_in(dataset: Dataset) -> set[str]:
-    """Returns the kinds of step in a pipeline."""
+    """Returns the kinds of operation in a pipeline."""
     return {op.kind for _, op in steps_of(dataset)}
 
 
 def settings_in(dataset: Dataset, name: str) -> list[Any]:
-    """Returns a setting of each step that has it, from the last."""
+    """Returns the setting `name` of each operation that has it, last to first."""
     return [op.settings[name] for _, op in steps_of(dataset) if name in op.settings]
 
 
@@ -61,7 +61,7 @@ def functions_in(dataset: Dataset) -> list[Any]:
 
 
 def states_in(dataset: Dataset) -> set[str]:
-    """Says what the functions in a pipeline do that may depend on their earlier calls."""
+    """Lists the ways in which a pipeline's functions may depend on their earlier calls."""
     return {
         state
         for function in functions_in(dataset)
@@ -72,19 +72,19 @@ def states_in(dataset: Dataset) -> set[str]:
 
 
 def draws_unseeded(dataset: Dataset) -> bool:
-    """Returns whether a pipeline gives other values in each run, whatever is done."""
+    """Returns whether a pipeline is random in a way that no resume can repeat."""
     traced = (each for each in functions_in(dataset) if isinstance(each, Traced))
     return any(settings_in(dataset, "is_frozen")) or any(map(is_unseeded, traced))
 
 
 def freezes_an_order(dataset: Dataset) -> bool:
-    """Returns whether a pipeline caches what a shuffle gives."""
+    """Returns whether a pipeline has a `cache` after a `shuffle`."""
     caches = (each for each, op in steps_of(dataset) if op.kind in ("cache", "file_cache"))
     return any("shuffle" in kinds_in(cache) for cache in caches)
 
 
 def last_repeat(dataset: Dataset) -> Dataset | None:
-    """Returns the endless `repeat` of a pipeline, if all later steps keep its elements in order."""
+    """Returns a pipeline's endless `repeat`, if no later operation changes the order."""
     op = describe(dataset)
     if op.kind in ("map", "guard", "batch", "prefetch", "options", "ignore_errors"):
         return last_repeat(op.inputs[0])
@@ -92,7 +92,7 @@ def last_repeat(dataset: Dataset) -> Dataset | None:
 
 
 def why_read_again(dataset: Dataset) -> str | None:
-    """Says why a pipeline cannot start at any place of its endless `repeat`, if it cannot."""
+    """Returns why a resume cannot jump into the endless `repeat`, or `None` if it can."""
     if (repeat := last_repeat(dataset)) is None:
         return (
             "its repeat() has a count, or is followed by a step other than map, batch or prefetch"
@@ -130,7 +130,10 @@ def digest_of(dataset: Dataset, *, file_names: bool) -> str:
 
 
 def share_a_reshuffled_source(training: Dataset, validation: Dataset) -> bool:
-    """Returns whether two pipelines are meant as separate parts of one changing order."""
+    """Returns whether two pipelines are cut from one shuffle that changes in each epoch.
+
+    Their samples would then mix.
+    """
     first, second = _cut_shuffles(training), _cut_shuffles(validation)
     apart = (first[shuffle] ^ second[shuffle] for shuffle in first.keys() & second.keys())
     # Two that only `take` are the start of one order, and overlap on purpose.
@@ -138,7 +141,7 @@ def share_a_reshuffled_source(training: Dataset, validation: Dataset) -> bool:
 
 
 def _cut_shuffles(dataset: Dataset) -> dict[int, set[tuple[str, int]]]:
-    """Maps each reshuffling step to the `take`, `skip` and `shard` steps that read from it."""
+    """Maps each reshuffling operation to the `take`, `skip` and `shard` that read from it."""
     cuts: dict[int, set[tuple[str, int]]] = {}
     for cut, op in steps_of(dataset):
         for earlier, its_op in steps_of(cut) if op.kind in ("take", "skip", "shard") else ():

@@ -1,4 +1,4 @@
-"""Joins streams side by side and end to end."""
+"""`zip`, `concatenate` and `sample_from_datasets` for `KeyedDataset`s."""
 
 from __future__ import annotations
 
@@ -17,22 +17,23 @@ Dataset: TypeAlias = tf.data.Dataset
 
 
 def common_batch(branches: Any) -> tuple[Any, PipelineOp | None, list[list[Traced]]]:
-    """Takes off the `batch` that every branch of a zip has, so that it can follow the zip.
+    """If every branch of a zip ends in the same `batch`, takes it off, to follow the zip.
 
     Returns:
-        The branches before it, the step, and the functions that each branch maps after it.
+        The branches before `batch`, that operation or `None`, and the functions that each branch
+            maps after it.
     """
     endings = list(map(_ending, tf.nest.flatten(branches)))
-    steps = [op for op, _ in endings]
-    are_plain = all(op.kind == "batch" and "padding" not in op.settings for op in steps)
-    if not are_plain or any(op.settings != steps[0].settings for op in steps):
+    ops = [op for op, _ in endings]
+    are_plain = all(op.kind == "batch" and "padding" not in op.settings for op in ops)
+    if not are_plain or any(op.settings != ops[0].settings for op in ops):
         return branches, None, []
-    before = tf.nest.pack_sequence_as(branches, [op.inputs[0] for op in steps])
-    return before, steps[0], [functions for _, functions in endings]
+    before = tf.nest.pack_sequence_as(branches, [op.inputs[0] for op in ops])
+    return before, ops[0], [functions for _, functions in endings]
 
 
 def _ending(dataset: Dataset) -> tuple[PipelineOp, list[Traced]]:
-    """Returns the last step that does more than pass on or map, and the functions after it."""
+    """Returns the last operation that is no `map` or `prefetch`, and the functions after it."""
     op = describe(dataset)
     if op.kind not in ("map", "prefetch", "options", "ignore_errors"):
         return op, []
@@ -62,9 +63,9 @@ def _sides_of(zipped: Any, nesting: Any) -> list[Any]:
 
 
 def zip_keyed(keyed_inputs: Sequence[KeyedDataset], nesting: Any) -> KeyedDataset:
-    """Zips streams, nested as `nesting` is. Where one side has failed, the whole element has."""
+    """Zips keyed data sets, nested like `nesting`. An element fails if any of its sides does."""
     keyed_inputs = _alike(keyed_inputs)
-    # The sides that say which sample it is: one with batches, those with files, or the largest.
+    # The sides whose keys identify a sample: a batched one, those with files, or the largest.
     identifying = (
         [each for each in keyed_inputs if each.batched][:1]
         or [each for each in keyed_inputs if each.named]
@@ -101,7 +102,7 @@ def zip_keyed(keyed_inputs: Sequence[KeyedDataset], nesting: Any) -> KeyedDatase
 def merge_keyed(
     keyed_inputs: Sequence[KeyedDataset], merge: Callable[[list[Dataset]], Dataset], spec: Any
 ) -> KeyedDataset:
-    """Returns the elements of all `streams`, in the order that `merge` gives them."""
+    """Returns the elements of all `keyed_inputs`, in the order that `merge` gives them."""
     keyed_inputs = _alike(keyed_inputs)
     width = max(each.key_shape.num_elements() for each in keyed_inputs)
 

@@ -1,13 +1,17 @@
-"""A data set whose elements carry their keys, and keep their place when they fail.
+"""A data set in which each element has a key, and a failed element keeps its place.
 
-An element is `(key, value)` until it meets a guard, and `(key, note, box)` from there on. The box
-is an optional value, which is empty once the sample has failed, and the note says why. An empty
-box still travels through `shuffle`, `take`, `skip`, `cache` and `zip`, so a fault changes neither
-the order nor the pairing of other samples. It is removed, and entered in the ledger, only where
-samples are grouped or handed out.
+An element is `(key, value)` until it meets a guard, and `(key, note, box)` from there on:
 
-Packing a box takes a call of a function, which costs more than a small sample's own work. So small
-values of a fixed shape travel bare, as `(key, note, value)`, and zeros stand for one that failed.
+- The key is an integer that identifies the sample. See `keys.py`.
+- The note is a string that stands for the sample's faults. It is empty for a good sample.
+- The box is a TensorFlow optional that holds the value. It is empty for a failed sample.
+
+A failed element still passes through `shuffle`, `take`, `skip`, `cache` and `zip`, so it changes
+neither the order nor the pairing of the others. It is removed, and its faults are recorded, only
+where samples are batched or handed out.
+
+Boxing takes longer than a small sample's own work. So small values of a fixed shape are "bare": the
+element is `(key, note, value)`, and a failed value is all zeros.
 """
 
 from __future__ import annotations
@@ -111,11 +115,11 @@ def take_rows(stacked: Any, rows: Any) -> Any:
 
 
 def with_keys(dataset: Dataset, first_key: Any) -> Dataset:
-    """Returns each element of `dataset` after a key, counted from `first_key`."""
+    """Returns `(key, element)` pairs, with keys counted up from `first_key`."""
     keys = Dataset.range(first_key, first_key + KEYS_IN_A_SOURCE)
     return labelled(
         Dataset.zip((keys, dataset)), PipelineOp("opaque")
-    )  # It is no zip of the user's.
+    )  # So that it is not taken for a zip of the user's.
 
 
 def length_of(dataset: Dataset) -> int | None:
@@ -126,27 +130,27 @@ def length_of(dataset: Dataset) -> int | None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class KeyedDataset:
-    """Keyed elements, and what is known of them.
+    """A data set of keyed elements, and what is known about them.
 
     Attributes:
         elements: The data set.
         spec: The spec of the values.
-        outline: A data set of the same length if nothing fails. It is never read.
-        ledger: Where faults are entered.
-        catalogue: What the keys stand for.
-        total: How many distinct samples there are, if that is known.
-        batch_size: The size of an element that is a batch. Its key has a row for each sample.
+        outline: A data set with the length that `elements` has if nothing fails. It is never read.
+        relay: Where faults are recorded.
+        sample_keys: Turns keys into sample identities.
+        total: The number of distinct samples, if it is known.
+        batch_size: The batch size, if elements are batches. A batch has a key for each row.
         named: Whether the keys stand for files.
-        has_records: Whether each stands for a part of its file, such as a record or a line.
+        has_records: Whether each key stands for a part of a file, such as a record or a line.
         stable: Whether a key stands for the same sample in every pass.
-        repeated: Whether samples come round again, so that `outline` is not their number.
-        guarded: Whether elements have notes. A box may hold another shape than `spec` declares.
-        bare: Whether the values beside those notes are not in boxes.
-        stretches: The same elements in stacks of any length, if they were made that way.
-        fallible: Whether reading an element may raise, since no guard covers some step.
-        shifted: Whether a fault moves later elements forward.
-        removals: The places so far at which failed samples are taken out.
-        zips: What guards a later `zip`, for a stream that is read outside a rescue.
+        repeated: Whether samples repeat, so that the length of `outline` is not their number.
+        guarded: Whether elements have notes. A boxed value may have another shape than `spec`.
+        bare: Whether guarded values are bare, and not boxed.
+        chunks: The same elements stacked in chunks of any length, if they were made that way.
+        fallible: Whether reading an element may raise, because some operation has no guard.
+        shifted: Whether failed samples have been removed, which moves later ones forward.
+        removals: The points so far at which failed samples are removed.
+        zips: For a `guarded_map` outside `fit_robust`, what keeps a later `zip` in step.
     """
 
     elements: Dataset
@@ -184,14 +188,14 @@ class KeyedDataset:
         return dataclasses.replace(self, **(outdated | changes))
 
     def then(self, op: Callable[[Dataset], Dataset]) -> KeyedDataset:
-        """Applies a step that selects or orders elements without looking into them."""
+        """Applies an operation that selects or orders elements without looking into them."""
         outline, total = op(self.outline), self.total
         if not (self.repeated or self.batched):
             total = length_of(outline) or total
         return self.replace(elements=op(self.elements), outline=outline, total=total)
 
     def boxed(self) -> KeyedDataset:
-        """Returns the stream with its values in boxes."""
+        """Returns a copy whose values are in boxes."""
         if not self.guarded:
             elements = inline_map(self.elements, lambda key, value: (key, "", box(value)))
             return self.replace(elements=elements, guarded=True)
@@ -215,7 +219,7 @@ class KeyedDataset:
     def grouped(
         self, elements: Dataset, size: int, group: Callable[[Dataset], Dataset] | None = None
     ) -> Dataset:
-        """Returns `elements`, which come from this stream, in batches that `group` makes."""
+        """Batches `elements`, which derive from this data set, with `group` or with `batch`."""
         group = group or (lambda each: each.batch(size))
         if not self.fallible or size == 1:
             return group(elements)
@@ -225,7 +229,7 @@ class KeyedDataset:
         )
 
     def named_by_values(self) -> KeyedDataset:
-        """Keys elements by the files that they name, if the keys name none: ids become paths."""
+        """If the keys name no files, replaces them with keys of the paths in each element."""
         if self.named or self.batched or not could_name_files(self.spec):
             return self
         listing, relay = Listing(), self.relay
@@ -249,15 +253,16 @@ class KeyedDataset:
         return self.replace(elements=elements, named=True, guarded=True, bare=False)
 
     def removal(self) -> Removal:
-        """Returns a new place at which to take out samples, for the caller to add to `removals`."""
+        """Returns a new `Removal`. The caller must add it to `removals`."""
         return Removal(self.relay, self.sample_keys, is_repeated=self.repeated, zips=self.zips)
 
     def without_failed(self, window: int = WINDOW, *, clears: bool = False) -> KeyedDataset:
-        """Records all findings, and returns each element that is left, less its note.
+        """Records all faults, and returns the elements that did not fail, without notes.
 
         Args:
-            window: How many elements are looked at together.
-            clears: Whether to tell the account of the good samples, as no loop will.
+            window: How many elements are checked together.
+            clears: Whether to report the good samples to the account. Otherwise the training loop
+                does that.
         """
         removal = self.removal()
         left = self.replace(removals=(*self.removals, removal), shifted=True)
@@ -267,25 +272,25 @@ class KeyedDataset:
         return left.replace(elements=stacks.unbatch(), chunks=stacks)
 
     def good_samples(self, window: int = WINDOW, *, clears: bool = False) -> KeyedDataset:
-        """Returns the survivors, out of their boxes."""
+        """Does what `without_failed` does, and unboxes the values."""
         if not self.guarded:
             return self
         left = self.without_failed(window, clears=clears)
         return left.replace(guarded=False, bare=False) if self.bare else left.unboxed()
 
     def unboxed(self) -> KeyedDataset:
-        """Returns the values of a stream of `(key, box)` pairs, with their keys."""
+        """Turns `(key, box)` elements into `(key, value)`."""
         elements = inline_map(self.elements, lambda key, boxed: (key, unbox(boxed, self.spec)))
         return self.replace(elements=elements, guarded=False)
 
     def losing_keys(self) -> KeyedDataset:
-        """Returns the stream, for a step that will not hand on its keys one for one."""
+        """Prepares for an operation that drops the keys: losses are then counted at once."""
         for removal in self.removals:
             removal.keeps_keys = False
         return self
 
     def values(self) -> KeyedDataset:
-        """Returns a stream whose elements are the survivors' values alone."""
+        """Returns a copy whose elements are the values of the good samples, without keys."""
         left = self.good_samples(clears=True).losing_keys()
         return left.replace(elements=inline_map(left.elements, lambda _, value: value))
 

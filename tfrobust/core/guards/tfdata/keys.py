@@ -1,4 +1,4 @@
-"""The whole number that stands for a sample inside tf.data, and its way back to a `SampleId`."""
+"""Keys: the integers that identify samples inside tf.data, and their conversion to `SampleId`s."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tfrobust.faults import SampleId
 
 # A key is the number of a source times this, plus a place in that source.
 KEYS_IN_A_SOURCE = 2**40
-# Keys from here on stand for another key and a number of samples that were lost beside it.
+# A key from here up is "marked": it stands for a plain key and a number of lost samples.
 _FIRST_MARKED = 2**62
 _MOST_NAMES = 4
 _MOST_NUMBERS = 8
@@ -26,7 +26,7 @@ _FILE_NAME = re.compile(r"(\w+://.+|.*[/\\].*\.\w{1,8}|\S+\.[A-Za-z]\w{0,7})")
 
 
 class SampleKeys:
-    """The sources of one pipeline. Identities are worked out only when they are asked for."""
+    """The keys of one pipeline. A key's `SampleId` is worked out only when it is needed."""
 
     def __init__(self) -> None:
         self._sources: list[Callable[[int], SampleId]] = []
@@ -35,7 +35,7 @@ class SampleKeys:
         self._lock = threading.Lock()
 
     def add(self, identify: Callable[[int], SampleId]) -> int:
-        """Adds a source, given as what identifies the sample at a place. Returns its first key."""
+        """Adds a source, and returns its first key. `identify` names the sample at an index."""
         with self._lock:
             self._sources.append(identify)
             return (len(self._sources) - 1) * KEYS_IN_A_SOURCE
@@ -45,7 +45,7 @@ class SampleKeys:
         if isinstance(key, int):
             key = self._unmarked(key)[0]
             return self._sources[key // KEYS_IN_A_SOURCE](key % KEYS_IN_A_SOURCE)
-        parts = [self.sample(part) for part in key if part >= 0]  # Others are places in laps.
+        parts = [self.sample(part) for part in key if part >= 0]  # See `RepeatPosition`.
         if len(parts) == 1:
             return parts[0]
         first = next((part for part in parts if part.path), parts[0])
@@ -57,7 +57,7 @@ class SampleKeys:
         return list(map(self.sample, np.asarray(keys).tolist()))
 
     def neighbours(self, key: np.ndarray) -> Iterator[SampleId]:
-        """Yields some samples that stand near one in its source."""
+        """Yields up to four samples that are next to `key` in its source."""
         key = np.reshape(
             [self._unmarked(each)[0] for each in np.ravel(key).tolist()], np.shape(key)
         )
@@ -76,16 +76,17 @@ class SampleKeys:
         *,
         may_wait: bool = False,
     ) -> tuple[np.ndarray, int]:
-        """Returns the `kept` rows of `keys`, each marked with the losses since the one before.
+        """Returns the `kept` rows of `keys`, each marked with the samples lost just before it.
 
         Args:
             keys: The keys of some samples, in order. They may be marked already.
-            kept: The rows that stay.
+            kept: The rows to keep.
             lost: How many samples are lost at each row.
-            may_wait: Whether losses after the last kept row are left for a later sample.
+            may_wait: Whether losses after the last kept row are left for a later call. Otherwise
+                they are marked on that row.
 
         Returns:
-            The keys, and the number of losses that none of them has taken.
+            The keys, and the number of losses that are marked on none of them.
         """
         keys, rows = keys.copy(), np.asarray(kept, int)
         column = keys.reshape(len(keys), -1)[:, 0]
@@ -99,7 +100,7 @@ class SampleKeys:
         return keys[rows], int(so_far[-1] - taken.max(initial=0))
 
     def losses_in(self, keys: Any, *, is_batch: bool) -> int:
-        """Returns the number of lost samples with which one key, or a batch's, are marked."""
+        """Returns the number of lost samples that are marked on a key, or on a batch's keys."""
         if not self._marks:
             return 0
         column = np.asarray(keys).reshape(len(keys) if is_batch else 1, -1)[:, 0]
@@ -117,7 +118,10 @@ class SampleKeys:
 
 
 class Listing:
-    """Elements that name files. Those that differ and share a file are items of it."""
+    """Numbers the distinct elements that name files. Call it with a number for the `SampleId`.
+
+    Different elements that name the same file are items of that file.
+    """
 
     def __init__(self) -> None:
         self._places: dict[tuple[Any, ...], int] = {}
@@ -154,8 +158,8 @@ class Listing:
 
 
 def _item(values: tuple[Any, ...], rank: int, sharing: list[tuple[Any, ...]]) -> int:
-    """Returns the whole number that tells a file's elements apart, as a slice's does, or `rank`."""
-    if len(values) <= 2:  # More are a box, none of whose sides is an index.
+    """Returns an element's own index in its file, such as a slice number, or else `rank`."""
+    if len(values) <= 2:  # More numbers are probably a bounding box, and no index.
         for value, column in zip(values, zip(*sharing, strict=False), strict=False):
             if isinstance(value, int) and len(set(column)) == len(column):
                 return value
@@ -163,11 +167,11 @@ def _item(values: tuple[Any, ...], rank: int, sharing: list[tuple[Any, ...]]) ->
 
 
 def rows_of(columns: Sequence[tf.Tensor], *, distinct: bool) -> Callable[[int], SampleId] | None:
-    """Returns what identifies the rows of tensors in memory, if they name files.
+    """Returns a function from a row number to its `SampleId`, if the tensors name files.
 
     Args:
-        columns: The tensors.
-        distinct: Whether equal rows are samples of their own, as where a `zip` adds to each.
+        columns: The tensors of a `from_tensor_slices`.
+        distinct: Whether equal rows are different samples, as they are on one side of a `zip`.
     """
     small = [each for each in columns if each.dtype.is_floating or each.dtype.is_integer]
     small = [each for each in small if each.shape[1:].num_elements() <= _MOST_NUMBERS]
@@ -192,7 +196,7 @@ def rows_of(columns: Sequence[tf.Tensor], *, distinct: bool) -> Callable[[int], 
 
 
 def could_name_files(spec: Any) -> bool:
-    """Returns whether an element of `spec` has a few strings."""
+    """Returns whether an element of `spec` has a small string tensor, which may hold paths."""
     return any(
         isinstance(leaf, tf.TensorSpec)
         and leaf.dtype == tf.string

@@ -12,12 +12,12 @@ import tensorflow as tf
 
 
 class LineNumbers:
-    """The lines of one file. A table's are read as far as they are asked for.
+    """Finds the line of each record in one file. A CSV file is read only as far as needed.
 
     Args:
         path: The file.
-        header: Whether its first line is no record.
-        delimiter: What separates the fields of a plain table that may quote line breaks.
+        header: Whether its first line is a header.
+        delimiter: The separator of an uncompressed CSV file, whose quoted fields may span lines.
     """
 
     def __init__(self, path: str, header: bool, delimiter: str | None) -> None:

@@ -23,11 +23,11 @@ from tfrobust.faults import SampleId, files_of
 
 
 def guard_python(keyed: KeyedDataset, function: PythonFunction) -> KeyedDataset:
-    """Maps `function` over `stream`. Where it raises, the box is emptied."""
+    """Maps `function` over `keyed`. An element that raises is marked as failed."""
     keyed = keyed.named_by_values().boxed()
     relay, sample_keys, specs = keyed.relay, keyed.sample_keys, flatten(function.output_spec)
     blanks = [np.zeros(0, spec.dtype.as_numpy_dtype) for spec in specs]
-    # TensorFlow keeps a callback for ever, so it must not refer to the stream and its data.
+    # TensorFlow keeps a callback for ever, so it must not refer to `keyed` and its data.
     spec, is_batched, opens_files = keyed.spec, keyed.batched, not keyed.has_records
 
     def call(key: np.ndarray, *parts: np.ndarray) -> list[Any]:

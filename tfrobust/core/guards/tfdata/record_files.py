@@ -1,4 +1,4 @@
-"""Reads on in Python where TensorFlow's reader has met an error in a file of records or lines."""
+"""Reads the rest of a file of records or lines in Python, after TensorFlow's reader has failed."""
 
 from __future__ import annotations
 
@@ -28,15 +28,15 @@ _PLAUSIBLE_LENGTH = re.compile(rb"(?=(?!\0{4})....\0{4})", re.DOTALL)
 
 @dataclasses.dataclass(frozen=True)
 class RecordFormat:
-    """How a reader of TensorFlow cuts a file into records.
+    """How one of TensorFlow's readers splits a file into records.
 
     Attributes:
         kind: `tfrecord`, `text`, `csv` or `fixed`.
         open: Returns the reader of a file, given its name and a compression type.
-        compression: The type that the user has declared.
-        header: Whether the first line of a table is passed over.
-        delimiter: What separates the fields of a table that may quote line breaks.
-        sizes: The bytes of each record, of the header and of the footer, where they are fixed.
+        compression: The compression type that the user gave.
+        header: Whether the first line of a CSV file is skipped.
+        delimiter: The separator of a CSV file whose quoted fields may span lines.
+        sizes: For `fixed`, the bytes of a record, of the header and of the footer.
     """
 
     kind: str
@@ -48,7 +48,7 @@ class RecordFormat:
 
 
 class LostRecords(NamedTuple):
-    """Records that cannot be read: how many, and whether that number is sure."""
+    """Records that cannot be read: the fault, their number, and whether that number is exact."""
 
     fault: Fault
     records: int = 1
@@ -95,20 +95,23 @@ class RecordFile:
         return None
 
     def most_records(self) -> int | None:
-        """Returns how many to read, where TensorFlow would hand out a part of one as the last."""
+        """Returns how many records to read from a truncated compressed file, or `None` for all.
+
+        Without this limit, TensorFlow would hand out the cut-off last record as a whole one.
+        """
         if self._format.compression and self._format.kind != "tfrecord":
             return self._records_before_cut()
         return None
 
     def ending(self) -> tuple[int, LostRecords] | None:
-        """Returns the index and the loss of what is missing, once a reader has ended normally."""
+        """After a normal end, returns the first missing index and the loss, if the file is cut."""
         if not (self._format.compression or self._format.kind == "tfrecord"):
             return None
         count = self._records_before_cut()
         return None if count is None else (count, self._cut_short(count))
 
     def after(self, count: int) -> Iterator[Any]:
-        """Yields each record after the first `count`, or a `LostRecords` in the place of some."""
+        """Yields each record after the first `count`, and `LostRecords` for unreadable ones."""
         if count == 0 and self._format.kind == "tfrecord":
             for compression in {"", "GZIP", "ZLIB"} - {self._format.compression}:
                 if not isinstance(next(self._attempts(compression, 0), None), tf.errors.OpError):
@@ -120,7 +123,7 @@ class RecordFile:
         return self._read_on(count)
 
     def _whole_records(self, count: int) -> Iterator[Any]:
-        """TensorFlow reads none of a file that does not end where a record does."""
+        """Reads a truncated file of fixed-length records, which TensorFlow refuses whole."""
         (length, header, footer), outages = self._format.sizes, self._relay.outages
         index = count
         try:
@@ -139,11 +142,11 @@ class RecordFile:
         return LostRecords(self._fault("truncated", message), 1, False)
 
     def _records_before_cut(self) -> int | None:
-        """Returns `None` if the file is whole. It is then not looked at again."""
+        """Returns the whole records in a truncated file, or `None` if it is not truncated."""
         try:
             if not self._is_whole:
                 self._relay.outages.read(self._look_for_cut)
-        except tf.errors.OpError:  # This is for the reader to meet and to report.
+        except tf.errors.OpError:  # The reader will meet this error too, and report it.
             return None
         return self._cut.records if self._cut else None
 
@@ -234,7 +237,7 @@ class RecordFile:
         return used
 
     def _resynchronised(self, count: int) -> Iterator[Any]:
-        """Goes on after damage at the next record whose checksums hold."""
+        """Reads a TFRecord file. After damage, goes on at the next record with good checksums."""
         reader = self._relay.outages.read(lambda: tf_private.record_reader(self.path))
         size, offset, index = tf.io.gfile.stat(self.path).length, 0, 0
         while offset < size:
@@ -260,7 +263,7 @@ class RecordFile:
         return size, 0
 
     def _damage(self, start: int, end: int, size: int, index: int, next_length: int) -> LostRecords:
-        # The lengths that have survived may lead from the first lost record to the next good one.
+        # If the length fields are intact, following them gives the exact number of lost records.
         offset, lost = start, 0
         while offset < end and (length := int.from_bytes(self._bytes(offset, 8), "little")):
             offset, lost = offset + FRAME + length, lost + 1

@@ -1,7 +1,8 @@
-"""Keys the records and lines of files, and keeps a damaged one from costing the others.
+"""Gives keys to the records and lines of files, so that a damaged record costs only itself.
 
-TensorFlow's reader is used up to its first error, and `RecordFile` reads the rest of that file.
-The error shows as a gap in a count of the attempts, since `ignore_errors` follows the counter.
+TensorFlow's reader is used up to its first error, and `RecordFile` reads the rest of that file. To
+detect the error, each read is numbered before `ignore_errors`, so a failed read leaves a gap in the
+numbers.
 """
 
 from __future__ import annotations
@@ -33,14 +34,14 @@ _CHUNK_LENGTH = 32
 
 
 class Records:
-    """The elements of one reader. Methods with tensors as arguments are traced.
+    """Replaces one of TensorFlow's file readers. Methods that take tensors are traced.
 
     Args:
-        form: How the reader cuts a file.
+        form: How the reader splits a file.
         spec: The spec of a record.
-        ledger: Where losses are noted.
-        catalogue: Where each file is added.
-        is_paired: Whether a loss of unknown size would put a `zip` out of step.
+        relay: Where faults are noted.
+        sample_keys: Each file is added to it as a source.
+        is_paired: Whether this is one side of a `zip`, which a loss of unknown size would shift.
     """
 
     def __init__(
@@ -57,12 +58,12 @@ class Records:
         self._types = [leaf.dtype for leaf in tf.nest.flatten(spec)]
         self._blank = [b"" if each == tf.string else each.as_numpy_dtype(0) for each in self._types]
         self._files: dict[bytes, tuple[RecordFile, int]] = {}
-        # What is left to read of each opening of a file in which an error has been met.
+        # For each opening of a file that has met an error, the rows that are left to read.
         self._remaining: dict[int, Iterator[tuple[Any, ...]]] = {}
         self._openings = itertools.count()
 
     def of(self, names: tf.Tensor) -> Dataset:
-        """Returns the keys, notes and values of each stretch of records in the files."""
+        """Returns the records of the files in chunks, as `(keys, notes, values)`."""
         return Dataset.from_tensor_slices(tf.reshape(names, [-1])).flat_map(self._of_file)
 
     @tf.autograph.experimental.do_not_convert
@@ -72,7 +73,7 @@ class Records:
         opening, first_key, most = opened[0], opened[1], opened[2]
 
         def before_gap(number: tf.Tensor, chunk: tuple[Any, ...]) -> tuple[Any, ...]:
-            """Returns the records of a stretch that come before any gap."""
+            """Returns the records of a chunk that come before its first failed read."""
             (attempts, values), start = chunk, number * _CHUNK_LENGTH
             slots = tf.range(tf.size(attempts, tf.int64))
             good = tf.math.count_nonzero(attempts == number * (_CHUNK_LENGTH + 1) + slots)
@@ -104,10 +105,10 @@ class Records:
         return native.concatenate(read_in_python)
 
     def _attempts(self, name: tf.Tensor, most: tf.Tensor) -> Dataset:
-        """Returns the number and record of each attempt that passes.
+        """Returns the number and the record of each read that succeeds.
 
-        A blank ends each stretch, so that a reader which fails for ever cannot hang this. One more
-        ends the file, so that an error in its last record leaves a gap.
+        A blank record ends each chunk, so that a reader which always fails cannot cause a hang.
+        Another ends the file, so that an error in the last record leaves a gap too.
         """
         records = self._format.open(name, self._format.compression).take(most)
         blank = Dataset.from_tensors(tuple(self._blank))
@@ -169,6 +170,6 @@ class Records:
 
 
 def _while_any(chunks: Dataset) -> Dataset:
-    """Returns the stretches of `(has_rows, stretch)` pairs, up to the first that has none."""
+    """Returns the chunks of `(has_rows, chunk)` pairs, up to the first without rows."""
     taken = chunks.take_while(lambda has_rows, _: has_rows)
     return inline_map(taken, lambda _, chunk: chunk)

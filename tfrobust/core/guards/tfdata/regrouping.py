@@ -1,4 +1,4 @@
-"""The steps that turn one element into several, or cut batches anew, with their keys."""
+"""`flat_map`, `interleave`, `unbatch`, `rebatch` and bucketing for `KeyedDataset`s."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ _NEEDING_A_GUARD = "TFRecordDataset", "TextLineDataset", "CSVDataset", "FixedLen
 
 
 def python_source(op: PipelineOp) -> Callable[[Any], Dataset] | None:
-    """Returns the function of a `flat_map` in Python, if the steps that it builds need a guard.
+    """Returns the Python function of a `flat_map`, if the data set that it builds needs guards.
 
-    Those exist only while it is traced. It must give the same graph again, which it does not if
-    a variable that it refers to has changed since.
+    That inner data set exists only while the function is traced, so it must be traced again. The
+    result is `None` if that gives another graph, as when a Python variable has changed since.
     """
     function, source = op.function, op.settings["source"]
     assert function is not None
@@ -44,9 +44,10 @@ def python_source(op: PipelineOp) -> Callable[[Any], Dataset] | None:
 def expanded(
     keyed: KeyedDataset, parts_of: Callable[[tf.Tensor, Any], KeyedDataset]
 ) -> KeyedDataset:
-    """Returns a data set for each element: the stream that `parts_of` makes of its key and value.
+    """Turns each element into the data set that `parts_of` makes of its key and its value.
 
-    One that has failed stays a single empty box. What is known is that of the parts.
+    A failed element becomes a data set of one failed element. The attributes of the result describe
+    the inner elements.
     """
     made: list[KeyedDataset] = []
     keyed = (keyed.boxed() if keyed.guarded else keyed).losing_keys()

@@ -1,8 +1,7 @@
-"""Takes the samples that have failed out of a stream, and sends their number on with the others.
+"""Removes failed samples from a pipeline, and counts each in the epoch that would have used it.
 
-A pipeline reads ahead, caches and shuffles its batches, so the moment at which a sample fails says
-nothing of the epoch that would have used it. Its loss is therefore marked on the key of the sample
-that takes its place, and is counted when that one is handed out.
+A pipeline prefetches, caches and shuffles, so a sample may fail long before its epoch. Its loss is
+therefore marked on the key of the next good sample, and is counted when that sample is handed out.
 """
 
 from __future__ import annotations
@@ -20,20 +19,20 @@ from tfrobust.faults import SampleId
 
 
 class Removal:
-    """One place in a pipeline where samples are taken out. tf.data calls its methods.
+    """One point in a pipeline where failed samples are removed. tf.data calls its methods.
 
     Args:
-        ledger: Where the faults are recorded.
-        catalogue: What the keys stand for.
-        is_repeated: Whether more samples always follow, to which a loss can be left.
-        zips: Refuses a loss that would put a `zip` out of step, where no rescue sees to that.
+        relay: Where the faults are recorded.
+        sample_keys: Turns keys into sample identities, and marks them.
+        is_repeated: Whether the input is endless, so that a later sample can always be marked.
+        zips: For a `guarded_map` outside `fit_robust`, refuses a loss that would shift a `zip`.
 
     Attributes:
-        is_waiting: Whether there are losses that the next good sample has to take along.
+        is_waiting: Whether some losses have yet to be marked on a good sample.
         keeps_keys: Whether the keys reach the reader. If not, a loss is counted at once.
-        is_cut: Whether a later step, such as `take`, leaves out a part of what comes from here.
-        is_cached: Whether a later `cache` keeps this from running again after a whole pass.
-        marked: How many losses of this pass it has marked, or has yet to mark.
+        is_cut: Whether a later operation, such as `take`, discards some of the samples.
+        is_cached: Whether a `cache` follows, so that this runs in the first pass only.
+        marked: The losses of this pass that are marked or waiting.
     """
 
     def __init__(
@@ -53,7 +52,7 @@ class Removal:
         self.marked = self._waiting = self._at_once = 0
 
     def begin_pass(self) -> None:
-        """Forgets the last pass, unless a cache will give it again."""
+        """Resets the counts, unless a filled cache will repeat the last pass."""
         if self.is_cached and self._has_ended:
             self.marked, self._at_once = self.marked + self._at_once, 0
         else:
@@ -61,7 +60,7 @@ class Removal:
         self._leave_waiting(0)
 
     def was_cached_with(self, count: int) -> None:
-        """Takes the losses of an earlier run, which has filled the cache that follows."""
+        """Sets the number of samples that an earlier run lost while it filled the cache."""
         self.marked, self._has_ended = count, True
 
     def end_pass(self) -> None:
@@ -71,7 +70,7 @@ class Removal:
     def of_window(
         self, start: np.int64, keys: np.ndarray, notes: np.ndarray, clears: np.bool_
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Records the findings of some samples. Returns the keys and the rows of the good ones."""
+        """Records the faults of some samples. Returns the keys and the rows of the good ones."""
         relay, sample_keys = self._relay, self._sample_keys
         kept, lost = np.flatnonzero(notes == b""), np.zeros(len(notes), int)
         if start == 0 == len(kept):
@@ -88,7 +87,7 @@ class Removal:
     def of_batch(
         self, size: np.int64, position: np.int64, keys: np.ndarray, note: bytes, is_left: np.bool_
     ) -> np.ndarray:
-        """Records the findings of a batch, which `is_left` or lost whole. Returns its keys."""
+        """Records the faults of a batch, and returns its keys. `is_left` is false if it is lost."""
         relay, batch = self._relay, SampleId(None, int(position))
         faults = relay.faults_in(note)
         if position == 0 and not is_left:
@@ -117,7 +116,7 @@ class Removal:
         return keys
 
     def add(self, count: int) -> None:
-        """Takes some lost samples, which stood before the next batch."""
+        """Adds `count` lost samples, to be marked on the next batch."""
         if self.keeps_keys:
             self.marked += count
             self._leave_waiting(self._waiting + count)
@@ -126,7 +125,7 @@ class Removal:
             self._relay.account.leave_out(count)
 
     def hand_on(self, keys: np.ndarray) -> np.ndarray:
-        """Returns the keys of a batch, marked with the losses that wait for it."""
+        """Returns the keys of a batch, marked with the losses that are waiting."""
         if not self._waiting:
             return keys
         return self.keys_left(keys, range(len(keys)), np.zeros(len(keys), int))

@@ -1,6 +1,6 @@
-"""Lets an endless `repeat` start at any place, so that a resume need not read up to it.
+"""Lets a resume jump to any position in an endless `repeat`, without reading up to it.
 
-Each key gains a column that says in which lap, and where in it, the element stands.
+Each key gets one more column, which holds the number of the repetition and the index in it.
 """
 
 from __future__ import annotations
@@ -18,19 +18,19 @@ from tfrobust.core.guards.tfdata.keyed_dataset import KeyedDataset
 Dataset: TypeAlias = tf.data.Dataset
 
 _PLACES_IN_A_REPETITION = 2**34
-# Places are negative, which tells them from the keys of samples.
+# Positions are negative, which tells them from the keys of samples.
 _FIRST_PLACE = -(2**62)
 
 
 class RepeatPosition:
-    """The laps of one `repeat`."""
+    """Replaces one endless `repeat` with one that can start at any position."""
 
     def __init__(self) -> None:
         self._first_repetition = self._skipped = 0
         self._repetitions = itertools.count()
 
     def repeated(self, keyed: KeyedDataset) -> Dataset:
-        """Returns the elements of `stream` for ever."""
+        """Returns the elements of `keyed` for ever, with their positions added to their keys."""
         elements, is_batched, is_scalar = keyed.elements, keyed.batched, not keyed.key_shape.rank
 
         def placed(place: tf.Tensor, element: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -54,11 +54,11 @@ class RepeatPosition:
 
     @staticmethod
     def place_of(keys: Any) -> list[int]:
-        """Returns the lap of a batch's last sample, and its place in that lap."""
+        """Returns the repetition of a batch's last sample, and its index in that repetition."""
         return list(divmod(int(np.asarray(keys)[-1, -1]) - _FIRST_PLACE, _PLACES_IN_A_REPETITION))
 
     def start_at(self, repetition: int, place: int, shuffles: Sequence[Dataset]) -> None:
-        """Has the next pass start here. `shuffles` draw a new order in each lap."""
+        """Makes the next iterator start at this position, and advances `shuffles` to match."""
         self._first_repetition, self._skipped = repetition, place
         for shuffle in shuffles:
             use_orders(shuffle, repetition)
@@ -73,7 +73,7 @@ class RepeatPosition:
 
 
 def use_orders(shuffle: Dataset, count: int) -> None:
-    """Moves a shuffle on by `count` orders without reading it: each new iterator draws one."""
+    """Advances a shuffle by `count` epochs without reading it. Each new iterator does one."""
     zero = Dataset.from_tensors(np.int64(0))
     unread = Dataset.choose_from_datasets([zero, inline_map(shuffle, lambda *_: np.int64(0))], zero)
     options = tf.data.Options()

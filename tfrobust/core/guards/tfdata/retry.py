@@ -1,4 +1,4 @@
-"""The second attempt on an element: from Python, where the error can be read."""
+"""Runs a failed element a second time, from Python, where its error can be read."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ _FEW_ROWS = 3
 
 @dataclasses.dataclass(frozen=True)
 class Retry:
-    """Runs graph functions, one after another, and says what is wrong if one raises.
+    """Runs graph functions in order, and turns an error into a fault.
 
     Attributes:
         functions: The user's functions.
         outer: The value of each symbolic tensor that they have captured, by its `id`.
-        ledger: What waits for the storage.
-        catalogue: What the keys stand for.
-        is_journalled: Whether the supervisor is told of the files that are read.
+        relay: Waits for storage that has gone away.
+        sample_keys: Turns keys into sample identities.
+        reports_reads: Whether the supervisor is told of the files that are read.
     """
 
     functions: Sequence[Traced]
@@ -74,9 +74,10 @@ class Retry:
     def batch(
         self, keys: np.ndarray, batch: Any, spec: Any, size: int | None
     ) -> tuple[list[int], list[PendingFault], Any]:
-        """Returns the rows that are kept, the findings, and the result for those rows or `None`.
+        """Finds the bad rows of a batch. Returns the good rows, the faults, and the result.
 
-        `size` is the number of rows that the functions are traced for, if it is fixed.
+        The result is that of the good rows, or `None` if the whole batch is lost. `size` is the
+        batch size that the functions were traced for, if it is fixed.
         """
         samples, faults = self.sample_keys.samples(keys), []
         kept = list(range(len(samples)))
@@ -110,7 +111,7 @@ class Retry:
             return kept, [*faults, whole], None
 
     def _suspects(self, part: Callable[[list[int]], Any], rows: list[int]) -> Iterator[int]:
-        """Halves `rows`, which fail together, and yields those of the last few that still do."""
+        """Bisects `rows`, which fail together, and yields those of each small failing group."""
         if len(rows) <= _FEW_ROWS:
             yield from rows
             return
@@ -133,7 +134,7 @@ class Retry:
 
 
 def _has_rows(spec: Any, batch: Any, count: int, size: int | None) -> bool:
-    """Returns whether a batch has `count` rows, and its spec leaves that open or has `size`."""
+    """Returns whether every tensor of a batch has `count` rows, so that it can be split."""
     return all(
         isinstance(each, (tf.TensorSpec, tf.RaggedTensorSpec))
         and each.shape.rank

@@ -45,7 +45,7 @@ _DROPPING = {"guard", "loader", "ignore_errors"}
 def standalone_guard(
     dataset: Dataset, function: Traced | PythonFunction, relay: FaultRelay
 ) -> Dataset:
-    """Returns `dataset` mapped under one guard. Errors of its earlier steps reach the reader."""
+    """Returns `dataset` mapped with a guard. Errors of earlier operations are not caught."""
     rewriter = PipelineRewriter(relay)
     keyed = rewriter.as_built(dataset) if can_fail(dataset) else rewriter.build(dataset)
     relay.account.total = keyed.total
@@ -55,7 +55,7 @@ def standalone_guard(
 
 @tf.autograph.experimental.do_not_convert
 def for_probing(dataset: Dataset) -> Dataset:
-    """Returns the elements of `dataset`, to be read without moving its shuffles on by an order."""
+    """Returns a copy of `dataset` that can be read without advancing the original's shuffles."""
     if "shuffle" not in kinds_in(dataset):
         return dataset
     return PipelineRewriter(FaultRelay()).build(dataset).values().elements
@@ -68,20 +68,21 @@ def _guarded(keyed: KeyedDataset, function: Traced | PythonFunction) -> KeyedDat
 
 
 class PipelineRewriter:
-    """Walks a pipeline from its end, with one method for each kind of step.
+    """Rebuilds a pipeline from its end backwards, with one method for each kind of operation.
 
     Args:
-        ledger: Where the rebuilt steps report.
-        seed: Given to the shuffles that have none, so that their order can be had again.
-        share: The part of each batch to read, on one worker of several.
+        relay: Where the rebuilt operations report faults.
+        seed: Given to the shuffles that have none, so that a resume can repeat their order.
+        share: The part of each batch that this worker of a cluster reads.
 
     Attributes:
-        ledgers: `relay`, and those of the guards among the steps that run as they were built.
+        relays: `relay`, and those of any `guarded_map` that could not be rebuilt.
         divided: Whether the batches hold only `share`.
-        unguarded: The steps that could not be rewritten, whose errors reach the reader.
-        fragile_zip: Whether such an error may put zipped data sets out of step.
+        unguarded: The names of the operations that could not be rebuilt, whose errors reach the
+            reader.
+        has_unguarded_zip: Whether such an error may put the sides of a `zip` out of step.
         shuffles: The rebuilt shuffles that draw a new order for each pass.
-        laps: What lets the pipeline start anywhere, if it is to be resumed and allows that.
+        repeat_position: Lets a resume jump into the endless `repeat`, if that is possible.
     """
 
     def __init__(
@@ -98,12 +99,12 @@ class PipelineRewriter:
 
     @tf.autograph.experimental.do_not_convert
     def batches(self, dataset: Dataset) -> KeyedDataset:
-        """Returns the `(keys, batch)` pairs of a whole pipeline. On clean data they are its own."""
+        """Rebuilds a whole pipeline as `(keys, batch)` pairs. On clean data no batch changes."""
         if self._seed is not None and not why_read_again(dataset):
             self._endless = last_repeat(dataset)
         keyed = self.build(dataset).good_samples()
         options = tf.data.Options().merge(dataset.options())
-        # Either would move our small maps to other threads, which costs ten times their work.
+        # Either would move our small maps to other threads, which makes them ten times slower.
         options.experimental_optimization.map_and_batch_fusion = False
         options.experimental_optimization.map_parallelization = False
         options.experimental_warm_start = False
@@ -111,7 +112,7 @@ class PipelineRewriter:
         return keyed.replace(elements=keyed.elements.with_options(options), outline=outline)
 
     def build(self, dataset: Dataset, share: WorkerShard | None = None) -> KeyedDataset:
-        """Returns the stream of `dataset`, or of one worker's `share` of its elements."""
+        """Rebuilds `dataset`, or only one worker's `share` of its elements."""
         op = describe(dataset)
         # These keep each element in its place, so a worker need not decode the others' samples.
         if op.kind == "guard":
@@ -142,7 +143,7 @@ class PipelineRewriter:
         return _shared(methods.get(op.kind, self.as_built)(dataset, op), share)
 
     def as_built(self, dataset: Dataset, _op: PipelineOp | None = None) -> KeyedDataset:
-        """Reads `dataset` with no change to its steps."""
+        """Uses `dataset` as the user built it, with no guards, and keys it by position."""
         self.relays += settings_in(dataset, "relay")
         for each, op in steps_of(dataset):
             if op.kind == "zip":
@@ -165,7 +166,7 @@ class PipelineRewriter:
         self.has_unguarded_zip |= can_fail(dataset)
 
     def _map(self, op: PipelineOp, share: WorkerShard | None) -> KeyedDataset:
-        """Guards a run of maps as one, since each guard has a cost."""
+        """Puts one guard around several maps in a row, since each guard takes time."""
         assert op.function is not None
         functions, source = [op.function], op.inputs[0]
         while (earlier := describe(source)).kind == "map" and not is_stateful(op.function):
@@ -201,7 +202,7 @@ class PipelineRewriter:
         )
 
     def _from_values(self, values: KeyedDataset, op: PipelineOp) -> KeyedDataset:
-        """Applies a step to the values alone, and keys what it gives by position."""
+        """Applies an operation to values without keys, and keys its results by position."""
         keyed = self._sources.counted(op.rebuild(values.elements), fallible=True, shifted=True)
         return keyed.replace(removals=values.removals)
 
@@ -209,7 +210,7 @@ class PipelineRewriter:
         keyed = self.build(op.inputs[0]).replace(repeated=True)
         repeated = keyed.then(op.rebuild)
         if keyed.total == 1 and not (keyed.named or keyed.batched):
-            # What later steps make of the one element, as at random, are the samples.
+            # One element is repeated, and later operations make the samples, perhaps at random.
             return self._sources.counted_anew(repeated)
         if dataset is not self._endless:
             return repeated
@@ -219,11 +220,13 @@ class PipelineRewriter:
     def _shuffle(self, dataset: Dataset, op: PipelineOp) -> KeyedDataset:
         settings = op.settings
         if settings["is_frozen"] and kinds_in(dataset) <= {"memory", "shuffle", "take", "skip"}:
-            return self._sources.counted(dataset, stable=True)  # Its seeds would cost a copy.
+            return self._sources.counted(
+                dataset, stable=True
+            )  # Reading its seeds would copy the data.
         keyed = self.build(op.inputs[0])
         if settings["seeded"] or settings["is_frozen"] or self._seed is None:
             shuffled = op.rebuild(keyed.elements)
-        else:  # Two branches of a zip that shuffle without a seed are not paired to begin with.
+        else:  # Each gets another seed, as unseeded shuffles in a zip have different orders.
             seeds = (self._seed, 1 + len(list(steps_of(dataset))))
             shuffled = settings["reseed"](keyed.elements, seeds)
         if self._sources.outer is None:
@@ -268,7 +271,7 @@ class PipelineRewriter:
         return batch_keyed(keyed, **settings)
 
     def _undivided(self, dataset: Dataset) -> KeyedDataset:
-        """Builds steps whose batches are cut anew, and so are not the ones that workers share."""
+        """Rebuilds `dataset` without sharding it, since its batches will be split up again."""
         share, self._share = self._share, None
         keyed = self.build(dataset)
         self._share = share

@@ -24,12 +24,13 @@ Dataset: TypeAlias = tf.data.Dataset
 
 
 class Sources:
-    """The sources of one pipeline.
+    """Gives keys to the sources of one pipeline.
 
     Attributes:
-        next_position: Where the positions of the next source begin, to follow on from the last.
-        is_paired: Whether the source is one side of a `zip`.
-        outer: While the function of a `flat_map` is traced: its input, and the element's key.
+        next_position: The position of the next source's first sample. Sources are numbered on from
+            each other.
+        is_paired: Whether the source being built is one side of a `zip`.
+        outer: While the function of a `flat_map` is traced, its input and the current key.
     """
 
     def __init__(self, relay: FaultRelay) -> None:
@@ -41,7 +42,7 @@ class Sources:
 
     @contextlib.contextmanager
     def within(self, outer: KeyedDataset, key: tf.Tensor) -> Iterator[None]:
-        """Returns the block in which sources are the parts of one element of `outer`."""
+        """Marks a block whose sources are built inside a `flat_map`, from the element `key`."""
         around, self.outer = self.outer, (outer, key)
         try:
             yield
@@ -51,7 +52,7 @@ class Sources:
     def counted(
         self, dataset: Dataset, identify: Callable[[int], SampleId] | None = None, **known: Any
     ) -> KeyedDataset:
-        """Keys the elements of any data set by their position, which `identify` may be given."""
+        """Keys the elements of any data set by position. `identify` names a position's sample."""
         if self.outer is not None:
             return self._parts(dataset, *self.outer, fallible=known.get("fallible", False))
         total, start = length_of(dataset), self.next_position
@@ -62,7 +63,7 @@ class Sources:
         return self._keyed(with_keys(dataset, self._first_keys[dataset]), dataset, total, **known)
 
     def counted_anew(self, keyed: KeyedDataset) -> KeyedDataset:
-        """Keys the elements of a stream by their position in the pass."""
+        """Replaces the keys of `keyed` with each element's position in the pass."""
         first_key = self._sample_keys.add(lambda place: SampleId(None, place))
         elements = inline_map(
             with_keys(keyed.elements, first_key), lambda key, old: (key, *old[1:])
@@ -72,7 +73,7 @@ class Sources:
         )
 
     def memory(self, dataset: Dataset, op: PipelineOp) -> KeyedDataset:
-        """Keys tensors, by the files that they name if they do."""
+        """Keys tensors in memory: by the files that they name, or else by position."""
         columns = op.settings["tensors"] if "rows" in op.settings and not self.outer else ()
         identify = rows_of(columns, distinct=self.is_paired)
         return self.counted(dataset, identify, named=bool(identify), stable=True)
@@ -102,7 +103,7 @@ class Sources:
     def _parts(
         self, parts: Dataset, outer: KeyedDataset, key: tf.Tensor, *, fallible: bool
     ) -> KeyedDataset:
-        """Keys the parts of an element as the items of its file, or without one as itself."""
+        """Keys elements inside a `flat_map`: as items of the outer file, or by the outer key."""
         if not outer.named or outer.has_records:
             pairs = Dataset.zip((Dataset.from_tensors(key).repeat(), parts))
             return self._keyed(pairs, parts, None, fallible=fallible)

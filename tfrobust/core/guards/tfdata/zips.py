@@ -1,7 +1,7 @@
-"""Keeps a `guarded_map` from putting a `zip` out of step, where no rescue has rebuilt the two.
+"""Keeps a `guarded_map` from putting a `zip` out of step when it is read outside `fit_robust`.
 
-Nothing is done until a sample is about to be dropped. The pipelines that are being read then tell
-whether that would shift one side of a zip against another.
+Nothing is done until a sample is about to be dropped. Then the pipelines that are being read are
+checked, to see whether the drop would shift one side of a zip against another.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ ZIP_ADVICE = (
 
 
 def is_data(side: Dataset) -> bool:
-    """Returns whether a side of a zip is more than the counter that `enumerate` makes."""
+    """Returns whether a side of a zip holds data, and is not the counter of `enumerate`."""
     return kinds_in(side) != {"opaque"}
 
 
@@ -66,7 +66,7 @@ class ZipWatch:
         return self._relay in settings_in(dataset, "relay")
 
     def _would_shift(self, zipped: Dataset) -> bool:
-        """Sides that all lose the sample stay in step, and those in a random order never were."""
+        """Returns whether a drop breaks pairs. It does not if all sides drop it, or are random."""
         sides = list(filter(is_data, parents(zipped)))
         ours = list(filter(self._feeds, sides))
         others = [side for side in sides if not self._feeds(side)]

@@ -1,1 +1,1 @@
-"""One file for each kind of input. Each yields batches, with the identities of their samples."""
+"""Adapters, one for each kind of input. Each yields batches, with their samples' identities."""

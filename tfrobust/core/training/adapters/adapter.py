@@ -1,4 +1,4 @@
-"""What the loops need from any kind of input."""
+"""The interface through which training, evaluation and prediction read any kind of input."""
 
 from __future__ import annotations
 
@@ -13,17 +13,20 @@ from tfrobust.faults import Account, SampleId
 
 
 class Adapter(abc.ABC):
-    """Batches from one of the inputs that `Model.fit` takes, without those that fail to load.
+    """Yields the batches of one input of `Model.fit`, without the samples that fail to load.
+
+    A "pass" is one reading of the input from its start to its end.
 
     Attributes:
         spec: The nested spec of a batch.
-        length: The number of batches in a pass, where it is known.
-        batch_size: The size of a full batch, where it is known.
-        account: Where it reports the samples that it leaves out, and how many there are in all.
-        has_stable_ids: Whether a sample has the same identity in every pass, and not only a place.
-        why_read_again: Why a resume has to read the batches that were trained on, if it has to.
+        length: The number of batches in a pass, if it is known.
+        batch_size: The size of a full batch, if it is known.
+        account: Counts the samples that are left out, and holds their total.
+        has_stable_ids: Whether a sample has the same identity in every pass. Otherwise it is known
+            only by its position.
+        why_read_again: Why a resume must read the earlier batches again, for a message.
         divided: Whether the batches hold only this worker's share.
-        has_broken_off: Whether a source has raised, and so ended before its time.
+        has_broken_off: Whether a generator has raised, and so ended early.
     """
 
     spec: Any
@@ -43,7 +46,7 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def example(self) -> Batch | None:
-        """Returns any batch, without disturbing the passes."""
+        """Returns any batch, without changing what later passes yield."""
 
     @abc.abstractmethod
     def identity(self) -> str:
@@ -54,36 +57,38 @@ class Adapter(abc.ABC):
         return ()
 
     def locate(self, sample: SampleId, row: Batch) -> SampleId:
-        """Returns the fullest name of a `row` that has failed a step. This may take a read."""
+        """Adds the files to the identity of a `row` that failed a step. It may read it again."""
         return sample
 
     def fingerprint(self) -> str:
-        """Returns a text that changes when the data does, and survives a move of its folder."""
+        """Returns a text that changes when the data does, but not when its folder is moved."""
         return str(self.length)
 
     def opened(
         self, *, seed: int | None, share: WorkerShard | None
     ) -> contextlib.AbstractContextManager[object]:
-        """Returns the block in which the source may be read.
+        """Returns a context manager, inside which the input may be read.
 
         Args:
-            seed: If given, the order must be one that this seed gives again.
+            seed: If given, the same seed must give the same order again.
             share: The part of each batch that this worker needs. See `divided`.
         """
         return contextlib.nullcontext()
 
     def skip(self, number: int) -> bool:
-        """Leaves the source as a whole pass would, if that can be done without reading it."""
+        """Skips a whole pass without reading it, for a resume. Returns whether that worked."""
         return False
 
     def place_after(self, batch: Batch) -> Any:
-        """Returns what `go_to` needs to go on after a batch, as JSON values, or `None`."""
+        """Returns the position after `batch` as JSON values for `go_to`, or `None`."""
         return None
 
     def go_to(self, place: Any) -> bool | None:
-        """Has the next pass start at a place. Returns whether its batches are as they would be.
+        """Makes the next pass start at a position from `place_after`.
 
-        `None` says that it cannot be done.
+        Returns:
+            Whether the batches will equal those of an uninterrupted run, or `None` if the input
+                cannot jump there.
         """
         return None
 
@@ -94,4 +99,4 @@ class Adapter(abc.ABC):
         """Called after each epoch."""
 
     def abandon_pass(self) -> None:  # noqa: B027
-        """Called where `Model.fit` starts a pass that it never reads, after a whole one."""
+        """Called after a whole pass, where `Model.fit` makes an iterator that it never reads."""

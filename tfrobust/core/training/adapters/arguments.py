@@ -1,4 +1,4 @@
-"""Turns the data arguments of `Model.fit` into a source of batches."""
+"""Checks the data arguments of `Model.fit`, and chooses the adapter for them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _BATCHED_KINDS = (tf.data.Dataset, keras.utils.PyDataset, Iterator)
 
 
 def require_keras_3(model: Any) -> None:
-    """Refuses what is not a model of the Keras that tfrobust is built on."""
+    """Raises `UsageError` unless `model` is a Keras 3 model."""
     if isinstance(model, keras.Model):
         return
     if any(each.__module__.startswith(_KERAS_2) for each in type(model).__mro__):
@@ -53,7 +53,7 @@ def adapter_for(
     shuffle: Any,
     account: Account,
 ) -> Adapter:
-    """Returns the source for any input that Keras takes."""
+    """Returns the adapter for any input that Keras takes."""
     if isinstance(x, tf.distribute.DistributedDataset):
         raise UsageError("Pass the tf.data.Dataset itself: it is distributed for you.")
     if isinstance(x, _BATCHED_KINDS) and (y is not None or sample_weight is not None):

@@ -1,4 +1,4 @@
-"""Batches from arrays. Nothing in their pipeline can fail."""
+"""The adapter for arrays. They are in memory, so no sample can fail to load."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class ArrayAdapter(Adapter):
         return True
 
     def _apart(self, element: Any) -> tuple[Any, Any]:
-        """Returns the batch as Keras would have packed it without the positions, and those."""
+        """Splits an element into the batch that Keras would have made, and its row numbers."""
         (x, positions), *rest = element
         if self._is_x_alone and not isinstance(x, tuple):
             return x, positions

@@ -37,7 +37,7 @@ _LONGEST_FREEING = 2.0
 
 
 class DatasetAdapter(Adapter):
-    """A pipeline that the user has built."""
+    """The adapter for a `tf.data` pipeline that the user has built."""
 
     def __init__(self, dataset: Dataset, account: Account) -> None:
         super().__init__(account)
@@ -150,7 +150,7 @@ class DatasetAdapter(Adapter):
         if self._rewriter.repeat_position is None:
             return None
         self._recurrence = self._recurrence and Recurrence(is_known=True)
-        # A worker takes every so-manyth element, and the first that it takes must be its next.
+        # A worker takes every nth element, so start where its own next element comes first.
         worker, workers = self._share if self.divided else WorkerShard()
         self._rewriter.repeat_position.start_at(
             place[0], place[1] + workers - worker, self._rewriter.shuffles
@@ -158,16 +158,17 @@ class DatasetAdapter(Adapter):
         return not inspection.draws_unseeded(self._dataset)
 
     def abandon_pass(self) -> None:
-        # Each iterator moves a seeded shuffle on by one order, and ours must be those of `fit`.
+        # Each new iterator advances a seeded shuffle, so make as many as `Model.fit` does.
         if "shuffle" in self._kinds and length_of(self._dataset):
             iter(self._keyed.elements)
 
     def _rewritten(
         self, seed: int | None, share: WorkerShard | None
     ) -> tuple[PipelineRewriter, KeyedDataset]:
-        """Rebuilds the pipeline, and leaves the result with it unless it is for this run alone.
+        """Rebuilds the pipeline. Without a seed or a share, the result is kept on the data set.
 
-        A second call with the same data set so goes on to new orders, and finds its cache filled.
+        A second call with the same data set then gets new shuffle orders and a filled cache, as it
+        would under Keras.
         """
         is_kept = seed is None and share is None
         built = vars(self._dataset).setdefault("_tfrobust_rewritten", {}) if is_kept else {}
@@ -184,7 +185,7 @@ class DatasetAdapter(Adapter):
                 raise relay.stop from None
 
     def _go_on_after(self, error: tf.errors.OpError, losses: PassLosses) -> None:
-        """Records an error that no guard caught, or raises it if going on is not safe."""
+        """Records an error that no guard caught, or raises it if it is not safe to go on."""
         if python_error_name(error) == "KeyboardInterrupt":
             raise KeyboardInterrupt from None
         is_ending = "generator_py_func" in error.message
@@ -242,6 +243,6 @@ def elements_or_errors(dataset: Dataset) -> Generator[Any, None, None]:
 
 
 def without_absent(nested: Any) -> Any:
-    """Returns an element or its spec with `None` for the parts that it lacks, as Keras has them."""
+    """Replaces the absent parts of an element or a spec with `None`, as Keras does."""
     absent = (tf.OptionalSpec, tf.experimental.Optional, type(tf.type_spec_from_value(None)))
     return tf.nest.map_structure(lambda leaf: None if isinstance(leaf, absent) else leaf, nested)

@@ -1,4 +1,4 @@
-"""Cuts an input into epochs, and finds its place again after a restart."""
+"""Cuts an input into epochs, and returns to the saved position after a restart."""
 
 from __future__ import annotations
 
@@ -128,7 +128,7 @@ class EpochIterator:
         )
 
     def _end_early(self, batches: int, steps: int) -> None:
-        """The steps that a failure has cost are counted as full ones that were left out."""
+        """Handles data that ends before `steps`. If it raised, the missing steps count as lost."""
         account = self.adapter.account
         if not self.adapter.has_broken_off:
             account.accountant.say_once(
@@ -146,11 +146,11 @@ class EpochIterator:
         return self._dropped - before
 
     def mark(self) -> Mark:
-        """Returns a token of where it stands, which is cheap enough to take after every batch."""
+        """Returns the current position in a form that is cheap to take after every batch."""
         return len(self._epochs), self._epochs and copy.copy(self._epochs[-1]), self._last
 
     def position(self, mark: Mark | None = None) -> dict[str, Any]:
-        """Returns what `replay` needs to come back to `mark`, or here. Any thread may call this."""
+        """Returns the position at `mark`, or now, as JSON values for `replay`. Thread-safe."""
         count, latest, last = mark or self.mark()
         epochs = [*self._epochs[: count - 1], latest] if count else []
         return {
@@ -161,8 +161,8 @@ class EpochIterator:
         }
 
     def replay(self, position: dict[str, Any], *, within_epoch: bool) -> bool:
-        """Goes to a saved position. Returns whether it finds the same batches there."""
-        place = position.get("place") if self._is_training else None  # A release stored none.
+        """Goes to a saved position. Returns whether the batches there are the same as before."""
+        place = position.get("place") if self._is_training else None  # Version 1 has none.
         if place is None or (is_exact := self.adapter.go_to(place)) is None:
             is_exact = self._read_up_to(position, within_epoch)
             self.newly_dropped()  # The saved counts hold them.
@@ -174,9 +174,10 @@ class EpochIterator:
         return is_exact
 
     def _read_up_to(self, position: dict[str, Any], within_epoch: bool) -> bool:
-        """Skips the whole passes that it can, and reads the other batches again.
+        """Reaches a position by skipping whole passes if it can, and reading the other batches.
 
-        If the very first batch differs, reading the ended epochs would gain nothing.
+        If the very first batch differs from the saved one, no exact resume is possible, and the
+        finished epochs are not read.
         """
         epochs, first_digest = position["epochs"], position["first_digest"]
         progress = _Progress(sum(batches for batches, _ in epochs), self.adapter.why_read_again)
@@ -207,7 +208,7 @@ class EpochIterator:
 
 
 class _Progress:
-    """Says how far a resume has come in reading batches again, once that takes some time."""
+    """Prints the progress of a resume that reads batches again, if it takes long."""
 
     def __init__(self, batches: int, reason: str | None) -> None:
         self.left = self._total = batches

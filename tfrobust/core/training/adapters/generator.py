@@ -21,7 +21,7 @@ from tfrobust.faults import Account, Fault, commonest_cause, counted
 
 
 class GeneratorAdapter(Adapter):
-    """A generator or another iterator. Once it has raised it cannot go on, and the log says so."""
+    """The adapter for a generator or another iterator. Once it raises, the rest of it is lost."""
 
     why_read_again = "a generator cannot be moved on in any other way"
 
@@ -48,7 +48,7 @@ class GeneratorAdapter(Adapter):
         return str(self._first[0].digest())
 
     def _ending(self) -> Iterator[Batch]:
-        """Counts the batch that raised where it would have been used. The first are read early."""
+        """Counts the batch that raised, once the batches before it have been handed out."""
         if self.has_broken_off:
             self.account.leave_out(self._first[0].size, is_estimate=True)
         yield from ()

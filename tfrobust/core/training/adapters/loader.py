@@ -1,4 +1,4 @@
-"""Batches straight from our own loader, with no tf.data in between."""
+"""The adapter for `guarded_batches`, which reads the loader directly and bypasses tf.data."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tfrobust.faults import Account
 
 
 class LoaderAdapter(Adapter):
-    """What `guarded_batches` returned, passed as it is."""
+    """Used when the result of `guarded_batches` is passed with no operation added to it."""
 
     has_stable_ids = True
 
@@ -56,7 +56,7 @@ class LoaderAdapter(Adapter):
         return self._source.files
 
     def fingerprint(self) -> str:
-        # That of a pipeline of these files, which holds nothing else.
+        # Equal to `DatasetAdapter.fingerprint` for these files, which stored checkpoints hold.
         return fingerprint_files(self._source.files) + hashlib.sha256().hexdigest()
 
     def skip(self, number: int) -> bool:
@@ -64,7 +64,7 @@ class LoaderAdapter(Adapter):
 
 
 def _without_copy(array: np.ndarray) -> tf.Tensor:
-    """Returns a tensor that holds on to the memory of `array`, if that is aligned as it must be."""
+    """Returns a tensor that shares the memory of `array`, or a copy if that is not aligned."""
     if array.ctypes.data % 64:
         return tf.convert_to_tensor(array)
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())

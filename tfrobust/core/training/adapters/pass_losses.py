@@ -1,4 +1,4 @@
-"""Counts what one pass over a rebuilt pipeline loses, as its batches are handed out."""
+"""Counts the samples that one pass over a rebuilt pipeline loses, as its batches are handed out."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ _ENDED = "a generator raised, and what it had left to give is lost"
 
 
 class PassLosses:
-    """The losses of one pass.
+    """Counts the lost samples of one pass.
 
     Args:
-        stream: The rebuilt pipeline.
-        kinds: The kinds of step in it.
-        batch_size: The size of a full batch, where it is known.
+        keyed: The rebuilt pipeline.
+        kinds: The kinds of operation in it.
+        batch_size: The size of a full batch, if it is known.
 
     Attributes:
         tried: How many samples have been handed out or lost.
@@ -35,7 +35,7 @@ class PassLosses:
             removal.begin_pass()
 
     def before(self, keys: tf.Tensor, size: int) -> None:
-        """Counts the samples in whose place a batch of `size` is about to be handed out."""
+        """Counts the losses marked on a batch of `size`, just before it is handed out."""
         keyed = self._keyed
         self._size = max(self._size, size)
         self.tried += size
@@ -45,10 +45,10 @@ class PassLosses:
             self._count(lost)
 
     def unguarded(self, error: tf.errors.OpError, *, is_ending: bool) -> None:
-        """Records an error that no guard caught, and that `is_ending` a generator or not."""
+        """Records an error that no guard caught. `is_ending` says that it ended a generator."""
         self._errors += 1
         stage: Stage = "read" if self._keyed.batched else "batch"
-        # An error may overtake the samples that are being shuffled or batched, so it has no place.
+        # The error may arrive before earlier samples that are buffered, so its position is unknown.
         lost = (
             f"error {self._errors:,} of the pass cost a {'sample' if stage == 'read' else 'batch'}"
         )
@@ -65,7 +65,7 @@ class PassLosses:
         self._account.beside("reads").count(SampleId(None, place), fault, place)
 
     def end_pass(self) -> None:
-        """Counts the losses that no batch has brought along, as when the last samples are bad."""
+        """Counts the losses that were marked on no batch, as when the last samples are bad."""
         removals = self._keyed.removals
         self._count(max(sum(each.marked for each in removals if not each.is_cut) - self._marks, 0))
         for removal in removals:
@@ -77,12 +77,12 @@ class PassLosses:
             self._endings = [dataclasses.replace(fault, message=message)]
 
     def close(self) -> None:
-        """Records the errors of generators, which have waited to say how far the pass came."""
+        """Records the errors of generators. They were held back to add how far the pass came."""
         for fault in self._endings:
             self._account.accountant.record(fault)
 
     def _count(self, elements: int, *, is_estimate: bool = False) -> None:
-        """Where the source gives whole batches, a lost one is taken to be like the others."""
+        """Counts lost elements. If they are batches, each is taken to be a full one."""
         if elements:
             are_samples = self._keyed.batched
             samples = elements if are_samples else elements * self._size

@@ -38,12 +38,12 @@ _LONGEST_TURN = 10.0
 
 @dataclasses.dataclass(frozen=True)
 class Loaded:
-    """What is left of a batch.
+    """A loaded batch, without its bad samples.
 
     Attributes:
         data: Its tensors, or `None` if no sample is left.
-        findings: Those of single samples, by their row. At `None`, the loss of the whole batch.
-        numbers: Where each row of the whole batch stands in a Keras image flow.
+        faults: The fault of each bad row. The key `None` stands for the whole batch.
+        numbers: For a Keras image flow, the index in the flow of each row, bad rows included.
     """
 
     data: Any
@@ -52,7 +52,7 @@ class Loaded:
 
 
 class PythonBatches(Adapter):
-    """Batches that Python code loads, each of which may have lost some samples."""
+    """The base of the adapters whose batches are loaded by Python code."""
 
     why_read_again = "Python code may keep state"
 
@@ -80,7 +80,7 @@ class PythonBatches(Adapter):
         raise NotImplementedError
 
     def _measure(self, loads: Iterator[Loaded]) -> list[Loaded]:
-        """Learns the spec from the first batches, and returns all that it has loaded for that."""
+        """Learns the spec from the first batches, and returns the batches that it loaded."""
         tried: list[Loaded] = []
 
         def usable() -> Iterator[Batch]:
@@ -103,7 +103,7 @@ class PythonBatches(Adapter):
         return tried
 
     def _accepted(self, loads: Iterable[tuple[int, Loaded]]) -> Iterator[Batch]:
-        """Enters the findings of each numbered batch of a pass, and yields what is left of it."""
+        """Records the faults of each `(index, batch)` of a pass, and yields the good rows."""
         batches, bad = self.account.beside("batches", self.length), set()
         start = size = 0
         self._starts = []
@@ -111,7 +111,7 @@ class PythonBatches(Adapter):
             watch.beat()
             self._starts.append((start, index))
             if whole := loaded.faults.get(None):
-                # Its size is not known, so it is taken to be like its neighbour.
+                # Its size is unknown, so that of the previous batch is used.
                 lost = dataclasses.replace(
                     whole, together=size or self.batch_size or 1, is_estimate=True
                 )
@@ -140,7 +140,7 @@ class PythonBatches(Adapter):
             elif len(kept):
                 yield Batch(loaded.data, start + kept)
             start += size
-        # The loop knows these samples only by their places, so it cannot say that they read well.
+        # The training loop knows only positions, so report the files that are good again here.
         self.account.clear((self._bad - bad).copy)
         self._bad = bad
 
@@ -174,7 +174,7 @@ class PyDatasetAdapter(PythonBatches):
         return self._accepted(zip(indices, loads, strict=True))
 
     def locate(self, sample: SampleId, row: Batch) -> SampleId:
-        """Reads the sample at that position alone, and takes its files if the values agree."""
+        """Reads the sample again alone to learn its files, and names them if the values match."""
         if self.has_stable_ids or sample.item is None or not self._files:
             return sample
         if not self._turn.acquire(timeout=_LONGEST_TURN):
@@ -184,7 +184,7 @@ class PyDatasetAdapter(PythonBatches):
             start, index = max(each for each in self._starts if each[0] <= sample.item)
             read = row_readers(self._dataset, index)[sample.item - start][1]
             again = Batch(read(files), range(1))
-        except Exception:  # It cannot be read singly, so its position must do.
+        except Exception:  # It cannot be read alone, so only its position is known.
             return sample
         finally:
             random.setstate(states[0])
@@ -248,7 +248,7 @@ class PyDatasetAdapter(PythonBatches):
 
 
 def lost_batch(which: str, error: Exception) -> PendingFault:
-    """Returns the finding of a batch that is lost whole."""
+    """Returns the fault of a batch that is lost whole."""
     message = f"{which} is lost: {explained(error)}"
     fault = Fault(code="input_error", stage="batch", path=file_in_use(error), message=message)
     return PendingFault(fault, error=error)

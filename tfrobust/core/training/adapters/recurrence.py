@@ -1,4 +1,7 @@
-"""Tells whether Python code gives a sample the same values each time that it comes round."""
+"""Checks whether a Python function gives a sample the same values in every repetition.
+
+If so, it is taken to keep no state, and a resume may jump over the samples that were trained on.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,10 @@ _SAMPLES = 64
 
 
 class Recurrence:
-    """Watches the first samples of an endless pipeline through all its laps.
+    """Compares the values of an endless pipeline's first samples each time that they come back.
 
     Args:
-        is_known: Whether an earlier run has already seen them recur unchanged.
+        is_known: Whether an earlier run has already seen them come back unchanged.
     """
 
     def __init__(self, *, is_known: bool = False) -> None:
@@ -23,11 +26,11 @@ class Recurrence:
 
     @property
     def is_unchanged(self) -> bool:
-        """Whether enough have come round again, and none with other values."""
+        """Whether enough samples have come back, and all with the same values."""
         return self._repeats >= _SAMPLES and not self._has_changed
 
     def see(self, batch: Batch) -> None:
-        """Looks at a batch, whose last column of keys is the place in the laps."""
+        """Compares the samples of a batch. The last column of its keys is a `RepeatPosition`."""
         if self._has_changed:
             return
         keys = [key.tobytes() for key in np.asarray(batch.keys)[:, :-1]]

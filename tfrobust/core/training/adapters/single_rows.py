@@ -1,8 +1,8 @@
 """Reads one batch of a `PyDataset` sample by sample, to find those that fail.
 
-Nearly every `PyDataset` cuts its samples into batches by an attribute such as `batch_size`, so a
-shallow copy in which that is 1 gives them singly. The lists of files in the copy note what is taken
-from them, which tells the files of a sample in whatever way they are shuffled.
+Nearly every `PyDataset` has an attribute such as `batch_size`, so a shallow copy with a batch size
+of 1 gives single samples. The copy's lists of files record which entries are read. That reveals
+each sample's files, however the data set shuffles them.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def files_shown(dataset: Any) -> list[str]:
 
 
 def read_singly(dataset: Any, index: int) -> tuple[list[Any], dict[Any, PendingFault]]:
-    """Returns a batch of one for each good sample of a batch, and the finding of each bad row.
+    """Returns a batch of one for each good sample of a batch, and the fault of each bad row.
 
     Both are empty if the data set cannot be read in this way.
     """
@@ -54,7 +54,10 @@ def read_singly(dataset: Any, index: int) -> tuple[list[Any], dict[Any, PendingF
 
 
 def row_readers(dataset: Any, index: int) -> list[tuple[int, Callable[[list[str]], Any]]]:
-    """Returns each sample's number, and what reads it and adds its files to a list."""
+    """Returns the number of each sample in a batch, and a function that reads it.
+
+    That function appends the sample's files to the list that it is given.
+    """
     sizes = {
         name: int(value)
         for name, value in vars(dataset).items()
@@ -83,7 +86,7 @@ def row_readers(dataset: Any, index: int) -> list[tuple[int, Callable[[list[str]
 
 
 def fault_of_row(error: Exception, files: list[str], number: int) -> PendingFault:
-    """Returns the finding of a sample that has these files, as far as they are known."""
+    """Returns the fault of a sample that raised `error`. `files` are its files, if known."""
     files = [each for each in dict.fromkeys(files) if os.path.isfile(each) or each in str(error)]
     first, *related = files or [file_in_use(error) or ""]
     sample = SampleId(first, None, (*related,)) if first else SampleId(None, number)
@@ -101,7 +104,7 @@ def _file_lists(dataset: Any) -> dict[str, Any]:
 
 
 def _noting(paths: Any, taken: list[str]) -> Any:
-    """Returns a list or an array like `paths`, which adds what is taken from it to `taken`."""
+    """Returns a copy of `paths` that appends each entry that is read to `taken`."""
     kind: Any = np.ndarray if isinstance(paths, np.ndarray) else list
 
     class Noting(kind):

@@ -29,10 +29,10 @@ def flows_in(source: Any) -> Sequence[Any]:
 
 
 class ZippedFlowsAdapter(PythonBatches):
-    """Flows that are moved on together, and lose the same rows.
+    """Reads flows together, so that a bad file costs the same row in each.
 
-    Flows with one seed make the same random changes to their images. So a batch that has lost a
-    row is made again on every side, from the random state in which that side began it.
+    Flows with one seed make the same random changes to their images. To keep that true, a batch
+    that loses a row is made again on every side, from that side's earlier random state.
 
     Args:
         flows: The members of the `zip`.
