@@ -124,9 +124,13 @@ def test_a_run_of_bad_samples_gives_no_empty_batch(bad):
     assert [len(labels) for _, labels in batches] == [4] * (len(bad) == 4)
 
 
-def test_a_bug_is_raised():
-    with pytest.raises(NameError, match="planted"):
-        read(guarded_batches(Numbers(8, {5}, error=NameError("planted")), 4))
+@pytest.mark.parametrize("kind", [NameError, ValueError])
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_bug_of_the_source_is_raised_and_blames_no_file(kind, ending):
+    log = FaultLog(echo=False)
+    with pytest.raises(kind, match="planted"):
+        read(ending(guarded_batches(Numbers(8, {5}, error=kind("planted")), 4, fault_log=log)))
+    assert not list(log)
 
 
 def test_a_zip_that_could_go_out_of_step_is_refused():

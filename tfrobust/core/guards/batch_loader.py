@@ -192,6 +192,8 @@ class BatchLoader:
             sample = self.source.identify(int(draw[0]))
             loaded = try_sample(self.source.sample, draw, sample, self.relay)
             if isinstance(loaded, PendingFault):
+                if loaded.error is not None and not isinstance(loaded.error, OSError):
+                    raise loaded.error  # A bug in the source, which must not be blamed on a file.
                 found.append((sample, [loaded]))
             else:
                 found.append((sample, [PendingFault(each) for each in loaded.warnings]))

@@ -8,13 +8,32 @@ from typing import Any
 
 import numpy as np
 
+from tfrobust.core.guards.causes import explained, is_bug
+from tfrobust.faults import Fault, FaultError
+
 Augment = Callable[..., tuple[Any, Any]]
 
 
 def augmented(
     augment: Augment, image: np.ndarray, mask: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns what `augment` makes of copies of a window, since the window may lie in the cache."""
+    """Returns what `augment` makes of copies of a window, since the window may lie in the cache.
+
+    Raises:
+        FaultError: With the code `input_error`, if it raises or returns something unusable.
+    """
+    try:
+        return _checked_call(augment, image, mask, random)
+    except Exception as error:
+        if is_bug(error):
+            raise
+        message = f"augment failed: {explained(error)}"
+        raise FaultError(Fault(code="input_error", stage="read", message=message)) from error
+
+
+def _checked_call(
+    augment: Augment, image: np.ndarray, mask: np.ndarray, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     seeded = {"random": random} if "random" in inspect.signature(augment).parameters else {}
     result = augment(image.copy(), mask.copy(), **seeded)
     if not (isinstance(result, tuple | list) and len(result) == 2):

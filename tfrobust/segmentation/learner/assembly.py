@@ -129,11 +129,12 @@ def _refuse_broken_augment(source: WindowSource) -> None:
     failure = None
     for draw in source.draws(0)[:_WINDOWS_TRIED]:
         try:
-            with contextlib.suppress(FaultError), watch.reading(source.pair_of(draw).id.files):
+            with watch.reading(source.pair_of(draw).id.files):
                 source.sample(draw)
                 return
-        except Exception as error:
-            failure = error
+        except FaultError as error:
+            if error.fault.code == "input_error":
+                failure = error.__cause__
     if failure is not None:
         raise UsageError(
             f"augment fails on each crop ({type(failure).__name__}: {failure}). Give a function "

@@ -42,8 +42,10 @@ def find_dataset_files(config: LearnerConfig, edition: int = EDITION) -> Dataset
 
 
 def limits_of(config: LearnerConfig) -> ReadLimits:
-    """Returns the most that one file may cost."""
-    return ReadLimits(max_pixels=config.max_pixels or DEFAULT_MAX_PIXELS)
+    """Returns the most that one file, and an outage, may cost."""
+    return ReadLimits(
+        max_pixels=config.max_pixels or DEFAULT_MAX_PIXELS, outage_seconds=config.outage_seconds
+    )
 
 
 def stamp_of(dataset_files: DatasetFiles, config: LearnerConfig) -> str:
