@@ -81,3 +81,21 @@ def test_every_cut_jpeg_with_an_end_marker_is_a_finding(folder, name):
     for length in range(2, len(content) - 4):
         with pytest.raises(FaultError):
             read_image(save(folder / "cut", content[:length] + b"\xff\xd9"), RGB)
+
+
+def test_a_cut_bmp_is_a_finding_even_if_the_script_lets_pillow_pass_it(folder, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    assert read_image(save(folder / "whole.bmp", PIXELS[:, :45]), RGB).image.shape == (32, 45, 3)
+    with pytest.raises(FaultError) as caught:
+        read_image(save(folder / "cut", FILES[".bmp"][:-4]), RGB)
+    assert caught.value.fault.code == "truncated"
+
+
+@pytest.mark.parametrize("name", [".gif", ".webp"])
+def test_a_header_that_claims_a_huge_picture_is_too_large(folder, name):
+    content = bytearray(encoded(PIXELS, name, lossless=True))
+    start, size = (6, b"\xff" * 4) if name == ".gif" else (21, b"\xff\xff\xff\x0f")
+    content[start : start + 4] = size
+    with pytest.raises(FaultError) as caught:
+        read_image(save(folder / "huge", bytes(content)), RGB, LIMITS)
+    assert caught.value.fault.code == "too_large"

@@ -112,6 +112,39 @@ def test_tiff_at_full_depth(tmp_path, bands, dtype, top, options):
     assert survey_dataset(discover(tmp_path)).mean == pytest.approx([top / 2] * bands, rel=0.05)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "top"),
+    [(np.uint8, 255), (np.uint16, 65535), (np.int16, -1), (np.float32, 0)],
+)
+def test_a_tiff_that_shows_zero_as_white_is_inverted(tmp_path, dtype, top):
+    stored, tags = photo(1, dtype=dtype, top=200) + 1, [(42113, "s", 0, "0", True)]
+    stored[0] = 0
+    path = save(tmp_path / "a.tif", stored, photometric="miniswhite", extratags=tags)
+    found = read_image(path, ImageFormat(channels=1))
+    np.testing.assert_array_equal(found.image[1:, :, 0], top - stored[1:].astype(float))
+    np.testing.assert_array_equal(found.nodata, stored == 0)
+
+
+def test_a_tiff_that_does_not_say_what_zero_is_keeps_its_values(tmp_path):
+    stored = photo(1)
+    content = encoded(stored, ".tif").replace(b"\x06\x01\x03\0", b"\x07\x01\x03\0", 1)
+    with tifffile.TiffFile(save(tmp_path / "a.tif", content)) as tiff:
+        assert 262 not in tiff.pages.first.tags
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif", RGB).image[..., 0], stored)
+
+
+@pytest.mark.parametrize("labels", [(0, 255), (0, 1, 2)])
+def test_a_mask_that_shows_zero_as_white_keeps_its_labels(tmp_path, labels):
+    """ImageJ saves its masks so."""
+    stored = photo(1)
+    save(tmp_path / "images/a.tif", stored, photometric="miniswhite")
+    save(tmp_path / "masks/a.tif", stripes(*labels), photometric="miniswhite")
+    sample = read(audit(tmp_path))
+    np.testing.assert_array_equal(sample.mask, stripes(*range(len(labels))))
+    with Image.open(tmp_path / "images/a.tif") as shown:
+        np.testing.assert_array_equal(sample.image[..., 0], shown)
+
+
 def test_sixteen_bit_colour_png_keeps_its_depth(tmp_path):
     pixels = photo(dtype=np.uint16, top=65535)
     path = save(tmp_path / "a.png", imagecodecs.png_encode(pixels))

@@ -1,12 +1,17 @@
+import io
 import json
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
+from imagecodecs import jpegls_encode
+from PIL import Image
 
-from tests.segmentation.data.builders import audit, names, photo, read, save, stripes
+from tests.segmentation.data.builders import audit, encoded, names, photo, read, save, stripes
 from tests.segmentation.data.medical import dicom_bytes
 from tfrobust.segmentation.data import SplitOptions, discover, survey_dataset
+from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.formats import decode_file, nifti, stacks, tiff
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
 
@@ -106,7 +111,7 @@ def counting(monkeypatch, module, name):
 def test_a_stack_is_walked_once_until_it_changes(tmp_path, monkeypatch):
     walks, unpackings = (
         counting(monkeypatch, tiff, "_slices"),
-        counting(monkeypatch, nifti, "_slices"),
+        counting(monkeypatch, nifti, "_unpack"),
     )
     for length in (6, 7):
         pages = np.stack([photo(1) for _ in range(length)])
@@ -121,18 +126,40 @@ def test_a_stack_is_walked_once_until_it_changes(tmp_path, monkeypatch):
     assert len(walks) == len(unpackings) == 2
 
 
-def test_volumes_that_outgrow_the_memory_are_not_decoded_for_each_slice(tmp_path, monkeypatch):
-    monkeypatch.setattr(stacks, "_DISK_LEFT_FREE", 0)
+@pytest.mark.parametrize("has_room", [True, False])
+def test_volumes_that_outgrow_the_memory_are_mapped_from_disk(tmp_path, monkeypatch, has_room):
+    monkeypatch.setattr(stacks, "_DISK_LEFT_FREE", 0 if has_room else 2**80)
     cache, decoded = stacks.StackCache(memory_bytes=1), []
+    voxels = np.arange(120, dtype=np.int16).reshape(1, 3, 2, 20).T
 
-    def read_all(number):
+    def unpack(number):
         decoded.append(number)
-        return [DecodedFile(pixels=np.full(1, 100 * number + index)) for index in range(20)]
+        return stacks.Stack(DecodedFile(pixels=voxels + 1000 * number))
 
-    paths = [save(tmp_path / name, b"") for name in "ab"]
+    paths = [save(tmp_path / name, b"") for name in "abc"]
     for index in range(20):
         for number, path in enumerate(paths):
             with path.open("rb") as file:
-                page, _ = cache.page(file, index, lambda number=number: read_all(number))
-            assert page.pixels[0] == 100 * number + index
-    assert len(decoded) <= 6
+                stack = cache.get(file, lambda number=number: unpack(number))
+            page = stack.page(index, 100).pixels
+            np.testing.assert_array_equal(page, voxels[index] + 1000 * number, strict=True)
+            assert page.flags.writeable
+            is_mapped = has_room and index > 1 and number < 2  # The last stays in memory.
+            assert isinstance(stack.whole.pixels, np.memmap) == is_mapped
+    assert len(decoded) == (5 if has_room else 60)
+
+
+def test_a_damaged_frame_does_not_cost_the_others(tmp_path):
+    frames = [photo(1) for _ in range(3)]
+    data = pydicom.dcmread(io.BytesIO(dicom_bytes(np.stack(frames)[..., None])))
+    data.file_meta.TransferSyntaxUID = pydicom.uid.JPEGLSLossless
+    data.PixelData = pydicom.encaps.encapsulate([b"junk", *map(jpegls_encode, frames[1:])])
+    data.save_as(tmp_path / "a.dcm")
+    first, *rest = map(Image.fromarray, frames)
+    whole = encoded(first, ".gif", save_all=True, append_images=rest)
+    save(tmp_path / "a.gif", whole[:-200])
+    for name, damaged in ("a.dcm", 0), ("a.gif", 2):
+        with pytest.raises(BadFileError, match="corrupt"):
+            decode_file(str(tmp_path / name), max_pixels=10**6, page=damaged)
+        good = decode_file(str(tmp_path / name), max_pixels=10**6, page=1)
+        np.testing.assert_array_equal(good.pixels[..., 0], frames[1])

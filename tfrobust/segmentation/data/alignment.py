@@ -1,4 +1,4 @@
-"""The two rasters of a pair, from however many files each is made."""
+"""Decodes the image and the mask of a pair, each from one file or several, and lines them up."""
 
 from __future__ import annotations
 
@@ -9,23 +9,24 @@ import numpy as np
 from tfrobust.faults import counted
 from tfrobust.segmentation.data.errors import BadFileError, bad_annotation, in_file
 from tfrobust.segmentation.data.formats import decode_file
-from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, oriented
+from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, geometry_of, oriented
+from tfrobust.segmentation.data.geometry import SCANNER, Size
 from tfrobust.segmentation.data.images.conversion import clean_image
-from tfrobust.segmentation.data.images.resizing import Size, is_scaled, resize_nearest
+from tfrobust.segmentation.data.images.resizing import is_scaled, resize_nearest
 from tfrobust.segmentation.data.labels.masks import Mask
 from tfrobust.segmentation.data.labels.scheme import LabelScheme
 from tfrobust.segmentation.data.pairs import Pair
 
 
 def decode_image(pair: Pair, max_pixels: int) -> DecodedFile:
-    """Decodes the image, with the files of its further channels as bands."""
-    first = decode_file(pair.image, max_pixels=max_pixels, page=pair.slice)
+    """Decodes the image. If its channels are separate files, they become its bands."""
+    first = _zero_as_black(decode_file(pair.image, max_pixels=max_pixels, page=pair.slice))
     if not pair.channels:
         return first
     bands = [first.pixels if first.palette is None else clean_image(first).pixels]
     for path in pair.channels:
         with in_file(path):
-            other = decode_file(path, max_pixels=max_pixels, page=pair.slice)
+            other = _zero_as_black(decode_file(path, max_pixels=max_pixels, page=pair.slice))
             if (size_of(other), other.pages) != (size_of(first), first.pages):
                 raise BadFileError(
                     "size_mismatch", "this channel differs in size from the first", "check"
@@ -38,7 +39,10 @@ def decode_image(pair: Pair, max_pixels: int) -> DecodedFile:
 
 
 def decode_mask(pair: Pair, max_pixels: int, image: DecodedFile | None = None) -> DecodedFile:
-    """Decodes or draws the labels, upright. An annotation may need the `image` for its size."""
+    """Decodes the mask or draws the annotation, and marks pixels outside `pair.region` as ignored.
+
+    `image` gives the size to draw at, for an annotation that does not state one.
+    """
     if pair.annotation is None:
         mask = upright(decode_file(pair.mask, max_pixels=max_pixels, page=pair.slice))
     else:
@@ -52,7 +56,7 @@ def decode_mask(pair: Pair, max_pixels: int, image: DecodedFile | None = None) -
             region = decode_file(pair.region, max_pixels=max_pixels, page=pair.slice)
         region, size = upright(region), size_of(mask)
         if not is_scaled(size_of(region), size, max(size) / max(size_of(region))):
-            message = f"the region is {_shown(size_of(region))}, and the mask is {_shown(size)}"
+            message = f"the region is {_as_text(size_of(region))}, and the mask is {_as_text(size)}"
             raise BadFileError("size_mismatch", message, "check")
         outside = ~resize_nearest(Mask(region).foreground(), size)
     ignored = outside if mask.ignored is None else outside | mask.ignored
@@ -60,41 +64,43 @@ def decode_mask(pair: Pair, max_pixels: int, image: DecodedFile | None = None) -
 
 
 def aligned(pair: Pair, image: DecodedFile, mask: DecodedFile) -> DecodedFile:
-    """Returns the image turned as its EXIF data says, if it has the pages of its mask."""
+    """Returns the image turned upright, unless only the unturned image fits the mask.
+
+    Raises:
+        BadFileError: The image and the mask differ in their number of pages.
+    """
     if image.pages != mask.pages or (image.pages > 1 and pair.slice is None):
         with in_file(pair.image if image.pages > 1 else pair.mask):
             message = f"the image has {counted(image.pages, 'page')}, and the mask {mask.pages:,}"
             raise BadFileError("multi_page", message, "check")
-    if image.axes and mask.axes and image.axes != mask.axes and not pair.slice:
-        note = f"the volume's axes point {image.axes}, and its mask's {mask.axes}"
-        image = _noted(image, "axes_mismatch", f"{note}; they are paired voxel by voxel")
+    own, other = ("", "") if pair.slice else (_axis_codes(image), _axis_codes(mask))
+    if own and other and own != other:  # A volume is warned of once, on its first slice.
+        note = f"the volume's axes point {own}, and its mask's {other}"
+        image = _with_warning(image, "axes_mismatch", f"{note}; they are paired voxel by voxel")
     turned = upright(image)
     if size_of(turned) == size_of(mask) or size_of(image) != size_of(mask):
         return turned
     note = f"orientation {image.orientation} is not applied: only the unturned image fits the mask"
-    return _noted(dataclasses.replace(image, orientation=1), "exif_orientation", note)
+    return _with_warning(dataclasses.replace(image, orientation=1), "exif_orientation", note)
 
 
 def check_sizes(pair: Pair, image: Size, mask: Size, scheme: LabelScheme) -> None:
-    """Refuses a mask that has neither the size of its image nor the scale of the data set."""
+    """Raises `BadFileError` unless the mask has its image's size, or the set's `mask_scale`."""
     if image == mask or (scheme.mask_scale and is_scaled(mask, image, scheme.mask_scale)):
         return
     hint = "; width and height are swapped" if image == mask[::-1] else ""
-    sizes = f"{_shown(mask)}, and its image is {_shown(image)}{hint}"
+    sizes = f"{_as_text(mask)}, and its image is {_as_text(image)}{hint}"
     if pair.annotation is not None and not pair.annotation.files:
         raise bad_annotation(f"the annotation gives the size {sizes}")
     raise BadFileError("size_mismatch", f"the mask is {sizes}", "check")
 
 
 def upright(decoded: DecodedFile) -> DecodedFile:
-    """Applies the EXIF orientation."""
+    """Applies the EXIF orientation, with a warning if that changes anything."""
     if decoded.orientation == 1:
         return decoded
-    pixels = oriented(decoded.pixels, decoded.orientation)
     note = f"orientation {decoded.orientation} is applied"
-    return _noted(
-        dataclasses.replace(decoded, pixels=pixels, orientation=1), "exif_orientation", note
-    )
+    return _with_warning(oriented(decoded), "exif_orientation", note)
 
 
 def size_of(decoded: DecodedFile) -> Size:
@@ -102,9 +108,33 @@ def size_of(decoded: DecodedFile) -> Size:
     return decoded.pixels.shape[0], decoded.pixels.shape[1]
 
 
-def _noted(decoded: DecodedFile, code: str, message: str) -> DecodedFile:
+def _zero_as_black(image: DecodedFile) -> DecodedFile:
+    """Inverts a grey image that shows 0 as white, so that higher values are brighter."""
+    if image.inverted_from is None:
+        return image
+    pixels = image.pixels.dtype.type(image.inverted_from) - image.pixels
+    if image.alpha:
+        pixels[..., -1] = image.pixels[..., -1]
+    nodata = None if image.nodata is None else image.inverted_from - image.nodata
+    return dataclasses.replace(image, pixels=pixels, nodata=nodata, inverted_from=None)
+
+
+def _axis_codes(decoded: DecodedFile) -> str:
+    """Returns where the axes of a volume's file point, such as `RAS`, or "" if that is unknown."""
+    geometry = geometry_of(decoded)
+    if geometry.crs != SCANNER or geometry.affine is None:
+        return ""
+    import nibabel
+
+    affine = geometry.affine[:, [1, 2, 0, 3]]  # In the file, the slices are the third axis.
+    if np.allclose(np.abs(affine), np.eye(4)):  # It was saved from a bare array.
+        return ""
+    return "".join(code or "?" for code in nibabel.aff2axcodes(affine))
+
+
+def _with_warning(decoded: DecodedFile, code: str, message: str) -> DecodedFile:
     return dataclasses.replace(decoded, warnings=(*decoded.warnings, (code, message)))
 
 
-def _shown(size: Size) -> str:
+def _as_text(size: Size) -> str:
     return f"{size[1]}x{size[0]}"

@@ -1,4 +1,7 @@
-"""The one reader of pairs. The audit runs the same steps on summaries, so the verdicts agree."""
+"""Reads an image with its mask for training, or an image alone for prediction.
+
+The audit calls the same checks, so it accepts and rejects the same files as training does.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +23,9 @@ from tfrobust.segmentation.data.alignment import (
 )
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.files import file_stamp
-from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
+from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, geometry_of
 from tfrobust.segmentation.data.formats.registry import is_volume
+from tfrobust.segmentation.data.geometry import Geometry
 from tfrobust.segmentation.data.images.conversion import (
     CleanImage,
     ImageFormat,
@@ -46,26 +50,29 @@ class Sample:
     Attributes:
         image: Height x width x channels, in the data set's depth.
         mask: Height x width class indices. Ignored and nodata pixels hold `scheme.ignore_index`.
-        warnings: What was odd about the files.
+        warnings: Problems with the files that did not make them unusable.
+        geometry: Where the image's pixels lie.
     """
 
     image: np.ndarray
     mask: np.ndarray
     warnings: tuple[Fault, ...]
+    geometry: Geometry
 
 
 @dataclasses.dataclass(frozen=True)
 class UnlabelledImage:
-    """An image that has been read without a mask. `nodata` is true where it has been filled."""
+    """Like `Sample`, without a mask. `nodata` is true where a pixel had no measurement."""
 
     image: np.ndarray
     nodata: np.ndarray | None
     warnings: tuple[Fault, ...]
+    geometry: Geometry
 
 
 @dataclasses.dataclass(frozen=True)
 class KeptMask:
-    """An upright mask that has been decoded, and the stamp that its file had before that."""
+    """A mask that the survey has already decoded, with the `file_stamp` of its file then."""
 
     mask: Mask
     stamp: tuple[int, ...]
@@ -80,7 +87,7 @@ def read_pair(
 ) -> Sample:
     """Reads an image and its mask. Safe to call from many threads.
 
-    `kept` spares decoding the mask, unless its file has changed since.
+    If `kept` is given, the mask is not decoded again, unless its file has changed since.
 
     Raises:
         FaultError: The pair cannot be used.
@@ -93,27 +100,27 @@ def read_pair(
         image = aligned(pair, image, mask)
         check_sizes(pair, size_of(image), size_of(mask), scheme)
     with blame(pair, pair.image):
-        picture = clean_image(image)
-        conversions = check_format(picture.facts, image_format)
-        pixels = pixels_of(pair, picture, image_format, limits.max_pixels)
+        clean = clean_image(image)
+        conversions = check_format(clean.facts, image_format)
+        pixels = pixels_of(pair, clean, image_format, limits.max_pixels)
     with blame(pair, pair.mask):
         indices, reading = class_indices(labels or Mask(mask), scheme)
         indices = resize_nearest(indices, size_of(image))
-        if picture.nodata is not None:
-            indices[picture.nodata] = scheme.ignore_index
+        if clean.nodata is not None:
+            indices[clean.nodata] = scheme.ignore_index
             if (indices == scheme.ignore_index).all():
                 raise all_labels_on_nodata()
     warnings = (
-        *as_warnings(pair, pair.image, [*image.warnings, *picture.warnings, *conversions]),
+        *as_warnings(pair, pair.image, [*image.warnings, *clean.warnings, *conversions]),
         *as_warnings(pair, pair.mask, [*mask.warnings, *reading.warnings]),
     )
-    return Sample(pixels, indices, warnings)
+    return Sample(pixels, indices, warnings, geometry_of(image))
 
 
 def read_image(
     path: PathLike, image_format: ImageFormat, limits: ReadLimits = DEFAULT_LIMITS
 ) -> UnlabelledImage:
-    """Reads an image to predict on, upright.
+    """Reads an image to predict on, and applies its EXIF orientation.
 
     Raises:
         FaultError: The image cannot be used.
@@ -122,33 +129,36 @@ def read_image(
 
 
 def read_unlabelled(pair: Pair, image_format: ImageFormat, limits: ReadLimits) -> UnlabelledImage:
-    """Does what `read_image` does, also for a slice and for channels in files of their own."""
+    """Like `read_image`, but also for one slice of a stack, or channels in separate files."""
     with blame(pair, pair.image):
-        picture = clean_unlabelled_image(pair, decode_image(pair, limits.max_pixels))
-        notes = [*picture.warnings, *check_format(picture.facts, image_format)]
-        pixels = pixels_of(pair, picture, image_format, limits.max_pixels)
-    return UnlabelledImage(pixels, picture.nodata, tuple(as_warnings(pair, pair.image, notes)))
+        decoded = upright(decode_image(pair, limits.max_pixels))
+        clean, geometry = clean_unlabelled_image(pair, decoded), geometry_of(decoded)
+        del decoded  # A large scene need not be in memory in a third form.
+        notes = [*clean.warnings, *check_format(clean.facts, image_format)]
+        pixels = pixels_of(pair, clean, image_format, limits.max_pixels)
+    warnings = tuple(as_warnings(pair, pair.image, notes))
+    return UnlabelledImage(pixels, clean.nodata, warnings, geometry)
 
 
 def clean_unlabelled_image(pair: Pair, decoded: DecodedFile) -> CleanImage:
-    """Returns the picture of an image that has no mask, with all its warnings."""
+    """Turns and cleans an image that has no mask. The result has the decoder's warnings too."""
     if decoded.pages > 1 and pair.slice is None:
         raise BadFileError(
             "multi_page", f"the file has {decoded.pages} pages and no mask stack", "check"
         )
     decoded = upright(decoded)
-    picture = clean_image(decoded)
-    return dataclasses.replace(picture, warnings=decoded.warnings + picture.warnings)
+    clean = clean_image(decoded)
+    return dataclasses.replace(clean, warnings=decoded.warnings + clean.warnings)
 
 
 def all_labels_on_nodata() -> BadFileError:
-    """Returns the refusal of a pair whose every pixel is ignored in one file or the other."""
+    """Returns the error for a pair in which each pixel is ignored by the mask, or is nodata."""
     return BadFileError("no_valid_pixels", "every labelled pixel is nodata in the image", "check")
 
 
 @contextlib.contextmanager
 def blame(pair: Pair, path: str) -> Iterator[None]:
-    """Turns a refusal into a `FaultError` that names the file, its partner and the slice."""
+    """Turns a `BadFileError` into a `FaultError` that names the file, its partner and the slice."""
     try:
         yield
     except BadFileError as bad_file:
@@ -156,7 +166,7 @@ def blame(pair: Pair, path: str) -> Iterator[None]:
 
 
 def fault_of(pair: Pair, path: str, bad_file: BadFileError) -> Fault:
-    """Returns the record of a refusal of one file of a pair."""
+    """Returns the `Fault` to log for an error in `path`, which is one of the pair's files."""
     fault = bad_file.as_fault(path)
     item = pair.slice if fault.item is None else fault.item
     message = fault.message
@@ -167,7 +177,7 @@ def fault_of(pair: Pair, path: str, bad_file: BadFileError) -> Fault:
 
 
 def as_warnings(pair: Pair, path: str, notes: Iterable[tuple[str, str]]) -> list[Fault]:
-    """Returns the records of the warnings about one file of a pair."""
+    """Returns a `Fault` of severity `warning` for each code and message about `path`."""
     faults = []
     for code, message in notes:
         if code in _USUAL_IN_A_VOLUME and is_volume(pair.image):

@@ -1,4 +1,4 @@
-"""Files to pixels. Each module here decodes one family of formats, and is imported on need."""
+"""Decodes files to pixels. Each family of formats has a module, which is imported when needed."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ def decode_file(path: str, *, max_pixels: int, page: int | None = None) -> Decod
 
     Args:
         path: The file.
-        max_pixels: The size past which it is refused.
+        max_pixels: The most pixels that the image may have.
         page: The page of a stack. `None` gives the first, and sets `DecodedFile.pages`.
 
     Raises:
-        Refusal: The file cannot be used.
+        BadFileError: The file cannot be used.
     """
 
     def decode(file: BinaryIO) -> DecodedFile:
@@ -50,7 +50,7 @@ def _embedded(file: BinaryIO) -> BinaryIO:
 def decode_stream(
     file: BinaryIO, max_pixels: int, page: int | None, extension: str = ""
 ) -> DecodedFile:
-    """Does what `decode_file` does, with a file that is open or in memory."""
+    """Like `decode_file`, for a file that is already open or in memory."""
     head = file.read(HEAD_SIZE)
     name = identify(head)
     if name is None:

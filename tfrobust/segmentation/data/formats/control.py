@@ -1,4 +1,7 @@
-"""Tells a bad file from a bad decoder, by a control: a known good file of the same format."""
+"""Runs a decoder, and decides whether a failure is the fault of the file or of the decoder.
+
+Before a file is called damaged, the decoder has to read a known good file of the same format.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ def decode_as(name: str, file: BinaryIO, max_pixels: int, page: int | None) -> D
     """Decodes a file of the format `name`. An error that is not the file's fault is raised as is.
 
     Raises:
-        Refusal: The file cannot be used.
+        BadFileError: The file cannot be used.
     """
     try:
         return _decode(name, file, max_pixels, page)
@@ -47,7 +50,7 @@ def check_decoder(name: str) -> None:
     try:
         with open(_KNOWN_GOOD / f"sample{FORMATS[name].extensions[0]}", "rb") as file:
             _decode(name, file, _PIXELS_ENOUGH, None)
-    except (BadFileError, OSError) as error:  # A reader would put these down to the user's file.
+    except (BadFileError, OSError) as error:  # A caller would blame the user's file for these.
         raise RuntimeError(
             f"The {name} decoder fails on a sound file too ({error}), so the data is not to blame. "
             "Install tfrobust again."
@@ -70,7 +73,10 @@ def _decode(name: str, file: BinaryIO, max_pixels: int, page: int | None) -> Dec
 
 
 def _is_bug(error: Exception) -> bool:
-    """No file explains an unknown name, though damage can leave a library's variable unset."""
+    """Returns whether an error comes from wrong code, whatever the file holds.
+
+    A damaged file can leave a library's local variable unset, so that counts only in our own code.
+    """
     if not isinstance(error, UnboundLocalError):
         return isinstance(error, (NameError, ImportError))
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)

@@ -1,4 +1,4 @@
-"""The pixels of one file, as its decoder found them."""
+"""What every decoder returns, and the helpers that decoders share."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 
 from tfrobust.segmentation.data.errors import BadFileError
+from tfrobust.segmentation.data.geometry import Geometry
 
 _BANDS_ALLOWED_AT_FULL_SIZE = 16
 
@@ -17,23 +18,25 @@ warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # Its remarks o
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodedFile:
-    """One decoded page.
+    """The pixels of an image, or of one page of a stack, and what its header says about them.
 
     Attributes:
-        pixels: Height x width x bands, at the file's own depth, not yet oriented.
+        pixels: Height x width x bands, at the file's own depth, before any EXIF rotation.
         palette: The RGB colours that `pixels` index, if they do.
         alpha: Whether the last band is opacity.
-        alpha_may_be_data: Whether it only looks so, in a format that also stores a fourth band.
+        alpha_may_be_data: Whether that band may be a measurement that was tagged as opacity.
         one_bit: Whether the file has two levels, which are given as 0 and 255.
+        inverted_from: For a grey file that shows 0 as white, the number from which each value is
+            subtracted to give its brightness. Images are converted, and masks keep their values.
         lossy: Whether the compression changes values.
         orientation: The EXIF orientation, from 1 to 8.
         nodata: The value that the file declares as "not measured".
         pages: How many pages the file has.
-        warnings: The code and message of each oddity that left the pixels whole.
-        axes: Where the axes of a volume point, such as `RAS`, if its header says.
+        warnings: The code and message of each problem that did not harm the pixels.
+        geometry: Where the pixels lie, if the format can say. `geometry_of` always gives one.
         legend: The class name of each value, where the pixels were drawn from an annotation.
-        overlap: How many pixels several of those classes claimed.
-        ignored: True where a mask's pixels do not count.
+        overlap: How many pixels were covered by shapes of more than one class.
+        ignored: True where a mask's pixels are left out of the loss and the scores.
     """
 
     pixels: np.ndarray
@@ -41,19 +44,26 @@ class DecodedFile:
     alpha: bool = False
     alpha_may_be_data: bool = False
     one_bit: bool = False
+    inverted_from: int | None = None
     lossy: bool = False
     orientation: int = 1
     nodata: float | None = None
     pages: int = 1
     warnings: tuple[tuple[str, str], ...] = ()
-    axes: str = ""
+    geometry: Geometry | None = None
     legend: tuple[str, ...] = ()
     overlap: int = 0
     ignored: np.ndarray | None = None
 
 
+def geometry_of(decoded: DecodedFile) -> Geometry:
+    """Returns the file's geometry, which is only a shape for a format such as PNG."""
+    size = decoded.pixels.shape[:2]
+    return decoded.geometry or Geometry((decoded.pages, *size) if decoded.pages > 1 else size)
+
+
 def check_size(height: int, width: int, max_pixels: int, *, bands: int = 1) -> None:
-    """Refuses the size that a header claims, before anything is allocated."""
+    """Raises `BadFileError` for a size that is empty or too large. Call it before allocating."""
     if min(height, width, bands) < 1:
         raise BadFileError("corrupt", f"the header gives the size {width}x{height}")
     if height * width * max(1, bands / _BANDS_ALLOWED_AT_FULL_SIZE) > max_pixels:
@@ -64,7 +74,7 @@ def check_size(height: int, width: int, max_pixels: int, *, bands: int = 1) -> N
 
 
 def with_bands(pixels: np.ndarray) -> np.ndarray:
-    """Gives a plane its axis of bands."""
+    """Returns height x width x bands, adding the last axis if it is absent."""
     return pixels[..., None] if pixels.ndim == 2 else pixels
 
 
@@ -81,12 +91,19 @@ def exif_orientation(block: bytes) -> int:
     return int(stored) if stored in range(1, 9) else 1
 
 
-def oriented(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Turns stored pixels the way that an EXIF orientation says."""
-    if orientation == 1:
-        return pixels
+def oriented(decoded: DecodedFile) -> DecodedFile:
+    """Returns the file rotated and mirrored as its EXIF orientation says."""
+    pixels, orientation = decoded.pixels, decoded.orientation
     if orientation >= 5:
         pixels = pixels.swapaxes(0, 1)
     rows = -1 if orientation in (3, 4, 7, 8) else 1
     columns = -1 if orientation in (2, 3, 6, 7) else 1
-    return np.ascontiguousarray(pixels[::rows, ::columns])
+    height, width = pixels.shape[:2]
+    flips = [[rows, 0, (height - 1) * (rows < 0)], [0, columns, (width - 1) * (columns < 0)]]
+    to_stored = np.array([*(flips[::-1] if orientation >= 5 else flips), [0, 0, 1]])
+    return dataclasses.replace(
+        decoded,
+        pixels=np.ascontiguousarray(pixels[::rows, ::columns]),
+        geometry=geometry_of(decoded).regridded((height, width), to_stored),
+        orientation=1,
+    )

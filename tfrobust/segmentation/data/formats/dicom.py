@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import BinaryIO
@@ -17,21 +17,18 @@ from pydicom.pixels.utils import get_expected_length
 
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, check_size, with_bands
-from tfrobust.segmentation.data.formats.stacks import STACKS
+from tfrobust.segmentation.data.formats.stacks import STACKS, Stack
+from tfrobust.segmentation.data.geometry import Geometry, affine_of_spacing
 
-warnings.filterwarnings("ignore", module="pydicom")  # Its remarks on fields that are not read.
+warnings.filterwarnings("ignore", module="pydicom")  # It warns of fields that we do not use.
 
 
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
     """Decodes one frame. A rescale to real units, such as Hounsfield's, is applied."""
-    frame, count = STACKS.page(file, page, lambda: _frames(file, max_pixels))
-    if isinstance(frame, BadFileError):
-        raise BadFileError(frame.code, frame.message)
-    check_size(frame.pixels.shape[0], frame.pixels.shape[1], max_pixels, bands=count)
-    return dataclasses.replace(frame, pixels=frame.pixels.copy(), pages=count)
+    return STACKS.get(file, lambda: _unpack(file, max_pixels)).page(page, max_pixels)
 
 
-def _frames(file: BinaryIO, max_pixels: int) -> list[DecodedFile | BadFileError]:
+def _unpack(file: BinaryIO, max_pixels: int) -> Stack:
     data = pydicom.dcmread(file)
     if "Rows" not in data:
         raise BadFileError("not_an_image", "the DICOM file holds no picture")
@@ -43,14 +40,35 @@ def _frames(file: BinaryIO, max_pixels: int) -> list[DecodedFile | BadFileError]
         needed = get_expected_length(data)
         if len(data.PixelData) < needed:
             raise BadFileError("truncated", "the DICOM has less pixel data than its size needs")
-    return [_frame(data, index) for index in range(frames)]
+    pixels, damage = None, {}
+    for index in range(frames):
+        try:
+            stored = _pixels(data, index)
+        except (RuntimeError, ValueError) as error:  # A damaged frame does not cost the others.
+            damage[index] = f"bad DICOM data: {error}"
+            continue
+        frame = _in_real_units(data, stored)
+        if pixels is None:
+            pixels = np.zeros((frames, *frame.shape), frame.dtype)
+        pixels[index] = frame
+    if pixels is None:
+        raise BadFileError("corrupt", damage[0])
+    geometry = _geometry(data, pixels.shape[:3] if frames > 1 else pixels.shape[1:3])
+    return Stack(DecodedFile(pixels=pixels, geometry=geometry), damage)
 
 
-def _frame(data: pydicom.Dataset, index: int) -> DecodedFile | BadFileError:
-    try:
-        pixels = _pixels(data, index)
-    except (RuntimeError, ValueError) as error:  # A damaged frame does not cost the others.
-        return BadFileError("corrupt", f"bad DICOM data: {error}")
+def _geometry(data: pydicom.Dataset, shape: tuple[int, ...]) -> Geometry:
+    """Returns the size of a voxel if the file gives it, but not its place in the scanner."""
+    with contextlib.suppress(Exception):  # pydicom parses a field on first use, and may fail.
+        depth = data.get("SpacingBetweenSlices") or data.get("SliceThickness") or 1
+        down, across = data.PixelSpacing
+        steps = [abs(float(step)) for step in (depth, down, across)]
+        return Geometry(shape, affine_of_spacing(*steps[-len(shape) :]), unit="mm")
+    return Geometry(shape)
+
+
+def _in_real_units(data: pydicom.Dataset, pixels: np.ndarray) -> np.ndarray:
+    """Applies the file's inversion, rescale and palette to the stored values of a frame."""
     if pixels.dtype.kind == "u" and data.BitsStored <= 16:
         pixels = pixels.astype(np.uint8 if data.BitsStored <= 8 else np.uint16)
     if data.PhotometricInterpretation == "MONOCHROME1":  # Its lowest value is white.
@@ -61,7 +79,7 @@ def _frame(data: pydicom.Dataset, index: int) -> DecodedFile | BadFileError:
         pixels = pixels * np.float32(slope) + np.float32(intercept)
     if data.PhotometricInterpretation == "PALETTE COLOR":
         pixels = apply_color_lut(pixels, data)
-    return DecodedFile(pixels=with_bands(pixels))
+    return with_bands(pixels)
 
 
 def _pixels(data: pydicom.Dataset, index: int) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""OpenEXR, through tensorflow-io, after a check that the file is whole."""
+"""OpenEXR, through tensorflow-io.
+
+tensorflow-io crashes the process on a file that is cut short, even when asked only for its header.
+So the header and the table of chunks are checked here first.
+"""
 
 from __future__ import annotations
 
@@ -78,6 +82,7 @@ def _header(data: bytes) -> tuple[dict[bytes, bytes], int]:
 
 
 def _channels(listing: bytes) -> dict[str, str]:
+    """Returns the dtype of each channel, by its name."""
     channels = {}
     while listing[0]:
         name, _, listing = listing.partition(b"\0")

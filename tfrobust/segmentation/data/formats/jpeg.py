@@ -1,4 +1,11 @@
-"""JPEG, decoded strictly: damage inside the stream is an error, not a grey patch."""
+"""JPEG, decoded strictly: damage inside the stream is an error, not a grey patch.
+
+libjpeg's strict mode finds most damage. The code around it covers what that mode gets wrong:
+
+- It refuses sound pixels for a flaw in the metadata, so the header is rebuilt without metadata.
+- It gives the same complaint for harmless padding and for a block of zeros in the pixels.
+- It accepts some blocks of zeros, and a progressive file that ends between two scans.
+"""
 
 from __future__ import annotations
 
@@ -27,12 +34,18 @@ _METADATA_MARKERS = {*range(0xE1, 0xEE), 0xEF, 0xFE}
 _JFIF, _EXIF, _MULTI_PICTURE, _LOSSLESS, _SCAN, _END = 0xE0, 0xE1, 0xE2, 0xC3, 0xDA, b"\xff\xd9"
 _HUFFMAN, _SEQUENTIAL, _LUMA_AC_TABLE = 0xC4, (0xC0, 0xC1), 0x10
 _PADDING = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
-_HOLE = bytes(64)
+_ZERO_BLOCK = bytes(64)
 
 
 @dataclasses.dataclass
 class _Header:
-    """The segments before the first scan, less the metadata that a strict decoder trips on."""
+    """What comes before the first scan of pixels.
+
+    Attributes:
+        segments: The header's bytes, without the metadata.
+        frame: The bits of a sample, the height, the width and the number of bands.
+        zeros_are_noise: Whether a long run of zeros in the pixel data can only be damage.
+    """
 
     segments: bytes = b"\xff\xd8"
     scan_start: int = 0
@@ -60,19 +73,19 @@ def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
         try:
             pixels = simplejpeg.decode_jpeg(stream, colours, strict=True)
         except ValueError as error:
-            pixels, spare = _excuse(stream, len(header.segments), colours, str(error))
+            pixels, spare = _retry(stream, len(header.segments), colours, str(error))
         if header.has_more_scans:
             _require_all_scans(stream, len(header.segments), components)
-        if header.zeros_are_noise and _HOLE in stream:
+        if header.zeros_are_noise and _ZERO_BLOCK in stream:
             end = _require_end(stream, len(header.segments))
-            if _HOLE in stream[len(header.segments) : end - spare]:
-                raise _holed()
+            if _ZERO_BLOCK in stream[len(header.segments) : end - spare]:
+                raise _zero_block_error()
     padding = ("jpeg_padding", f"{spare:,} spare bytes lie before the end marker")
     return DecodedFile(
         pixels=with_bands(pixels),
         lossy=not header.lossless,
         orientation=header.orientation,
-        pages=_views(data) if header.multi_picture and page is None else 1,
+        pages=_count_views(data) if header.multi_picture and page is None else 1,
         warnings=(padding,) if spare else (),
     )
 
@@ -95,8 +108,6 @@ def _read_header(data: bytes) -> _Header:
             break
         body = data[start + 2 : position]
         if marker in _FRAME_MARKERS:
-            if header.frame:
-                raise BadFileError("corrupt", "the JPEG has two frame headers")
             header.frame = struct.unpack_from(">BHHB", body)
             header.lossless, sequential = marker == _LOSSLESS, marker in _SEQUENTIAL
         elif marker == _HUFFMAN:
@@ -115,9 +126,9 @@ def _read_header(data: bytes) -> _Header:
 
 
 def _zeros_are_noise(tables: bytes) -> bool:
-    """Returns whether zero bits spell a coefficient, so that no picture has a long run of them.
+    """Returns whether a long run of zero bits is damage under these Huffman tables.
 
-    Where they spell "end of block" instead, a flat area is such a run.
+    It is not if zeros are the code for "end of block", since a flat area is then such a run.
     """
     while len(tables) > 17:
         if tables[0] == _LUMA_AC_TABLE:
@@ -126,7 +137,7 @@ def _zeros_are_noise(tables: bytes) -> bool:
     return False
 
 
-def _holed() -> BadFileError:
+def _zero_block_error() -> BadFileError:
     return BadFileError("corrupt", "the JPEG has a block of zeros inside its pixel data")
 
 
@@ -138,7 +149,7 @@ def _require_end(stream: bytes, scan_start: int) -> int:
 
 
 def _require_all_scans(stream: bytes, scan_start: int, components: int) -> None:
-    """Refuses a progressive JPEG that ends between two scans, which decodes without complaint."""
+    """Raises `BadFileError` unless the scans give every coefficient of every band in full."""
     scans = stream[scan_start : _require_end(stream, scan_start)]
     finished: set[tuple[int, int]] = set()
     for scan in scans.split(b"\xff\xda")[1:]:
@@ -150,19 +161,19 @@ def _require_all_scans(stream: bytes, scan_start: int, components: int) -> None:
         raise BadFileError("truncated", "the JPEG ends before its last scan")
 
 
-def _excuse(stream: bytes, scan_start: int, colours: str, complaint: str) -> tuple[np.ndarray, int]:
-    """Returns the pixels and the bytes of padding, if the decoder's complaint is harmless."""
+def _retry(stream: bytes, scan_start: int, colours: str, complaint: str) -> tuple[np.ndarray, int]:
+    """Decodes again after a harmless complaint. Returns the pixels and the bytes of padding."""
     end = _require_end(stream, scan_start)
     scan = stream[scan_start:end].rstrip(b"\xff")
     if padding := _PADDING.search(complaint):
         # A block of zeros can decode as pixels, which leaves real data over at the end.
         spare = int(padding[1])
-        if _HOLE in scan[:-spare].rstrip(b"\0") and len(set(scan[-spare:])) > 1:
-            raise _holed()
+        if _ZERO_BLOCK in scan[:-spare].rstrip(b"\0") and len(set(scan[-spare:])) > 1:
+            raise _zero_block_error()
         return simplejpeg.decode_jpeg(stream, colours, strict=False), spare
     if "premature end" in complaint.lower():
-        if _HOLE in scan:
-            raise _holed()
+        if _ZERO_BLOCK in scan:
+            raise _zero_block_error()
         raise BadFileError("truncated", "the JPEG's pixel data ends before the picture does")
     if "subsampling" in complaint:  # A valid layout that the strict decoder lacks.
         return imagecodecs.jpeg8_decode(stream), 0
@@ -173,7 +184,7 @@ def _excuse(stream: bytes, scan_start: int, colours: str, complaint: str) -> tup
     raise BadFileError("corrupt", f"bad JPEG data: {complaint}")
 
 
-def _views(data: bytes) -> int:
+def _count_views(data: bytes) -> int:
     """Counts the pictures of a stereo or panorama file. A phone's previews are not among them."""
     from PIL import JpegImagePlugin
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gzip
 import logging
 import math
@@ -16,18 +15,18 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, check_size
 from tfrobust.segmentation.data.formats.registry import GZIP
-from tfrobust.segmentation.data.formats.stacks import STACKS
+from tfrobust.segmentation.data.formats.stacks import STACKS, Stack
+from tfrobust.segmentation.data.geometry import SCANNER, Geometry, NiftiHeader
 
-_BEST_COMPRESSION = 1032
+_BEST_COMPRESSION = 1032  # gzip cannot shrink anything by more than this factor.
+_UNITS = {1: "m", 3: "\N{MICRO SIGN}m"}
 
-logging.getLogger("nibabel.global").setLevel(logging.CRITICAL)  # Its remarks on mended headers.
+logging.getLogger("nibabel.global").setLevel(logging.CRITICAL)  # It logs each header repair.
 
 
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
     """Decodes one slice, in the units that the header gives. A fourth axis holds the bands."""
-    decoded, count = STACKS.page(file, page, lambda: _slices(file, max_pixels))
-    check_size(decoded.pixels.shape[0], decoded.pixels.shape[1], max_pixels, bands=count)
-    return dataclasses.replace(decoded, pixels=decoded.pixels.copy(), pages=count)
+    return STACKS.get(file, lambda: _unpack(file, max_pixels)).page(page, max_pixels)
 
 
 def volume_like(file: BinaryIO, labels: np.ndarray) -> bytes:
@@ -51,7 +50,7 @@ def _open(file: BinaryIO) -> Any:
     return kind.from_stream(stream)
 
 
-def _slices(file: BinaryIO, max_pixels: int) -> list[DecodedFile]:
+def _unpack(file: BinaryIO, max_pixels: int) -> Stack:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     volume = _open(file)
@@ -71,15 +70,18 @@ def _slices(file: BinaryIO, max_pixels: int) -> list[DecodedFile]:
     plain = np.float32 if voxels.dtype.kind == "f" else voxels.dtype.newbyteorder("=")
     with np.errstate(over="ignore"):
         voxels = voxels.astype(plain, copy=False).reshape(height, width, depth, -1)
-    axes = _axes(volume)
-    return [DecodedFile(pixels=voxels[:, :, index], axes=axes) for index in range(depth)]
+    geometry = _geometry(volume, (depth, height, width), is_compressed=stream is not file)
+    return Stack(DecodedFile(pixels=np.moveaxis(voxels, 2, 0), geometry=geometry))
 
 
-def _axes(volume: Any) -> str:
-    """Returns nothing for a volume that was saved from a bare array."""
-    has_geometry = volume.header["sform_code"] or volume.header["qform_code"]
-    if not has_geometry or not np.isfinite(volume.affine).all():
-        return ""
-    if np.allclose(np.abs(volume.affine), np.eye(4)):
-        return ""
-    return "".join(code or "?" for code in nibabel.aff2axcodes(volume.affine))
+def _geometry(volume: Any, shape: tuple[int, ...], *, is_compressed: bool) -> Geometry:
+    fields, header = volume.header, NiftiHeader(volume.header, is_compressed)
+    if not np.isfinite(volume.affine).all():
+        return Geometry(shape, header=header)
+    return Geometry(
+        shape,
+        affine=volume.affine[:, [2, 0, 1, 3]],  # The file's third axis is our first.
+        crs=SCANNER if fields["sform_code"] or fields["qform_code"] else None,
+        unit=_UNITS.get(int(fields["xyzt_units"]) & 7, "mm"),
+        header=header,
+    )

@@ -16,7 +16,7 @@ _MOST_LEADING_BANDS = 16
 
 
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
-    """Decodes HW, HWC, CHW, or a stack of HW or HWC.
+    """Decodes HW, HWC or CHW (height, width, channels), or a stack of HW or HWC.
 
     A short first axis holds bands, unless a page is asked for.
     """
@@ -48,7 +48,10 @@ def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
 
 
 def _ends_in_width(shape: tuple[int, ...], is_stack: bool) -> bool:
-    """Tells CHW and stacks from HWC: by which two sides are equal, else by which end is shorter."""
+    """Returns whether three axes are CHW or a stack, and not HWC.
+
+    Two equal axes are taken for the height and the width. Otherwise the shorter end is the bands.
+    """
     first, middle, last = shape
     if last <= 4 or (first == middle and not is_stack):
         return False

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import struct
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import BmpImagePlugin, GifImagePlugin, Image, ImageFile, PngImagePlugin, WebPImagePlugin
+from PIL import BmpImagePlugin, GifImagePlugin, Image, PngImagePlugin, WebPImagePlugin
 
 from tfrobust.segmentation.data.formats.decoded_file import (
     BadFileError,
@@ -17,66 +16,70 @@ from tfrobust.segmentation.data.formats.decoded_file import (
     exif_orientation,
     with_bands,
 )
-from tfrobust.segmentation.data.formats.stacks import STACKS
+from tfrobust.segmentation.data.formats.stacks import STACKS, Stack
+
+_PLUGINS: dict[bytes, Any] = {
+    b"BM": BmpImagePlugin.BmpImageFile,
+    b"GI": GifImagePlugin.GifImageFile,
+    b"RI": WebPImagePlugin.WebPImageFile,
+    b"\x89P": PngImagePlugin.PngImageFile,
+}
 
 
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
-    """Decodes one frame. The plugins are called directly: our pixel limit replaces Pillow's."""
-    if not page:
-        return _frame(*_open(file, max_pixels))
-    frame, count = STACKS.page(file, page, lambda: _frames(file, max_pixels))
-    if frame is None:
-        raise BadFileError("corrupt", "this frame, or one before it, is damaged")
-    return dataclasses.replace(frame, pixels=frame.pixels.copy(), pages=count)
+    """Decodes one frame."""
+    if page:
+        return STACKS.get(file, lambda: _unpack(file, max_pixels)).page(page, max_pixels)
+    image, lossy = _open(file, max_pixels)
+    return _decoded(image, getattr(image, "n_frames", 1), lossy)
 
 
-def _frames(file: BinaryIO, max_pixels: int) -> list[DecodedFile | None]:
-    """Decodes them all, since each is drawn over the one before."""
-    image, count, lossy = _open(file, max_pixels)
+def _unpack(file: BinaryIO, max_pixels: int) -> Stack:
+    """Decodes all frames, since each is drawn over the one before."""
+    image, lossy = _open(file, max_pixels)
+    count = getattr(image, "n_frames", 1)
     check_size(image.height, image.width, max_pixels, bands=count)
-    frames: list[DecodedFile | None] = [None] * count
+    frames = [image.copy()]
     with contextlib.suppress(OSError, EOFError, SyntaxError):
-        for index in range(count):
+        for index in range(1, count):
             image.seek(index)
-            frames[index] = _frame(image, count, lossy)
-    return frames
+            frames.append(image.copy())
+    # A GIF starts with a palette, and Pillow turns to RGB on a later frame.
+    pages = [_decoded(each.convert(frames[-1].mode), count, lossy) for each in frames]
+    pixels = np.zeros((count, *pages[0].pixels.shape), pages[0].pixels.dtype)
+    np.stack([each.pixels for each in pages], out=pixels[: len(pages)])
+    damage = dict.fromkeys(range(len(pages), count), "this frame, or one before it, is damaged")
+    return Stack(dataclasses.replace(pages[-1], pixels=pixels), damage)
 
 
-def _open(file: BinaryIO, max_pixels: int) -> tuple[ImageFile.ImageFile, int, bool]:
-    """Returns the image, the number of its frames, and whether it is lossy."""
+def _open(file: BinaryIO, max_pixels: int) -> tuple[Image.Image, bool]:
+    """Returns the image, still undecoded, and whether it is lossy.
+
+    `Image.open` is not used, because it would apply Pillow's pixel limit in place of ours.
+    """
     data = file.read()
     file.seek(0)
-    image: ImageFile.ImageFile
-    frames, lossy = 1, False
-    if data.startswith(b"BM"):
-        image = BmpImagePlugin.BmpImageFile(file)
-        check_size(image.height, image.width, max_pixels)
-        stored = image.height * image.width * int.from_bytes(data[28:30], "little") // 8
-        if data[14] >= 40 and data[30] == 0 and image.tile[0][2] + stored > len(data):
-            raise BadFileError("truncated", f"the BMP is cut short after {len(data):,} bytes")
-    elif data.startswith(b"GIF"):
-        width, height = struct.unpack_from("<HH", data, 6)
-        check_size(height, width, max_pixels)
-        image = GifImagePlugin.GifImageFile(file)
-        frames = image.n_frames
-    elif data.startswith(b"RIFF"):
-        if not WebPImagePlugin.SUPPORTED:
-            raise ImportError("this Pillow was built without WebP", name="PIL")
-        if int.from_bytes(data[4:8], "little") + 8 > len(data):
-            raise BadFileError("truncated", f"the WebP is cut short after {len(data):,} bytes")
-        check_size(*_webp_size(data), max_pixels)
-        image = WebPImagePlugin.WebPImageFile(file)
-        frames, lossy = image.n_frames, _is_lossy_webp(data)
-    else:
-        image = PngImagePlugin.PngImageFile(file)
-        frames = image.n_frames
+    is_webp = data.startswith(b"RIFF")
+    if is_webp and not WebPImagePlugin.SUPPORTED:
+        raise ImportError("this Pillow was built without WebP", name="PIL")
+    if is_webp and int.from_bytes(data[4:8], "little") + 8 > len(data):  # Pillow gives no cause.
+        raise BadFileError("truncated", f"the WebP is cut short after {len(data):,} bytes")
+    try:
+        image = _PLUGINS[data[:2]](file)
+    except Image.DecompressionBombError as error:
+        raise BadFileError("too_large", str(error)) from None
     check_size(image.height, image.width, max_pixels)
-    return image, frames, lossy
+    # Pillow would pass a cut BMP in any script that sets `LOAD_TRUNCATED_IMAGES`.
+    if image.format == "BMP" and image.tile[0][0] == "raw":
+        _, _, offset, (_, row_bytes, _) = image.tile[0]
+        if offset + image.height * row_bytes - 3 > len(data):  # The last row may lack padding.
+            raise BadFileError("truncated", f"the BMP is cut short after {len(data):,} bytes")
+    return image, is_webp and _is_lossy_webp(data)
 
 
-def _frame(image: ImageFile.ImageFile, frames: int, lossy: bool) -> DecodedFile:
+def _decoded(image: Image.Image, frames: int, lossy: bool) -> DecodedFile:
     image.load()
-    plain: Image.Image = image.convert("L") if image.mode == "1" else image
+    plain = image.convert("L") if image.mode == "1" else image
     palette = plain.getpalette() if plain.mode == "P" else None
     return DecodedFile(
         pixels=with_bands(np.asarray(plain)),
@@ -89,18 +92,8 @@ def _frame(image: ImageFile.ImageFile, frames: int, lossy: bool) -> DecodedFile:
     )
 
 
-def _webp_size(data: bytes) -> tuple[int, int]:
-    """Reads the height and width from the header, since opening the file allocates them."""
-    if data[12:16] == b"VP8X":
-        return int.from_bytes(data[27:30], "little") + 1, int.from_bytes(data[24:27], "little") + 1
-    if data[12:16] == b"VP8L":
-        bits = int.from_bytes(data[21:25], "little")
-        return (bits >> 14 & 0x3FFF) + 1, (bits & 0x3FFF) + 1
-    width, height = struct.unpack_from("<HH", data, 26)
-    return height & 0x3FFF, width & 0x3FFF
-
-
 def _is_lossy_webp(data: bytes) -> bool:
+    """Looks for the first chunk of pixels, since Pillow does not say which kind it is."""
     start = 12
     while start < len(data) and data[start : start + 4] not in (b"VP8 ", b"VP8L"):
         size = int.from_bytes(data[start + 4 : start + 8], "little")

@@ -23,12 +23,12 @@ _PALETTE_TYPE = 3
 _ALPHA_TYPES = (4, 6)
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 
-# libpng says this of every interlaced file, and decodes it rightly.
+# libpng warns of every interlaced file, though it decodes them correctly.
 logging.getLogger("imagecodecs").addFilter(lambda line: "Interlace" not in line.getMessage())
 
 
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
-    """Decodes the pixel chunks alone, so that gamma and colour keys change no value."""
+    """Decodes only the pixel chunks, so that gamma and transparency chunks change no value."""
     data = file.read()
     pixel_chunks = []
     others: dict[bytes, bytes] = {}
@@ -73,6 +73,7 @@ def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
 
 
 def _chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    """Yields the name and the bytes of each chunk, after checking its length and checksum."""
     view = memoryview(data)
     start, name = 8, b""
     while name != b"IEND":

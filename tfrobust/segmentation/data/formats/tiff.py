@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
+import io
 import logging
 import math
 import threading
@@ -13,16 +15,23 @@ import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, TIFF
 
 from tfrobust.segmentation.data.errors import BadFileError
+from tfrobust.segmentation.data.files import file_stamp
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, check_size
-from tfrobust.segmentation.data.formats.stacks import STACKS
+from tfrobust.segmentation.data.formats.tiff_geometry import read_geometry
+from tfrobust.segmentation.data.geometry import Geometry
 
 _NODATA_TAG = 42113
 _JPEG_COMPRESSIONS = (6, 7, 34892)
 _BROKEN_CHAIN = ("invalid page offset", "invalid offset to", "corrupted tag list")
 
+_Index = tuple[list[list[tuple[Any, int]]], Geometry]
+"""The number and the offset of the pages of each slice, and the file's geometry."""
+
+_indexes: dict[tuple[int, ...], _Index] = {}  # Of stacks, so that each is walked only once.
+
 
 class _Complaints(threading.local):
-    """Collects what tifffile logs while this thread decodes: it reports lost pages only so."""
+    """Collects what tifffile logs while this thread decodes, as lost pages raise no error."""
 
     lines: list[str] | None = None
 
@@ -43,23 +52,30 @@ def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
     try:
         # OME metadata may point at other files, which are samples of their own.
         with tifffile.TiffFile(file, _multifile=False) as tiff:
-            starts, count = STACKS.page(file, page, lambda: _index(tiff, lines))
-            return _read(tiff, [_page_at(tiff, *each) for each in starts], count, max_pixels)
+            stamp = () if isinstance(file, io.BytesIO) else file_stamp(file.fileno())
+            slices, geometry = _indexes.get(stamp) or _index(tiff, lines)
+            if stamp and len(slices) > 1:
+                _indexes[stamp] = slices, geometry
+            pages = [_page_at(tiff, *each) for each in slices[min(page or 0, len(slices) - 1)]]
+            decoded = _read(tiff, pages, max_pixels)
     finally:
         _complaints.lines = None
+    shape = *geometry.shape[:-2], *decoded.pixels.shape[:2]  # Pages may differ in size.
+    geometry = dataclasses.replace(geometry, shape=shape)
+    return dataclasses.replace(decoded, pages=len(slices), geometry=geometry)
 
 
-def _index(tiff: tifffile.TiffFile, complaints: list[str]) -> list[list[tuple[Any, int]]]:
-    """Returns, for each slice, the number and the offset of its pages. This walks the file."""
+def _index(tiff: tifffile.TiffFile, complaints: list[str]) -> _Index:
+    """Walks through all the pages of the file."""
     if not len(tiff.pages) or any(sign in line for line in complaints for sign in _BROKEN_CHAIN):
         raise BadFileError("truncated", "the TIFF's list of pages runs past its end")
-    return [[(each.index, each.offset) for each in pages] for pages in _slices(tiff)]
+    slices = [[(each.index, each.offset) for each in pages] for pages in _slices(tiff)]
+    return slices, read_geometry(tiff, len(slices))
 
 
 def _page_at(tiff: tifffile.TiffFile, index: Any, offset: int) -> Any:
-    if (
-        index == 0 or not offset or tiff.is_lsm
-    ):  # tifffile mends the pages of these as it lists them.
+    """Returns a page without walking to it, unless tifffile has to repair it on the way."""
+    if index == 0 or not offset or tiff.is_lsm:
         return tiff.pages[index]
     tiff.filehandle.seek(offset)
     return tifffile.TiffPage(tiff, index=index)
@@ -90,12 +106,13 @@ def _slices(tiff: tifffile.TiffFile) -> list[list[Any]]:
 
 
 def _is_thumbnail(page: Any, first: Any) -> bool:
-    """Tells an unmarked preview by its size: the same shape, a quarter as wide or less."""
+    """Returns whether a page has the proportions of the first, at a quarter of its size or less."""
     scale = first.imagewidth / max(page.imagewidth, 1)
     return scale >= 4 and abs(first.imagelength / scale - page.imagelength) <= 1
 
 
-def _read(tiff: tifffile.TiffFile, pages: list[Any], count: int, max_pixels: int) -> DecodedFile:
+def _read(tiff: tifffile.TiffFile, pages: list[Any], max_pixels: int) -> DecodedFile:
+    """Decodes the pages of one slice, and joins them as its bands."""
     key = pages[0].keyframe
     bands = key.samplesperpixel * len(pages)
     check_size(key.imagelength, key.imagewidth, max_pixels, bands=bands * key.imagedepth)
@@ -110,12 +127,15 @@ def _read(tiff: tifffile.TiffFile, pages: list[Any], count: int, max_pixels: int
     one_bit = pixels.dtype == bool and key.photometric != PHOTOMETRIC.PALETTE
     if pixels.dtype == bool:
         pixels = pixels * np.uint8(255 if one_bit else 1)
-    palette = None
+    palette = inverted_from = None
     if key.photometric == PHOTOMETRIC.PALETTE and key.colormap is not None and bands == 1:
         colours = key.colormap.T
         palette = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
     elif key.photometric == PHOTOMETRIC.MINISWHITE and one_bit:
         pixels = ~pixels
+    elif key.tags.valueof("PhotometricInterpretation") == PHOTOMETRIC.MINISWHITE:
+        # The tag is asked, since tifffile also says MINISWHITE of a file that lacks it.
+        inverted_from = {"u": 2**key.bitspersample - 1, "i": -1, "f": 0}[pixels.dtype.kind]
     elif key.photometric == PHOTOMETRIC.SEPARATED and bands == 4 and pixels.dtype.kind == "u":
         light = (~pixels).astype(np.float32)
         pixels = (light[..., :3] * light[..., 3:] / np.iinfo(pixels.dtype).max + 0.5).astype(
@@ -133,7 +153,7 @@ def _read(tiff: tifffile.TiffFile, pages: list[Any], count: int, max_pixels: int
         lossy=key.compression in _JPEG_COMPRESSIONS,
         orientation=int(orientation) if orientation in range(1, 9) else 1,
         nodata=_nodata(key),
-        pages=count,
+        inverted_from=inverted_from,
     )
 
 

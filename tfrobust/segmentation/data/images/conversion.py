@@ -1,4 +1,4 @@
-"""Rasters to images that all have the bands and the depth of the data set."""
+"""Converts decoded images to the bands and the bit depth that the whole data set uses."""
 
 from __future__ import annotations
 
@@ -43,7 +43,13 @@ class ImageFormat:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class ImageFacts:
-    """Enough about an image to judge it without its pixels. `with_moments` fills the last two."""
+    """What the checks need to know about an image, so that its pixels need not be kept.
+
+    Attributes:
+        spare_band: Whether one more band follows that looks like opacity. It is dropped, unless
+            the data set has that many bands.
+        mean: The mean of the pixels. Like `std`, it is 0 until `with_moments` measures it.
+    """
 
     height: int
     width: int
@@ -58,7 +64,7 @@ class ImageFacts:
 
 @dataclasses.dataclass(frozen=True)
 class CleanImage:
-    """An image in its own bands and depth. `nodata` is true where a pixel has been filled."""
+    """The result of `clean_image`. `nodata` is true where a pixel was filled with the mean."""
 
     pixels: np.ndarray
     nodata: np.ndarray | None
@@ -116,7 +122,7 @@ def full_palette(decoded: DecodedFile) -> np.ndarray:
 
 
 def majority_format(images: Collection[ImageFacts]) -> ImageFormat:
-    """Returns the bands and the depth that most images have. A tie goes to the richer."""
+    """Returns the bands and the depth that most images have. A tie goes to the greater."""
     if not images:
         return ImageFormat(channels=3, dtype="uint8")
     votes = collections.Counter(each.channels for each in images)
@@ -131,7 +137,7 @@ def majority_format(images: Collection[ImageFacts]) -> ImageFormat:
 
 
 def check_format(facts: ImageFacts, wanted: ImageFormat) -> list[tuple[str, str]]:
-    """Refuses an image that cannot be converted, and else returns the warnings of converting."""
+    """Returns the warnings of converting an image, or raises `BadFileError` if it cannot be."""
     ordinary = facts.channels in (1, 3) and wanted.channels in (1, 3)
     if not ordinary and wanted.channels not in (facts.channels, facts.channels + facts.spare_band):
         have = counted(facts.channels, "band")
@@ -154,7 +160,7 @@ def check_format(facts: ImageFacts, wanted: ImageFormat) -> list[tuple[str, str]
 
 
 def convert(picture: CleanImage, wanted: ImageFormat) -> np.ndarray:
-    """Returns the pixels in a format that `check_format` has passed."""
+    """Returns the pixels in the `wanted` format. Call `check_format` first."""
     pixels, facts = picture.pixels, picture.facts
     dtype = np.dtype(wanted.dtype or facts.dtype)
     if facts.spare_band and pixels.shape[-1] != wanted.channels:
@@ -194,12 +200,16 @@ def _is_constant(pixels: np.ndarray) -> bool:
 
 
 def _full_scale(dtype: str, highest: float) -> float:
+    """Returns the value of white: the end of the smallest usual range that holds `highest`."""
     scales = _FULL_SCALES if dtype == "float32" else _FULL_SCALES[1:]
     return next((scale for scale in scales if highest <= scale), highest)
 
 
 def _depth_factor(facts: ImageFacts, wanted: ImageFormat) -> float:
-    """Scales between 8 bits, 0 to 1 and the wider ranges. Wide measurements keep their values."""
+    """Returns the factor that takes an image's white to that of the data set.
+
+    It is 1 between two ranges wider than 8 bits, whose values are usually measurements.
+    """
     own = _full_scale(facts.dtype, facts.highest)
     if "uint8" in (facts.dtype, wanted.dtype) or 1.0 in (own, wanted.full_scale):
         return wanted.full_scale / own

@@ -1,4 +1,4 @@
-"""Images and masks as 8-bit RGB pictures, to look at."""
+"""Turns images and masks into 8-bit RGB pictures for reports and overlays."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ def displayable(image: np.ndarray) -> np.ndarray:
 
 
 def coloured(indices: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:
-    """Paints each class in its colour, and any later index as ignored."""
+    """Paints each class in its colour. An index past the last class gets `IGNORED_COLOUR`."""
     return np.array([*colours, IGNORED_COLOUR], np.uint8).take(indices, axis=0, mode="clip")
 
 
 def overlay(picture: np.ndarray, indices: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:
-    """Lays the classes over a picture of their size. A black class stays clear."""
+    """Tints a picture with the colour of each pixel's class. A black class leaves it as it is."""
     result = np.empty_like(picture)
     step = max(_PIXELS_AT_ONCE // picture.shape[1], 1)
     for rows in (slice(top, top + step) for top in range(0, len(picture), step)):

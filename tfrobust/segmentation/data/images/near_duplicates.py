@@ -11,12 +11,13 @@ from tfrobust.segmentation.data.layouts.folder_names import SPLITS
 
 _SIDE = 16
 _SAMPLED_SIDE = 96
-# Correlations of two sketches. In the real sets that were tried, a resized or recompressed copy
-# has over 0.95 and unrelated pictures under 0.5, unless they share a frame, as retinas do. So short
-# of `_COPY`, two pictures must be alike without that frame too, and apart from their strong edges.
+# Thresholds on the correlation of two sketches. In the real sets that were tried, a resized or
+# recompressed copy has over 0.95, and unrelated pictures have under 0.5 unless they share a layout,
+# as photographs of retinas do. So below `_COPY`, two pictures must also be alike once the data
+# set's average is subtracted, and in the areas away from their strong edges.
 _COPY = 0.99
 _ALIKE = 0.75
-_ALIKE_BEYOND_THE_FRAME = 0.7
+_ALIKE_LESS_THE_AVERAGE = 0.7
 _ALIKE_IN_TEXTURE = 0.4  # Copies have over 0.5, and one shape on other noise under 0.3.
 _COMPARED_IN_FULL = 8192
 _BUCKET = 512
@@ -24,7 +25,10 @@ _ROUNDS = 12
 
 
 def sketch_of(image: np.ndarray) -> bytes:
-    """Returns the local contrast of a tiny grey copy, or nothing for a blank or tiny image."""
+    """Returns an image's sketch: the local contrast of a 16x16 grey copy, as signed bytes.
+
+    A blank or tiny image gets an empty sketch, and is compared with nothing.
+    """
     if min(image.shape[:2]) < _SIDE:
         return b""
     rows, columns = (max(side // _SAMPLED_SIDE, 1) for side in image.shape[:2])
@@ -43,10 +47,10 @@ def sketch_of(image: np.ndarray) -> bytes:
 def near_copies(
     sketches: Sequence[bytes], splits: Sequence[str], files: Sequence[object]
 ) -> dict[int, int]:
-    """Returns the position of each picture that is nearly an earlier one, and that of the other.
+    """Maps the position of each near copy to the position of the picture that it resembles.
 
-    Training comes before validation, and that before the test. A likeness to another split is
-    preferred. The slices of one file are not compared.
+    Of two like pictures, the copy is the later one, in the order training, validation, test. A
+    match in another split is preferred, since it is a leak. Slices of one file are not compared.
     """
     ranks = [SPLITS.index(split) if split in SPLITS else 0 for split in splits]
     order = sorted((n for n, sketch in enumerate(sketches) if sketch), key=ranks.__getitem__)
@@ -68,20 +72,20 @@ def near_copies(
             likeness *= (others < own[:, None]) & (file[others] != file[own, None])
             for bonus, scores in (0, likeness), (1, likeness * (side[others] < side[own, None])):
                 nearest, score = scores.argmax(axis=1), scores.max(axis=1)
-                beyond = _beyond_the_frame(vectors[rows], vectors[nearest], total, len(order))
-                is_alike = (score >= _ALIKE) & (beyond >= _ALIKE_BEYOND_THE_FRAME)
+                rest = _less_the_average(vectors[rows], vectors[nearest], total, len(order))
+                is_alike = (score >= _ALIKE) & (rest >= _ALIKE_LESS_THE_AVERAGE)
                 is_alike &= _in_texture(table[own], table[others[nearest]]) >= _ALIKE_IN_TEXTURE
                 wins = (is_alike | (score >= _COPY)) & (score + bonus > best[own])
                 best[own[wins]], partner[own[wins]] = score[wins] + bonus, others[nearest[wins]]
     return {order[n]: order[partner[n]] for n in np.flatnonzero(best)}
 
 
-def _beyond_the_frame(
+def _less_the_average(
     first: np.ndarray, second: np.ndarray, total: np.ndarray, count: int
 ) -> np.ndarray:
-    """Returns the likeness that is left without what the other pictures have in common."""
-    frame = (total - first - second) / max(count - 2, 1)
-    return (_unit(first - frame) * _unit(second - frame)).sum(axis=1)
+    """Returns the correlation of two sketches after the average of all others is subtracted."""
+    average = (total - first - second) / max(count - 2, 1)
+    return (_unit(first - average) * _unit(second - average)).sum(axis=1)
 
 
 def _in_texture(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Reads as much of a pair as can be shown, whatever is wrong with it."""
+"""Reads whatever can be read of a faulty pair, so that a report can show it."""
 
 from __future__ import annotations
 
@@ -59,6 +59,7 @@ def read_preview(pair: Pair, scheme: LabelScheme, max_pixels: int) -> Preview:
 
 
 def _classes(mask: Mask, scheme: LabelScheme) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns the class indices, and where the mask holds labels that are no class."""
     try:
         return class_indices(mask, scheme)[0], None
     except BadFileError:

@@ -1,4 +1,4 @@
-"""Scales each volume by its own intensities, where those of a data set differ widely."""
+"""Standardizes each volume by its own mean and deviation, for scans in different units."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SAMPLED_PIXELS = 65_536
 
 
 def differ_widely(images: list[tuple[Pair, ImageFacts]]) -> bool:
-    """Returns whether most images are slices, of volumes that are not in the same units."""
+    """Returns whether the data set is mostly volumes, and their intensities differ widely."""
     volumes: dict[str, list[ImageFacts]] = collections.defaultdict(list)
     for pair, facts in images:
         if pair.slice is not None:
@@ -42,7 +42,7 @@ def differ_widely(images: list[tuple[Pair, ImageFacts]]) -> bool:
 
 
 def pixels_of(pair: Pair, picture: CleanImage, wanted: ImageFormat, max_pixels: int) -> np.ndarray:
-    """Returns the image in the data set's format, which `check_format` has passed."""
+    """Converts an image to `wanted`, and standardizes it if that asks for `per_volume`."""
     pixels = convert(picture, wanted)
     if not wanted.per_volume:
         return pixels
@@ -64,7 +64,7 @@ def moments(picture: CleanImage, wanted: ImageFormat) -> np.ndarray:
 
 
 def moments_of(pairs: Iterable[Pair], wanted: ImageFormat, max_pixels: int) -> list[np.ndarray]:
-    """Returns the moments of those images that can be read. The reader names the others."""
+    """Returns the `moments` of each image. Bad files are skipped: the reader reports them."""
     rows = []
     for pair in pairs:
         with contextlib.suppress(BadFileError):
@@ -79,7 +79,7 @@ def _moments_of(pair: Pair, wanted: ImageFormat, max_pixels: int) -> np.ndarray:
 
 
 def pooled(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the mean and the deviation, never 0. An image with wild values is left out."""
+    """Combines `moments` into one mean and a deviation above 0, leaving out extreme images."""
     counts, means, variances = np.stack(rows, axis=1)
     reach = (np.abs(means) + np.sqrt(variances)).max(axis=1)
     sane = reach <= 1000 * (np.median(reach) or reach.max())
@@ -93,12 +93,13 @@ def pooled(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 def _of_volume(
     whole: Pair, _stamps: object, wanted: ImageFormat, max_pixels: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a volume's mean and deviation. `_stamps` renews the cache when a file changes."""
     count = decode_image(dataclasses.replace(whole, slice=0), max_pixels).pages
     rows = []
     for index in range(count):
         try:
             rows.append(_moments_of(dataclasses.replace(whole, slice=index), wanted, max_pixels))
-        except BadFileError as bad_file:  # The result is kept, so no passing fault may shape it.
+        except BadFileError as bad_file:  # Do not cache a result that a passing fault changed.
             if bad_file.code in ("unreadable", "out_of_memory"):
                 raise
     if not rows:
