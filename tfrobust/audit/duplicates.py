@@ -1,4 +1,4 @@
-"""Finds images that have the same pixels, or nearly."""
+"""Finds samples that have the same input, and pictures that are nearly the same."""
 
 from __future__ import annotations
 
@@ -6,63 +6,62 @@ import collections
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
+from tfrobust.audit.sources.source import AuditedSample
 from tfrobust.faults import Fault, SampleId
-from tfrobust.segmentation.data import Pair, PairReport
 from tfrobust.segmentation.data.images.near_duplicates import near_copies
+from tfrobust.segmentation.data.layouts.folder_names import SPLITS
 
 _MOST_RELATED = 20
-_SPLIT_ORDER = {"train": 0, "val": 1, "test": 2}
 
 
-def find_duplicates(verdicts: Iterable[PairReport]) -> Iterator[Fault]:
+def find_duplicates(samples: Iterable[AuditedSample]) -> Iterator[Fault]:
     """Yields a warning for each copy: `split_leak` if its original is in another split.
 
     Blank images are all alike, and have a warning of their own, so they are left out.
     """
-    alike: dict[bytes, list[Pair]] = collections.defaultdict(list)
-    for each in verdicts:
-        is_blank = any(fault.code == "constant_image" for fault in each.found.faults)
-        if each.found.digest and not is_blank:
-            alike[each.found.digest].append(each.pair)
-    for pairs in alike.values():
-        original, *copies = sorted(pairs, key=lambda pair: _SPLIT_ORDER[pair.split])
-        some = dict.fromkeys(pair.image for pair in [original, *copies[:_MOST_RELATED]])
+    alike: dict[bytes, list[AuditedSample]] = collections.defaultdict(list)
+    for each in samples:
+        if each.digest and not any(fault.code == "constant_image" for fault in each.faults):
+            alike[each.digest].append(each)
+    for group in alike.values():
+        original, *copies = _training_first(group)
+        some = [original, *copies[:_MOST_RELATED]]
         for copy in copies:
             leaks = copy.split != original.split
-            name = SampleId(os.path.basename(original.image), original.slice)
-            yield Fault(
-                code="split_leak" if leaks else "duplicate",
-                severity="warning",
-                stage="check",
-                path=copy.image,
-                item=copy.slice,
-                related=tuple(path for path in some if path != copy.image),
-                message=f"the same pixels as {name}" + f", which is in {original.split}" * leaks,
-            )
+            message = f"the same pixels as {_name(original)}"
+            message += f", which is in {original.split}" * leaks
+            related = dict.fromkeys(e.id.path for e in some if e.id.path != copy.id.path)
+            yield _warning("split_leak" if leaks else "duplicate", copy, related, message)
 
 
-def find_near_duplicates(verdicts: Sequence[PairReport], placed: Iterable[Pair]) -> Iterator[Fault]:
-    """Yields a warning for each picture that is nearly another, and has no exact original.
+def find_near_duplicates(samples: Sequence[AuditedSample]) -> Iterator[Fault]:
+    """Yields a warning for each picture that is nearly another, and is no exact copy."""
+    originals = {each.digest: each for each in reversed(_training_first(samples))}
+    kept = [each for each in samples if originals[each.digest] is each]
+    splits = [each.held_out or each.split for each in kept]
+    files = [each.id.path for each in kept]
+    for copy, original in near_copies([each.sketch for each in kept], splits, files).items():
+        message = f"nearly the same picture as {_name(kept[original])}"
+        if splits[copy] != splits[original]:
+            message += f", which is in {splits[original]} while this is in {splits[copy]}"
+        yield _warning("near_duplicate", kept[copy], [kept[original].id.path], message)
 
-    `placed` has the pairs in the splits that training would give them.
-    """
-    split_of = {pair.id: pair.split for pair in placed}
-    ordered = sorted(verdicts, key=lambda each: _SPLIT_ORDER[each.pair.split])
-    originals = {each.found.digest: each for each in reversed(ordered)}
-    kept = [each for each in verdicts if originals[each.found.digest] is each]
-    pairs = [each.pair for each in kept]
-    splits = [split_of.get(pair.id, pair.split) for pair in pairs]
-    sketches = [each.found.sketch for each in kept]
-    for copy, original in near_copies(sketches, splits, [pair.image for pair in pairs]).items():
-        name = SampleId(os.path.basename(pairs[original].image), pairs[original].slice)
-        sides = f", which is in {splits[original]} while this is in {splits[copy]}"
-        yield Fault(
-            code="near_duplicate",
-            severity="warning",
-            stage="check",
-            path=pairs[copy].image,
-            item=pairs[copy].slice,
-            related=(pairs[original].image,),
-            message=f"nearly the same picture as {name}"
-            + sides * (splits[copy] != splits[original]),
-        )
+
+def _training_first(samples: Iterable[AuditedSample]) -> list[AuditedSample]:
+    return sorted(samples, key=lambda each: SPLITS.index(each.split))
+
+
+def _name(sample: AuditedSample) -> SampleId:
+    return SampleId(sample.id.path and os.path.basename(sample.id.path), sample.id.item)
+
+
+def _warning(code: str, copy: AuditedSample, related: Iterable[str | None], message: str) -> Fault:
+    return Fault(
+        code=code,
+        severity="warning",
+        stage="check",
+        path=copy.id.path,
+        item=copy.id.item,
+        related=tuple(filter(None, related)),
+        message=message,
+    )

@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any
 
+from tfrobust.audit.sources.source import ClassCount, Source
 from tfrobust.core.storage import original_path
 from tfrobust.faults import Fault, SampleId, Severity, counted, printable, remedy_for, with_paths
 from tfrobust.segmentation.data import ImageFormat, LabelScheme, Pair, ReadLimits
@@ -18,15 +19,6 @@ _WIDTH = 100
 _CLASS_ROWS = 8
 _FINDING_ROWS = 26
 _MOST_EXAMPLES = 3
-
-
-@dataclasses.dataclass(frozen=True)
-class ClassCount:
-    """A class: its name, its mask value, `[r, g, b]` or annotations' id, and its usable pixels."""
-
-    name: str
-    source: int | str | list[int]
-    pixels: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +43,12 @@ class AuditReport:
         findings: Every error and warning, errors first.
         splits: The number of usable pairs in each split that there is.
         lines: The layout, pairing rule, image format, label scheme and splits, in words.
-        scheme: How the masks were read.
-        image_format: How the images were read.
-        limits: The limits under which they were read.
-        samples: The pairs, or the images of a data set without masks.
+        limits: The limits under which the files were read.
+        source: What read the input. The page asks it for pictures.
+        examples: A few usable samples, for the page.
+        scheme: How the masks were read, if the input is a folder of images.
+        image_format: How those images were read.
+        samples: Their pairs, or the images alone if there are no masks.
     """
 
     root: str
@@ -64,15 +58,17 @@ class AuditReport:
     findings: list[Fault]
     splits: dict[str, int]
     lines: tuple[str, ...]
-    scheme: LabelScheme
-    image_format: ImageFormat
     limits: ReadLimits
-    samples: list[Pair]
+    source: Source
+    examples: list[SampleId]
+    scheme: LabelScheme | None = None
+    image_format: ImageFormat | None = None
+    samples: list[Pair] = dataclasses.field(default_factory=list)
 
     @property
     def ignore_label(self) -> int | str | list[int] | None:
         """The mask value or `[r, g, b]` that is ignored."""
-        return self.scheme.ignore_label
+        return self.scheme.ignore_label if self.scheme else None
 
     @property
     def errors(self) -> list[Fault]:

@@ -1,4 +1,4 @@
-"""The audit of a data set, from its folder to its report."""
+"""The audit of a data set, from its source to its report."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import collections
 from tfrobust.audit.duplicates import find_duplicates, find_near_duplicates
 from tfrobust.audit.outliers import find_outliers
 from tfrobust.audit.progress import progress_bar
-from tfrobust.audit.report import AuditReport, ClassCount
+from tfrobust.audit.report import AuditReport
+from tfrobust.audit.sources import source_for
+from tfrobust.audit.sources.source import Request
 from tfrobust.core.storage import local_copy
 from tfrobust.segmentation.data import (
     DEFAULT_DECODE_TIMEOUT,
@@ -16,13 +18,10 @@ from tfrobust.segmentation.data import (
     PathLike,
     ReadLimits,
     SplitOptions,
-    describe_splits,
-    discover,
-    scan_dataset,
 )
 from tfrobust.segmentation.data.layouts.folder_names import SPLITS
-from tfrobust.segmentation.data.splits.holdout import divide
-from tfrobust.segmentation.data.survey.digests import digests_of
+
+_EXAMPLES = 4
 
 
 def audit_dataset(
@@ -77,48 +76,38 @@ def audit_dataset(
         None if path is None else local_copy(path)
         for path in (root, images, masks, classes, splits, regions)
     )
-    labels = LabelOptions(classes=classes, ignore_label=ignore_label, binary=binary)
-    dataset_files = discover(
-        root, images=images, masks=masks, mask_suffix=mask_suffix, splits=splits, regions=regions
-    )
-    with progress_bar("Decoding") as progress:
-        result = scan_dataset(
-            dataset_files, labels=labels, limits=limits, jobs=jobs, progress=progress
+    layout = {"images": images, "masks": masks, "splits": splits, "regions": regions}
+    return _audit(
+        Request(
+            data=root,
+            layout={**layout, "mask_suffix": mask_suffix},
+            labels=LabelOptions(classes=classes, ignore_label=ignore_label, binary=binary),
+            split_options=split_options,
+            limits=limits,
+            jobs=jobs,
         )
-
-    scheme = result.scheme
-    paired = [each for each in result.verdicts if each.pair.mask]
-    usable = [each for each in paired if each.usable]
-    pixels: collections.Counter[int] = collections.Counter()
-    for each in usable:
-        pixels.update(each.class_pixels)
-    division = divide(
-        [each.pair for each in usable],
-        [each.pair for each in paired if not each.usable],
-        split_options,
-        lambda: digests_of(usable, result.inspector, max_pixels),
     )
-    lines = list(dataset_files.lines)
-    if paired:
-        sizes = describe_splits(division.usable, held_out=bool(division.how), how=division.how)
-        lines += [*result.lines, *division.lines, sizes]
-    elif any(each.found.image for each in result.verdicts):
-        lines.append(result.lines[0])
-    findings = [*result.faults, *division.faults, *find_duplicates(result.verdicts)]
-    findings += find_near_duplicates(result.verdicts, [*division.usable, *division.unusable])
-    findings += find_outliers(result.verdicts, result.image_format)
-    splits_of = collections.Counter(pair.split for pair in division.usable)
-    counts = enumerate(zip(scheme.names, scheme.sources, strict=True))
+
+
+def _audit(request: Request) -> AuditReport:
+    source = source_for(request)
+    with progress_bar("Decoding") as progress:
+        samples = list(source.read(progress))
+    total, usable = source.counts(samples)
+    findings = [*source.faults, *find_duplicates(samples), *find_near_duplicates(samples)]
+    findings += find_outliers(samples)
+    splits = collections.Counter(each.held_out or each.split for each in usable)
+    good = [each.id for each in samples if each.usable]
     return AuditReport(
-        root=dataset_files.root,
-        pairs=len(paired),
+        root=source.root,
+        pairs=total,
         usable=len(usable),
-        classes=[ClassCount(name, source, pixels[index]) for index, (name, source) in counts],
+        classes=source.classes,
         findings=sorted(findings, key=lambda fault: (fault.severity, fault.path or "")),
-        splits={name: splits_of[name] for name in SPLITS if name in splits_of},
-        lines=tuple(lines),
-        scheme=scheme,
-        image_format=result.image_format,
-        limits=limits,
-        samples=[each.pair for each in result.verdicts],
+        splits={name: splits[name] for name in SPLITS if name in splits},
+        lines=tuple(source.lines),
+        limits=request.limits,
+        source=source,
+        examples=good[:: max(1, len(good) // _EXAMPLES)][:_EXAMPLES],
+        **source.details,
     )

@@ -15,10 +15,11 @@ from PIL import Image
 from tfrobust.faults import printable
 
 
-def render(template: str, context: Mapping[str, Any]) -> str:
-    """Returns the page made from a file of `templates/`."""
+def render(template: str, context: Mapping[str, Any], package: str | None = None) -> str:
+    """Returns the page made from a file in the `templates/` of `package`, or of this one."""
+    packages = filter(None, (package, __package__))
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
+        loader=jinja2.ChoiceLoader(list(map(jinja2.PackageLoader, packages))),
         autoescape=True,
         finalize=_as_text,
         undefined=jinja2.StrictUndefined,
