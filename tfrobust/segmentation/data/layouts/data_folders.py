@@ -53,12 +53,13 @@ class DataFolders:
         mask: str,
         annotation: Annotation | None = None,
         split: Split | None = None,
+        channels: tuple[str, ...] = (),
     ) -> Pair:
         """Returns a pair with its name, in the split that the folders tell unless one is given."""
         place = relative(image, self.images.path)
         split = split or split_of(place) or split_of(relative(mask, self.labels.path)) or "train"
         name = normal(stem_of(place)).replace(os.sep, "/")
-        return Pair(name, image, mask, split, annotation=annotation)
+        return Pair(name, image, mask, split, channels=channels, annotation=annotation)
 
     def unpaired(self, pairs: list[Pair], message: str) -> tuple[list[Fault], list[str]]:
         """Names the other images in the pairs' folders, and says in a line what lies elsewhere."""

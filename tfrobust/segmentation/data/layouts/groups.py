@@ -7,13 +7,14 @@ import dataclasses
 import os
 import re
 import shlex
+from collections.abc import Callable, Mapping
 
-from tfrobust.faults import UsageError
+from tfrobust.faults import Fault, UsageError
 from tfrobust.segmentation.data.formats.registry import FORMAT_OF_EXTENSION
 from tfrobust.segmentation.data.layouts.folder_names import meaning_of, names_a_mask, normal
 from tfrobust.segmentation.data.layouts.mask_choice import MaskChoice
-from tfrobust.segmentation.data.layouts.naming import have_same_names, suffixes_of
-from tfrobust.segmentation.data.layouts.tree import Folder, stem_of
+from tfrobust.segmentation.data.layouts.naming import have_same_names, name_of, suffixes_of
+from tfrobust.segmentation.data.layouts.tree import Folder
 
 _VOC_EXTRAS = ("segmentationobject", "segmentationclassnpy")
 
@@ -24,12 +25,25 @@ class AmbiguousLayoutError(UsageError):
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Images and masks that are paired by their paths below two folders, which may be one."""
+    """A folder of images and the folder of their masks, which may be the same one.
+
+    Attributes:
+        images: The image files in and below `image_folder`.
+        masks: The mask files in and below `mask_folder`.
+        channels: Where an image has a file for each channel, the other files by the first.
+        faults: The images that were taken out because they lack a channel.
+    """
 
     image_folder: str
     mask_folder: str
     images: list[str]
     masks: list[str]
+    channels: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    faults: tuple[Fault, ...] = ()
+
+    def keep_masks(self, is_kept: Callable[[str], bool]) -> Group:
+        """Returns the group with only some of its masks."""
+        return dataclasses.replace(self, masks=list(filter(is_kept, self.masks)))
 
 
 def find_groups(root: Folder, mask_suffix: str | None, choice: MaskChoice) -> list[Group]:
@@ -78,7 +92,7 @@ def images_beside(masks: str) -> str:
 
 def one_folder_group(folder: Folder, mask_suffix: str | None) -> Group:
     """Tells the masks from the images among the files of one folder, by their names."""
-    stems = {name: normal(stem_of(name)) for name in folder.images}
+    stems = {name: name_of(name) for name in folder.images}
     if mask_suffix:
         masks = {name for name, stem in stems.items() if stem.endswith(normal(mask_suffix))}
     else:
@@ -182,10 +196,8 @@ def _is_whole_set(folder: Folder) -> bool:
 
 
 def _share_names(images: Folder, masks: Folder) -> bool:
-    image_stems, mask_stems = (
-        {normal(stem_of(os.path.basename(path))) for path in each.files()}
-        for each in (images, masks)
-    )
+    """Returns whether most masks have a name that is, or begins with, that of an image."""
+    image_stems, mask_stems = set(map(name_of, images.files())), set(map(name_of, masks.files()))
     shared = sum(
         stem in image_stems or any(stem[: -len(end)] in image_stems for end in suffixes_of(stem))
         for stem in mask_stems

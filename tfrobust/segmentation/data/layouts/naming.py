@@ -1,41 +1,42 @@
-"""The rule by which a mask is named after its image."""
+"""Infers how masks are named after their images, as in `a_sat.jpg` and `a_mask.png`."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Collection, Container, Hashable, Iterable
 
 from tfrobust.segmentation.data.layouts.folder_names import names_a_mask, normal
 from tfrobust.segmentation.data.layouts.tree import stem_of
 
 Key = tuple[Hashable, str]
-"""Where a file is, in terms that its partner shares, and its stem."""
+"""A file's place and its name. A rule pairs only files of the same place."""
 
 _BOUNDARY = re.compile(r"(?<=[\W_])|(?=[\W_])|(?<=\d)(?=\D)|(?<=\D)(?=\d)|(?<=[a-z])(?=[A-Z])")
-_SAMPLE = 300
+_NAMES_SAMPLED = 300
+_MASKS_TRIED = 3000
 _CANDIDATES = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Affixes:
-    """What stands before and after the part of a stem that an image and its mask share."""
+    """The text before and after the part of a name that an image and its mask share."""
 
     prefix: str = ""
     suffix: str = ""
 
-    def core(self, stem: str) -> str | None:
-        """Returns the shared part, or `None` if the stem does not have these affixes."""
-        end = len(stem) - len(self.suffix)
-        if end >= len(self.prefix) and stem.startswith(self.prefix) and stem.endswith(self.suffix):
-            return stem[len(self.prefix) : end]
+    def remove(self, name: str) -> str | None:
+        """Returns the shared part, or `None` if the name does not have these affixes."""
+        end = len(name) - len(self.suffix)
+        if end >= len(self.prefix) and name.startswith(self.prefix) and name.endswith(self.suffix):
+            return name[len(self.prefix) : end]
         return None
 
-    def __len__(self) -> int:
-        return len(self.prefix) + len(self.suffix)
+    def remove_from_all(self, keys: Iterable[Key]) -> set[Key]:
+        """Returns the shared parts of the files that have these affixes."""
+        return {(place, rest) for place, name in keys if (rest := self.remove(name)) is not None}
 
     def __str__(self) -> str:
         return f"{self.prefix}NAME{self.suffix}"
@@ -43,106 +44,125 @@ class Affixes:
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """How the stems of an image and of its mask differ."""
+    """How the names of an image and of its mask differ."""
 
     image: Affixes = Affixes()
     mask: Affixes = Affixes()
+
+    @property
+    def removed_text(self) -> str:
+        """All four affixes in a row."""
+        return self.image.prefix + self.image.suffix + self.mask.prefix + self.mask.suffix
+
+    def shared_names(self, images: Iterable[Key], masks: Iterable[Key]) -> set[Key]:
+        """Returns one key for each pair that this rule makes."""
+        return self.image.remove_from_all(images) & self.mask.remove_from_all(masks)
 
     def __str__(self) -> str:
         return "same name" if self == Rule() else f"image {self.image}, mask {self.mask}"
 
 
-def suffixes_of(stem: str) -> list[str]:
-    """Returns the proper endings of a stem that begin between words, numbers or separators."""
-    return [stem[cut:] for cut in _cuts(stem) if 0 < cut < len(stem)]
-
-
-def infer_rule(images: Collection[Key], masks: Collection[Key], mask_suffix: str | None) -> Rule:
-    """Returns the rule that pairs most files; of equals, the one that takes least off the names."""
-    given = Affixes(suffix=mask_suffix or "")
-    best = Rule(mask=given)
-    most = len(_cores(images, best.image) & _cores(masks, best.mask))
-    if most * 2 > min(len(images), len(masks)) or not images or not masks:
-        return best
-    # Files are chosen by their numbers, so that both sides of a large set keep the same ones.
-    images, masks = _numbered_sample(images, masks)
-    most = len(_cores(images, best.image) & _cores(masks, best.mask))
-    image_cores = {each: _cores(images, each) for each in _affixes(images)}
-    mask_affixes = [
-        Affixes(each.prefix, given.suffix) if given else each for each in _affixes(masks)
-    ]
-    mask_cores = {each: _cores(masks, each) for each in mask_affixes}
-    rules = itertools.product(image_cores, mask_cores)
-    for image, mask in sorted(rules, key=_plainness):
-        shared = image_cores[image] & mask_cores[mask]
-        if not names_a_mask(f"{mask.prefix} {mask.suffix}"):
-            shared = {key for key in shared if key[1].strip("_-. ")}
-            # One chance likeness, or numbers that differ, would be pairing by position.
-            differing = image.prefix + image.suffix + mask.prefix + mask.suffix
-            if (image and len(shared) < 2) or not any(map(str.isalpha, differing)):
-                shared = shared if bool(image) != bool(mask) and len(shared) > 1 else set()
-        if len(shared) > most:
-            best, most = Rule(image, mask), len(shared)
-    return best
+def infer_rule(images: list[Key], masks: list[Key], mask_suffix: str = "") -> Rule:
+    """Returns the rule that pairs most files. In a tie, it is the one that removes least."""
+    expected = Rule(mask=Affixes(suffix=mask_suffix))
+    if _pairs_most(expected, images, masks) or not images or not masks:
+        return expected
+    masks = masks[:: max(1, len(masks) // _MASKS_TRIED)]
+    image_names = {name for _, name in images}
+    mask_parts = {
+        affixes: affixes.remove_from_all(masks)
+        for affixes in _common_affixes(masks)
+        if affixes.prefix.rstrip("_-. ") not in image_names  # "1_2" is no mask of image "2".
+    }
+    counts = {}
+    for image in _common_affixes(images):
+        image_parts = image.remove_from_all(images)
+        for mask, parts in mask_parts.items():
+            counts[Rule(image, mask)] = _credible_pairs(Rule(image, mask), image_parts & parts)
+    counts[expected] = len(expected.shared_names(images, masks))
+    return max([expected, *sorted(counts, key=_amount_removed)], key=counts.__getitem__)
 
 
 def have_same_names(images: list[str], masks: list[str]) -> bool:
     """Returns whether some rule pairs most files of the smaller of two folders."""
-    first, second = (
-        [(None, stem) for stem in sorted({normal(stem_of(os.path.basename(p))) for p in paths})]
-        for paths in (images, masks)
-    )
-    rule = infer_rule(first, second, None)
-    shared = _cores(first, rule.image) & _cores(second, rule.mask)
-    return len(shared) * 2 > min(len(first), len(second))
+    first: list[Key] = [(None, name) for name in sorted(set(map(name_of, images)))]
+    second: list[Key] = [(None, name) for name in sorted(set(map(name_of, masks)))]
+    return _pairs_most(infer_rule(first, second), first, second)
+
+
+def name_of(path: str) -> str:
+    """Returns a file's name without its folder and its extension."""
+    return normal(stem_of(os.path.basename(path)))
+
+
+def suffixes_of(name: str) -> list[str]:
+    """Returns the endings of a name that begin at a word, number or separator, shortest first."""
+    return [name[cut:] for cut in reversed(_cuts(name)[1:-1])]
+
+
+def split_name(name: str, known: Container[str | None]) -> tuple[str, str]:
+    """Returns the longest known name that begins `name`, or else ends it, and the rest of `name`.
+
+    If there is none, the first is empty.
+    """
+    if name in known:
+        return name, ""
+    endings = suffixes_of(name)
+    splits = [(name.removesuffix(end), end) for end in endings]
+    splits += [(end, name.removesuffix(end)) for end in reversed(endings)]
+    return next((split for split in splits if split[0] in known), ("", name))
+
+
+def common_ending(names: list[str]) -> str:
+    """Returns the longest ending with a letter in it that all of several names have."""
+    endings = suffixes_of(names[0]) if len(names) > 1 else []
+    shared = [end for end in endings if all(name.endswith(end) for name in names)]
+    return max((end for end in shared if any(map(str.isalpha, end))), key=len, default="")
 
 
 def shared_part(image: str, mask: str) -> str:
-    """Returns the whole words with which two stems both begin, or else both end."""
-    starts = (
-        image[:cut] for cut in _cuts(image) if cut in _cuts(mask) and mask.startswith(image[:cut])
-    )
+    """Returns the whole words with which two names both begin, or else both end."""
+    starts = {image[:cut] for cut in _cuts(image)} & {mask[:cut] for cut in _cuts(mask)}
     ends = set(suffixes_of(image)) & {mask, *suffixes_of(mask)}
     return max([*starts, *ends], key=len).strip("_-. ")
 
 
-def _plainness(rule: tuple[Affixes, Affixes]) -> tuple[int, int]:
-    """Orders rules by the letters and digits that they take off. Separators go with those."""
-    text = "".join(each.prefix + each.suffix for each in rule)
+def _pairs_most(rule: Rule, images: Collection[Key], masks: Collection[Key]) -> bool:
+    return len(rule.shared_names(images, masks)) * 2 > min(len(images), len(masks))
+
+
+def _credible_pairs(rule: Rule, shared: set[Key]) -> int:
+    """Counts the pairs of a rule, or returns 0 if the likeness of their names may be chance."""
+    if names_a_mask(f"{rule.mask.prefix} {rule.mask.suffix}"):
+        return len(shared)
+    count = sum(bool(name.strip("_-. ")) for _, name in shared)
+    has_letters = any(map(str.isalpha, rule.removed_text))
+    if Affixes() not in (rule.image, rule.mask) and not has_letters:
+        return 0  # To pair a_1 with a_2 would be to pair by position.
+    return count if count > 1 or (has_letters and rule.image == Affixes()) else 0
+
+
+def _amount_removed(rule: Rule) -> tuple[int, int]:
+    """Orders rules by the letters and digits that they remove. Separators go with those."""
+    text = rule.removed_text
     letters = sum(map(str.isalnum, text))
     return letters, -len(text) if letters else len(text)
 
 
-def _cores(keys: Collection[Key], affixes: Affixes) -> set[Key]:
-    if not affixes:
-        return set(keys)
-    return {(place, core) for place, stem in keys if (core := affixes.core(stem)) is not None}
+def _common_affixes(keys: list[Key]) -> list[Affixes]:
+    """Combines the prefixes and the suffixes that at least a third of the names have."""
+    names = [name for _, name in keys[:: max(1, len(keys) // _NAMES_SAMPLED)]]
 
+    def most_common(texts: Iterable[str]) -> list[str]:
+        counts = collections.Counter(texts)
+        ranked = sorted(counts, key=lambda text: (-counts[text], len(text)))
+        return [text for text in ranked[:_CANDIDATES] if counts[text] * 3 >= len(names)]
 
-def _numbered_sample(
-    images: Collection[Key], masks: Collection[Key]
-) -> tuple[list[Key], list[Key]]:
-    """Thins a large set to the files that share a rare word or number with some sampled images."""
-    if len(images) <= 10 * _SAMPLE:
-        return list(images), list(masks)
-    words = re.compile(r"\d+|[^\W\d_]+").findall
-    counts = collections.Counter(word for _, stem in images for word in words(stem))
-    sample = list(images)[:: len(images) // _SAMPLE]
-    rare = {min(words(stem), key=counts.__getitem__, default="") for _, stem in sample}
-    return sample, [key for key in masks if not rare.isdisjoint(words(key[1]))] or list(masks)
-
-
-def _affixes(keys: Collection[Key]) -> list[Affixes]:
-    stems = [stem for _, stem in keys][:: max(1, len(keys) // _SAMPLE)]
-
-    def common(part: Callable[[str, int], str]) -> list[str]:
-        votes = collections.Counter(part(stem, cut) for stem in stems for cut in _cuts(stem))
-        ranked = sorted(votes, key=lambda text: (-votes[text], len(text)))
-        return [text for text in ranked[:_CANDIDATES] if votes[text] * 3 >= len(stems)]
-
-    prefixes, suffixes = common(lambda s, cut: s[:cut]), common(lambda s, cut: s[cut:])
+    prefixes = most_common(name[:cut] for name in names for cut in _cuts(name))
+    suffixes = most_common(name[cut:] for name in names for cut in _cuts(name))
     return [Affixes(prefix, suffix) for prefix in prefixes for suffix in suffixes]
 
 
-def _cuts(stem: str) -> set[int]:
-    return {0, len(stem), *(found.start() for found in _BOUNDARY.finditer(stem))}
+def _cuts(name: str) -> list[int]:
+    """Returns the positions between the words, numbers and separators of a name, and its ends."""
+    return sorted({0, len(name), *(found.start() for found in _BOUNDARY.finditer(name))})

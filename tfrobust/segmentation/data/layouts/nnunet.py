@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import os
 import re
 from collections.abc import Iterable
 
 from tfrobust.faults import Fault
+from tfrobust.segmentation.data.layouts.groups import Group
+from tfrobust.segmentation.data.layouts.naming import name_of
 from tfrobust.segmentation.data.layouts.tree import stem_of
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 
 
-def is_nnunet(image_folder: str) -> bool:
-    """Returns whether a number at the end of a name in this folder may be a channel."""
-    parent, name = os.path.split(image_folder)
-    return name.lower() in ("imagestr", "imagests") or os.path.isfile(
-        os.path.join(parent, "dataset.json")
-    )
+def join_channels(group: Group) -> Group:
+    """Makes one image of `a_0000`, `a_0001` and so on, where nnU-Net's folders have a mask `a`."""
+    parent, folder = os.path.split(group.image_folder)
+    is_named = folder.lower() in ("imagestr", "imagests")
+    if not is_named and not os.path.isfile(os.path.join(parent, "dataset.json")):
+        return group
+    if set(map(name_of, group.masks)).isdisjoint(name_of(case_of(p)) for p in group.images):
+        return group
+    cases, faults = by_case(group.images)
+    incomplete = {name_of(case_of(str(fault.path))) for fault in faults}
+    group = group.keep_masks(lambda path: name_of(path) not in incomplete)
+    return dataclasses.replace(group, images=list(cases), channels=cases, faults=tuple(faults))
 
 
 def by_case(images: Iterable[str]) -> tuple[dict[str, tuple[str, ...]], list[Fault]]:

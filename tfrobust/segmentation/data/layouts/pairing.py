@@ -1,118 +1,194 @@
-"""Gives each image its own mask, by name and never by position."""
+"""Finds the masks of each image, by name and never by position.
+
+`match_masks` finds the image of every mask, and the mask's *kind*: what its path adds to the
+image's name, such as `cat` in `masks/cat/a.png`, or `_2` in `masks/a_2.png`. `mask_kinds.py` says
+what several kinds mean. `masks_by_image` then collects the masks, and reports the files left over.
+"""
 
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 import os
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from tfrobust.faults import Fault
 from tfrobust.segmentation.data.layouts.folder_names import meaning_of, normal
 from tfrobust.segmentation.data.layouts.groups import Group
-from tfrobust.segmentation.data.layouts.naming import Affixes, Key, Rule, infer_rule
-from tfrobust.segmentation.data.layouts.tree import stem_of
+from tfrobust.segmentation.data.layouts.naming import (
+    Key,
+    Rule,
+    common_ending,
+    infer_rule,
+    name_of,
+    split_name,
+)
 
-_Files = dict[Key, list[str]]
+_Place = tuple[Hashable, ...]
+"""The folders between a group's top folder and a file, spelled alike for images and masks."""
+_Index = dict[str, dict[_Place, list[str]]]
 
 
-@dataclasses.dataclass
-class Pairing:
-    """The pairs, each with its group, the rules that made them, and the files left over."""
+class MaskFile(NamedTuple):
+    """A mask, and the image that it belongs to.
 
-    pairs: list[tuple[Group, str, str]] = dataclasses.field(default_factory=list)
-    rules: list[Rule] = dataclasses.field(default_factory=list)
-    faults: list[Fault] = dataclasses.field(default_factory=list)
+    Attributes:
+        path: The mask.
+        images: Its image. There is none if no name fits, and several if they share the name.
+        folder: The folders that the mask lies in and its image does not.
+        affix: What the mask's name adds to its image's.
+        follows_rule: Whether it has the name and the place that an image's only mask would have.
+    """
+
+    path: str
+    images: tuple[str, ...]
+    folder: str
+    affix: str
+    follows_rule: bool
+
+    @property
+    def kind(self) -> str:
+        """The folder and the affix together."""
+        return "/".join(filter(None, (self.folder, self.affix)))
 
 
-def pair_groups(groups: list[Group], mask_suffix: str | None) -> Pairing:
-    """Pairs all groups by one rule, and then by another those that it does not fit."""
-    suffix = normal(mask_suffix) if mask_suffix else None
-    keyed = {number: _keyed(number, group) for number, group in enumerate(groups)}
-    result = Pairing()
-    while keyed:
-        rule = infer_rule(
-            [key for images, _ in keyed.values() for key in images],
-            [key for _, masks in keyed.values() for key in masks],
-            suffix,
-        )
-        cores = {
-            number: (_by_core(images, rule.image), _by_core(masks, rule.mask))
-            for number, (images, masks) in keyed.items()
-        }
-        fitting = [n for n, (images, masks) in cores.items() if images.keys() & masks.keys()]
+def match_masks(groups: list[Group], mask_suffix: str = "") -> tuple[list[MaskFile], list[Rule]]:
+    """Returns every mask with its image, and the naming rules that were inferred.
+
+    One rule is inferred from all groups together, then another from those that it does not fit.
+    """
+    remaining = [_Matcher(group) for group in groups]
+    masks, rules = [], []
+    while remaining:
+        image_keys = [key for each in remaining for key in each.image_keys]
+        mask_keys = [key for each in remaining for key in each.mask_keys]
+        rule = infer_rule(image_keys, mask_keys, mask_suffix)
+        fitting = {each for each in remaining if rule.shared_names(each.image_keys, each.mask_keys)}
         if fitting:
-            result.rules.append(rule)
-        for number in fitting or cores:
-            del keyed[number]
-            _pair(groups[number], *cores[number], result, skip_other_masks=suffix is not None)
-    return result
+            rules.append(rule)
+        done = fitting or set(remaining)
+        masks += [mask for each in remaining if each in done for mask in each.match(rule)]
+        remaining = [each for each in remaining if each not in done]
+    return masks, rules
 
 
-def _keyed(number: int, group: Group) -> tuple[_Files, _Files]:
-    """Keys files by relative folder and stem; by stem alone if the two trees are unalike."""
+def masks_by_image(
+    groups: list[Group], masks: list[MaskFile], *, several: bool
+) -> tuple[dict[str, list[MaskFile]], list[Fault]]:
+    """Returns the masks of each image, which may be none, and the faults of the other files.
 
-    def keys(paths: list[str], top: str, *, flat: bool) -> _Files:
-        files: _Files = collections.defaultdict(list)
-        for path in paths:
-            folder, name = os.path.split(path)
-            place = () if flat else place_of(folder[len(top) :])
-            files[(number, place), normal(stem_of(name))].append(path)
-        return files
+    Unless an image may have `several` masks, only one that follows the naming rule counts.
+    """
+    claims = collections.defaultdict(list)
+    for mask in masks:
+        claims[mask.images if several or mask.follows_rule else ()].append(mask)
+    orphans = claims.pop((), [])
+    found = {image: claims.get((image,), []) for group in groups for image in group.images}
+    faults = []
+    for images, own in claims.items():
+        if len(images) > 1 or (len(own) > 1 and not several):
+            faults.append(_ambiguous(images, tuple(mask.path for mask in own)))
+            for image in images:
+                found.pop(image, None)
+    message = "no image has this mask's name"
+    faults += [
+        Fault(code="missing_image", stage="pair", path=m.path, message=message) for m in orphans
+    ]
+    return found, faults
 
-    for flat in (False, True):
-        images = keys(group.images, group.image_folder, flat=flat)
-        masks = keys(group.masks, group.mask_folder, flat=flat)
-        if not masks or {place for place, _ in images} & {place for place, _ in masks}:
-            break
-    return images, masks
+
+def _ambiguous(images: tuple[str, ...], masks: tuple[str, ...]) -> Fault:
+    rivals, what = (images, "images") if len(images) > 1 else (masks, "masks")
+    names = " and ".join(os.path.basename(path) for path in rivals[:4])
+    return Fault(
+        code="ambiguous_pair",
+        stage="pair",
+        path=rivals[0],
+        related=tuple(path for path in images + masks if path != rivals[0]),
+        message=f"the {what} {names} have one name",
+    )
+
+
+class _Matcher:
+    """Matches the masks of one group with its images."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._images = {p: (_place(p, group.image_folder), name_of(p)) for p in group.images}
+        self._masks = {p: (_place(p, group.mask_folder), name_of(p)) for p in group.masks}
+        # Where the two sides have no subfolder in common, names alone decide.
+        image_places = {place for place, _ in self._images.values()}
+        self._is_flat = image_places.isdisjoint(place for place, _ in self._masks.values())
+        self.image_keys, self.mask_keys = self._keys(self._images), self._keys(self._masks)
+        # A mask of a_leftImg8bit may be named a_gtFine_color.
+        self._ending = common_ending([name for _, name in self._images.values()])
+
+    def _keys(self, files: dict[str, tuple[_Place, str]]) -> list[Key]:
+        keys = (((self, () if self._is_flat else place), name) for place, name in files.values())
+        return list(dict.fromkeys(keys))
+
+    def match(self, rule: Rule) -> list[MaskFile]:
+        """Returns every mask of the group."""
+        by_name: _Index = {}
+        by_rule: _Index = {}
+        for path, (place, name) in self._images.items():
+            by_name.setdefault(name, {}).setdefault(place, []).append(path)
+            if (shared := rule.image.remove(name)) is not None:
+                by_rule.setdefault(shared, {}).setdefault(place, []).append(path)
+        by_name = {name.removesuffix(self._ending): v for name, v in by_name.items()} | by_name
+        return [self._match(path, rule, by_name, by_rule) for path in self._masks]
+
+    def _match(self, path: str, rule: Rule, by_name: _Index, by_rule: _Index) -> MaskFile:
+        place, name = self._masks[path]
+        folders = _subfolders(path, self._group.mask_folder)
+        shared = rule.mask.remove(name)
+        ruled = {} if shared is None else by_rule.get(shared, {})
+        # The image is named by the rule, by a folder as in masks/a/cat.png, or by part of the name.
+        candidates = (
+            (place in ruled and ruled)
+            or next(filter(None, map(by_name.get, reversed(folders))), None)
+            or ruled
+            or by_name.get(split_name(name, by_name)[0])
+        )
+        images = _nearest(place, candidates or {})
+        if not images and len(self._images) == 1:
+            images = list(self._images)
+        image_place, image_name = self._images[images[0]] if images else ((), "")
+        own_names = (image_name, image_name.removesuffix(self._ending))
+        own_folders = [
+            folder
+            for folder in folders
+            if folder not in own_names
+            and not meaning_of(folder).split
+            and _folder_key(folder) not in image_place
+        ]
+        follows_rule = bool(images) and images[0] in ruled.get(image_place, ())
+        follows_rule &= self._is_flat or place == image_place
+        affix = split_name(name, (*own_names, shared) if follows_rule else own_names)[1]
+        return MaskFile(path, tuple(images), "/".join(own_folders), affix, follows_rule)
+
+
+def _nearest(place: _Place, images: dict[_Place, list[str]]) -> list[str]:
+    """Of the images with one name, returns those in `place`, which may have one folder more."""
+    for fewer in (place, *(place[:i] + place[i + 1 :] for i in reversed(range(len(place))))):
+        if fewer in images:
+            return images[fewer]
+    return [path for paths in images.values() for path in paths]
+
+
+def _subfolders(path: str, top: str) -> list[str]:
+    return [normal(part) for part in path[len(top) :].split(os.sep)[:-1] if part]
+
+
+def _place(path: str, top: str) -> _Place:
+    return tuple(filter(None, map(_folder_key, _subfolders(path, top))))
 
 
 @functools.lru_cache(maxsize=4096)
-def place_of(relative: str) -> tuple[Hashable, ...]:
-    """Returns the same for `train_images/a` and `train_masks/a`, and for `val` and `valid`."""
-    parts: list[Hashable] = []
-    for part in filter(None, relative.split(os.sep)):
-        meaning = meaning_of(part)
-        if not meaning.role and not meaning.split:
-            parts.append(normal(part))
-        elif meaning.split or meaning.rest:
-            parts.append((meaning.split, meaning.rest))
-    return tuple(parts)
-
-
-def _by_core(files: _Files, affixes: Affixes) -> _Files:
-    """Keys files by the shared part of their stems. Those that break the rule match nothing."""
-    if not affixes:
-        return files
-    return {
-        ((place, affixes), stem) if (core := affixes.core(stem)) is None else (place, core): paths
-        for (place, stem), paths in files.items()
-    }
-
-
-def _pair(
-    group: Group, images: _Files, masks: _Files, result: Pairing, *, skip_other_masks: bool
-) -> None:
-    def report(code: str, path: str, message: str, related: tuple[str, ...] = ()) -> None:
-        fault = Fault(code=code, stage="pair", path=path, related=related, message=message)
-        result.faults.append(fault)
-
-    for key, paths in images.items():
-        partners = masks.get(key, [])
-        if not partners:
-            for path in paths:
-                report("missing_mask", path, "no mask has this image's name")
-        elif len(paths) > 1 or len(partners) > 1:
-            rivals, kind = (paths, "images") if len(paths) > 1 else (partners, "masks")
-            names = " and ".join(os.path.basename(path) for path in rivals[:4])
-            related = tuple(path for path in paths + partners if path != rivals[0])
-            report("ambiguous_pair", rivals[0], f"the {kind} {names} have one name", related)
-        else:
-            result.pairs.append((group, paths[0], partners[0]))
-    for key, paths in masks.items():
-        breaks_rule = isinstance(key[0], tuple) and isinstance(key[0][1], Affixes)
-        if key not in images and not (skip_other_masks and breaks_rule):
-            for path in paths:
-                report("missing_image", path, "no image has this mask's name")
+def _folder_key(name: str) -> Hashable:
+    """Returns the same for `train_images` and `train_masks`, and `None` for a bare `masks`."""
+    meaning = meaning_of(name)
+    if not meaning.role and not meaning.split:
+        return name
+    return (meaning.split, meaning.rest) if meaning.split or meaning.rest else None

@@ -9,7 +9,7 @@ import os
 from tfrobust.faults import Fault, UsageError
 from tfrobust.segmentation.data.layouts.data_folders import DataFolders
 from tfrobust.segmentation.data.layouts.groups import Group
-from tfrobust.segmentation.data.layouts.pairing import pair_groups
+from tfrobust.segmentation.data.layouts.pairing import masks_by_image, match_masks
 from tfrobust.segmentation.data.layouts.tree import Folder, read_tree
 from tfrobust.segmentation.data.options import PathLike
 from tfrobust.segmentation.data.pairs import DatasetFiles
@@ -32,7 +32,8 @@ def with_regions(dataset_files: DatasetFiles, folders: list[Folder]) -> DatasetF
         for f, images in served.items()
         if images
     ]
-    regions = {image: region for _, image, region in pair_groups(groups, None).pairs}
+    found, _ = masks_by_image(groups, match_masks(groups)[0], several=False)
+    regions = {image: masks[0].path for image, masks in found.items() if masks}
     if not regions:
         raise UsageError(f"No file in {folders[0].path} has the name of an image. Check --regions.")
     message = "no one file of --regions has this image's name"
