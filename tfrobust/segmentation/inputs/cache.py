@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import threading
 from collections.abc import Callable, Hashable
 
@@ -52,7 +53,7 @@ class PixelCache:
             sample = load()
             if self._admit(key, sample):
                 image, mask = self._packed(sample.image), self._packed(sample.mask)
-                sample = self._staying[key] = Sample(image, mask, sample.warnings)
+                sample = self._staying[key] = dataclasses.replace(sample, image=image, mask=mask)
             return sample
 
     def _admit(self, key: Hashable, sample: Sample) -> bool:

@@ -61,7 +61,9 @@ class Loader:
         self.failures.pop(pair, None)
         size = size or sample.mask.shape
         image, mask = resize_smoothly(sample.image, size), resize_nearest(sample.mask, size)
-        return Sample(image, mask, tuple(map(as_given, sample.warnings)))
+        return Sample(
+            image, mask, tuple(map(as_given, sample.warnings)), sample.geometry.resized(size)
+        )
 
 
 def as_given(fault: Fault) -> Fault:

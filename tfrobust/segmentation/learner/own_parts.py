@@ -49,7 +49,7 @@ class OwnParts:
 
     @property
     def decay(self) -> Decay | None:
-        """The user's schedule, or a level one if a callback sets the rate: a decay would undo it."""
+        """The user's schedule, or a level one if a callback sets the rate."""
         setters = keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau
         if self.schedule is None and any(isinstance(each, setters) for each in self.callbacks):
             return DECAYS["constant"]

@@ -146,7 +146,7 @@ class _Matcher:
         ruled = {} if shared is None else by_rule.get(shared, {})
         # The image is named by the rule, by a folder as in masks/a/cat.png, or by part of the name.
         candidates = (
-            (place in ruled and ruled)
+            (ruled if place in ruled else None)
             or next(filter(None, map(by_name.get, reversed(folders))), None)
             or ruled
             or by_name.get(split_name(name, by_name)[0])
