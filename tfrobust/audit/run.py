@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 
 from tfrobust.audit.duplicates import find_duplicates, find_near_duplicates
 from tfrobust.audit.outliers import find_outliers
@@ -10,14 +11,13 @@ from tfrobust.audit.progress import progress_bar
 from tfrobust.audit.report import AuditReport
 from tfrobust.audit.sources import source_for
 from tfrobust.audit.sources.source import Request
-from tfrobust.core.storage import local_copy
+from tfrobust.core.storage.excluded import Excluded, read_excluded
 from tfrobust.segmentation.data import (
     DEFAULT_DECODE_TIMEOUT,
     DEFAULT_MAX_PIXELS,
-    LabelOptions,
+    DataOptions,
     PathLike,
     ReadLimits,
-    SplitOptions,
 )
 from tfrobust.segmentation.data.layouts.folder_names import SPLITS
 
@@ -33,11 +33,14 @@ def audit_dataset(
     ignore_label: int | str | None = None,
     binary: bool = False,
     mask_suffix: str | None = None,
+    label_field: str | None = None,
+    task: str | None = None,
     splits: PathLike | None = None,
     regions: PathLike | None = None,
     val_fraction: float | None = None,
     group_by: str | None = None,
     fold: str | None = None,
+    exclude: Excluded = None,
     max_pixels: int = DEFAULT_MAX_PIXELS,
     decode_timeout: float = DEFAULT_DECODE_TIMEOUT,
     jobs: int | None = None,
@@ -58,11 +61,14 @@ def audit_dataset(
         ignore_label: The mask value or colour that means unlabelled.
         binary: Whether every non-zero value is foreground.
         mask_suffix: What a mask's name adds to its image's. By default, it is inferred.
+        label_field: The attribute of a vector file, or the column of a table, that gives the class.
+        task: `semantic`, `multilabel` or `objects`.
         splits: A folder of split lists, a table of name and split, or `none` to use no list.
         regions: The folder of field-of-view masks, or its name in each split.
         val_fraction: The share to hold out where there is no validation split.
         group_by: A regular expression. Paths with the same first group stay on one side.
         fold: `K/N`, to validate on the K-th of N parts.
+        exclude: A fault log, an audit, the file of either, or paths: the samples to leave out.
         max_pixels: The size past which an image is refused, before it is decoded.
         decode_timeout: The seconds after which the decoding of a pair counts as hung.
         jobs: The number of processes. By default, one for each core.
@@ -70,20 +76,14 @@ def audit_dataset(
     Raises:
         UsageError: The layout or the labels are unclear, or are not supported.
     """
-    limits = ReadLimits(max_pixels=max_pixels, decode_timeout=decode_timeout)
-    split_options = SplitOptions(val_fraction=val_fraction, group_by=group_by, fold=fold)
-    root, images, masks, classes, splits, regions = (
-        None if path is None else local_copy(path)
-        for path in (root, images, masks, classes, splits, regions)
-    )
-    layout = {"images": images, "masks": masks, "splits": splits, "regions": regions}
+    is_path = root is None or isinstance(root, str | os.PathLike)
+    options = DataOptions.of(locals() | {"data": root if is_path else None})
     return _audit(
         Request(
-            data=root,
-            layout={**layout, "mask_suffix": mask_suffix},
-            labels=LabelOptions(classes=classes, ignore_label=ignore_label, binary=binary),
-            split_options=split_options,
-            limits=limits,
+            data=options.layout.get("data") if is_path else root,
+            options=options,
+            exclude=read_excluded(exclude),
+            limits=ReadLimits(max_pixels=max_pixels, decode_timeout=decode_timeout),
             jobs=jobs,
         )
     )

@@ -36,6 +36,9 @@ def audit(
     ignore_label: label_options.IgnoreLabel = None,
     binary: label_options.Binary = False,
     mask_suffix: label_options.MaskSuffix = None,
+    label_field: label_options.LabelField = None,
+    task: label_options.Task = None,
+    exclude: label_options.Exclude = None,
     splits: label_options.Splits = None,
     regions: label_options.Regions = None,
     val_fraction: label_options.ValFraction = None,
@@ -48,32 +51,18 @@ def audit(
 
     The exit status is 1 if there is an error, and 0 if there are only warnings.
     """
+    flags = {key: value for key, value in locals().items() if value is not None}
+
     from tfrobust.audit import audit_dataset
     from tfrobust.core.storage import output_file
-    from tfrobust.segmentation.data import DEFAULT_DECODE_TIMEOUT, DEFAULT_MAX_PIXELS
 
     with contextlib.ExitStack() as stack:  # A file that cannot be written is known before the scan.
         json_path, html_path = (
             None if name is None else stack.enter_context(output_file(name))
             for name in (json_file, html_file)
         )
-        report = audit_dataset(
-            data,
-            images=images,
-            masks=masks,
-            classes=classes,
-            ignore_label=ignore_label,
-            binary=binary,
-            mask_suffix=mask_suffix,
-            splits=splits,
-            regions=regions,
-            val_fraction=val_fraction,
-            group_by=group_by,
-            fold=fold,
-            max_pixels=DEFAULT_MAX_PIXELS if max_pixels is None else max_pixels,
-            decode_timeout=DEFAULT_DECODE_TIMEOUT if decode_timeout is None else decode_timeout,
-            jobs=jobs,
-        )
+        own = ("data", "json_file", "html_file")
+        report = audit_dataset(data, **{key: flags[key] for key in flags.keys() - set(own)})
         encoding = sys.stdout.encoding or "utf-8"
         with contextlib.suppress(BrokenPipeError):  # `| head` must not cost the files below.
             print(str(report).encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -12,6 +12,10 @@ from tfrobust.cli.scores import print_scores
 from tfrobust.faults import printable
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder or a bundle.")]
+Runtime = Annotated[
+    Literal["keras", "onnx"] | None,
+    typer.Option(help="By default onnx, which is faster, if the bundle has such a file."),
+]
 
 
 def evaluate(
@@ -40,35 +44,39 @@ def evaluate(
             help="Write a row for each sample of --split, or of every split, suspect masks first.",
         ),
     ] = None,
+    cases: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.csv", help="Write the Dice and HD95 of each case and class."),
+    ] = None,
+    label_field: shared.LabelField = None,
+    exclude: shared.Exclude = None,
+    runtime: Runtime = None,
 ) -> None:
     """Score a trained model on a data set, or without DATA on the one that it was trained on."""
+    flags = {key: value for key, value in locals().items() if value is not None}
+
     from tfrobust.core.storage import output_file, write_json
     from tfrobust.segmentation.learner import LearnerConfig
     from tfrobust.segmentation.learner.inheritance import own_data
     from tfrobust.segmentation.predict.bundle import read_bundle
 
-    given = {
-        "data": data,
-        "images": images,
-        "masks": masks,
-        "classes": classes,
-        "ignore_label": ignore_label,
-        "binary": binary,
-        "mask_suffix": mask_suffix,
-        "splits": splits,
-        "regions": regions,
-        "max_pixels": max_pixels,
+    settings = {
+        key: flags[key] for key in flags.keys() & LearnerConfig.model_fields.keys() - {"model"}
     }
-    settings = {key: value for key, value in given.items() if value is not None}
+    bundle = read_bundle(model)
     if data is None and images is None and masks is None:
-        settings |= own_data(read_bundle(model), origin=model)
+        settings = own_data(bundle, origin=model) | settings
     config = LearnerConfig(**settings, strategy="one")
     with contextlib.nullcontext() if json_file is None else output_file(json_file) as scratch:
         from tfrobust.segmentation.learner import Learner
 
-        metrics = Learner.from_bundle(model, config).validate(split, samples=samples)
+        metrics = Learner.from_bundle(model, config).validate(
+            split, samples=samples, cases=cases, runtime=runtime or bundle.fastest_runtime
+        )
         print_scores(metrics)
         if samples is not None:
             print(printable(f"A row for each sample, the most suspicious first: {samples}"))
+        if cases is not None:
+            print(printable(f"A row for each case and class: {cases}"))
         if scratch is not None:
             write_json(scratch, metrics)

@@ -70,7 +70,9 @@ GroupBy = Annotated[
 ]
 Fold = Annotated[
     str | None,
-    typer.Option("--fold", metavar="K/N", help="Validate on the K-th of N parts, from 1."),
+    typer.Option(
+        "--fold", metavar="K/N", help="Validate on the K-th of N parts. In train, all/N runs each."
+    ),
 ]
 MaxPixels = Annotated[
     int | None,
@@ -88,5 +90,27 @@ DecodeTimeout = Annotated[
         metavar="SECONDS",
         show_default=False,
         help="Give up on a pair that takes longer to decode. The default is 60.",
+    ),
+]
+Task = Annotated[
+    str | None,
+    typer.Option(
+        "--task",
+        metavar="NAME",
+        help="semantic (the default), multilabel for classes that overlap, or objects.",
+    ),
+]
+LabelField = Annotated[
+    str | None,
+    typer.Option(
+        "--label-field", metavar="NAME", help="The attribute of a vector file that gives the class."
+    ),
+]
+Exclude = Annotated[
+    str | None,
+    typer.Option(
+        "--exclude",
+        metavar="FILE",
+        help="Leave out the errors of a fault log or an audit, or the images in a list.",
     ),
 ]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from tfrobust.cli import label_options as shared
-from tfrobust.cli.evaluate import Model
+from tfrobust.cli.evaluate import Model, Runtime
 from tfrobust.faults import counted, printable
 
 
@@ -17,9 +17,7 @@ def predict(
         str, typer.Argument(metavar="IMAGES", help="An image, a folder of them, or a data set.")
     ],
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder or URL for the masks.")],
-    runtime: Annotated[
-        Literal["keras", "onnx"], typer.Option(help="onnx is faster, and never loads TensorFlow.")
-    ] = "keras",
+    runtime: Runtime = None,
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Also write each class's, as a .npy file.")
     ] = False,
@@ -27,6 +25,14 @@ def predict(
     overlay: Annotated[
         bool, typer.Option("--overlay", help="Also write each image with its prediction on it.")
     ] = False,
+    polygons: Annotated[
+        bool, typer.Option("--polygons", help="Also write each image's regions as GeoJSON.")
+    ] = False,
+    min_area: Annotated[
+        float,
+        typer.Option(metavar="X", help="Drop smaller regions, in the image's units or pixels."),
+    ] = 0,
+    exclude: shared.Exclude = None,
 ) -> None:
     """Write a mask for each image."""
     from tfrobust.audit import progress_bar
@@ -37,7 +43,7 @@ def predict(
 
     bundle = read_bundle(model)
     tile_size = toml_file.parse(bundle.config.encode(), origin=model).get("tile_size")
-    predictor = bundle.predictor(runtime, tile_size=tile_size)
+    predictor = bundle.predictor(runtime or bundle.fastest_runtime, tile_size=tile_size)
     with progress_bar("Predicting") as progress:
         result = predict_folder(
             predictor,
@@ -47,6 +53,9 @@ def predict(
             image_format=bundle.image_format,
             probabilities=probabilities,
             overlay=overlay,
+            polygons=polygons,
+            min_area=min_area,
+            exclude=exclude,
             limits=None if max_pixels is None else ReadLimits(max_pixels=max_pixels),
             progress=progress,
         )

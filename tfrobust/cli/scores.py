@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tfrobust.segmentation.reports.findings import Finding
 
 _WIDTH = 100
+_OF_FOLDS = {"mean_iou": "IoU", "mean_dice": "Dice", "mean_hd95": "HD95", "object_f1": "Object F1"}
 _COLUMNS = {"iou": "IoU", "precision": "Precision", "recall": "Recall", "f1": "F1"}
 
 
@@ -43,6 +44,27 @@ def print_scores(metrics: Mapping[str, Any]) -> None:
         line(name, *(_fraction(scores[key]) for key in _COLUMNS))
     line("Mean", _fraction(metrics["mean_iou"]))
     line("Pixel accuracy", _fraction(metrics["pixel_accuracy"]))
+    if objects := metrics.get("objects"):
+        error = "" if objects["count_error"] is None else f" ({objects['count_error']:+.1%})"
+        print("\nObjects: {predicted:,} predicted, {labelled:,} labelled".format(**objects) + error)
+        print(f"F1 over IoU 0.5 to 0.9: {_fraction(objects['f1'])}")
+        print(
+            ", ".join(f"{key} {objects[key]:,}" for key in ("merges", "splits", "missed", "extra"))
+        )
+    if cases := metrics.get("cases"):
+        print(f"\nFor each of {counted(cases['count'], 'case')}, with HD95 in {cases['unit']}")
+        line("Class", "Dice", "SD", "HD95", "SD")
+        for each in cases["classes"]:
+            keys = "dice", "dice_std", "hd95", "hd95_std"
+            line(printable(each["name"]), *(_fraction(each[key]) for key in keys))
+        line("Mean", _fraction(cases["mean_dice"]), "", _fraction(cases["mean_hd95"]))
+    if spread := metrics.get("over_folds"):
+        print("\nEach fold, on the samples that it was not trained on")
+        line("Fold", *(_OF_FOLDS[key] for key in spread))
+        for number, fold in enumerate(metrics["folds"], 1):
+            line(str(number), *(_fraction(fold[key]) for key in spread))
+        for name, key in ("Mean", "mean"), ("SD", "std"):
+            line(name, *(_fraction(each[key]) for each in spread.values()))
 
 
 def _fraction(value: float | None) -> str:

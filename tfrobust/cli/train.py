@@ -40,6 +40,8 @@ def train(
     regions: shared.Regions = None,
     config: Annotated[str | None, _option("FILE.toml", "Settings, which flags override.")] = None,
     plan: Annotated[bool, typer.Option("--plan", help="Print the plan, and stop.")] = False,
+    task: shared.Task = None,
+    dims: Annotated[int | None, _option("N", "2 for images and slices, or 3 for volumes.")] = None,
     model: Annotated[str | None, _option("NAME", "The architecture. Default: planned.")] = None,
     encoder: Annotated[str | None, _option("NAME", "Pretrained, such as resnet18.")] = None,
     epochs: Annotated[int | None, _option("N", "How many epochs. Default: 30.")] = None,
@@ -58,9 +60,7 @@ def train(
     checkpoint_every: Annotated[
         int | None, _option("STEPS", "Default: each minute, and after each epoch.")
     ] = None,
-    exclude: Annotated[
-        str | None, _option("FILE", "Leave out an audit's errors, or these rows of samples.csv.")
-    ] = None,
+    exclude: shared.Exclude = None,
     strategy: Annotated[
         str | None, _option("NAME", "auto (the default), one, mirrored, multi-worker or tpu.")
     ] = None,
@@ -75,6 +75,7 @@ def train(
     ignore_label: shared.IgnoreLabel = None,
     binary: shared.Binary = False,
     mask_suffix: shared.MaskSuffix = None,
+    label_field: shared.LabelField = None,
     max_pixels: shared.MaxPixels = None,
 ) -> None:
     """Train a segmentation model. The same command again resumes it."""
@@ -85,7 +86,11 @@ def train(
     if sys.platform != "win32":  # A scheduler's request to save may come before there is a loop.
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
+    import psutil
+
     from tfrobust.segmentation.learner import LearnerConfig
+    from tfrobust.segmentation.learner.config import STARTED_VARIABLE
+    from tfrobust.segmentation.learner.onednn import choose_onednn
 
     base = LearnerConfig() if config is None else LearnerConfig.from_toml(config)
     settings = base.replace(**{key: flags[key] for key in flags.keys() - {"config", "plan"}})
@@ -94,6 +99,8 @@ def train(
         return
     if settings.out is None:
         raise UsageError("No run folder was given. Pass --out RUN.")
+    os.environ.setdefault(STARTED_VARIABLE, str(psutil.Process().create_time()))
+    choose_onednn(settings)
     if watch.supervised() or sys.platform == "win32":
         _train_here(settings)
     else:
@@ -111,15 +118,17 @@ def _supervise(config: LearnerConfig, flags: dict[str, Any]) -> int:
     """Refuses what it can without loading TensorFlow, then runs this command in a child."""
     from tfrobust.core import supervisor
     from tfrobust.core.storage import is_remote
+    from tfrobust.segmentation.data.data_options import PLACE_KEYS
     from tfrobust.segmentation.learner import folders, run_folder
-    from tfrobust.segmentation.learner.config import DATA_KEYS
     from tfrobust.segmentation.learner.planning.plan import open_keys
 
     assert config.out is not None
-    is_new = not Path(config.out, run_folder.DATA).exists()  # Else its own rules read the data.
-    if is_new and not any(is_remote(getattr(config, key) or "") for key in DATA_KEYS):
-        folders.find_dataset_files(config)
-    if not is_remote(config.out):
+    is_new = not Path(config.out, run_folder.DATA).exists()
+    if is_new and not any(is_remote(getattr(config, key) or "") for key in PLACE_KEYS):
+        folders.options_of(config).discover()
+    if config.folds:
+        run_folder.check_folds(config)
+    elif not is_remote(config.out):
         run_folder.check(Path(config.out), config, open_keys(config))
     words = [
         f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}")
@@ -149,6 +158,9 @@ def _train_here(config: LearnerConfig) -> None:
     for metrics in filter(None, (learner.metrics, learner.metrics.get("test"))):
         print_scores(metrics)
         print()
+    if config.folds:
+        print(printable(f"Every case: {os.path.join(str(config.out), 'cases.csv')}"))
+        config = config.replace(out=os.path.join(str(config.out), "fold-*"))
     if errors := sum(fault.severity == "error" for fault in learner.faults):
         where = os.path.join(str(config.out), "faults.jsonl")
         print(printable(f"Left out for {counted(errors, 'fault')}: see {where}"))

@@ -37,7 +37,8 @@ class PairSource(Source):
         request = self.request
         self._scan = scan = scan_dataset(
             self._files,
-            labels=request.labels,
+            labels=request.options.labels,
+            cuts_scene=True,
             limits=request.limits,
             jobs=request.jobs,
             progress=progress,
@@ -47,7 +48,7 @@ class PairSource(Source):
         division = divide(
             [each.pair for each in usable],
             [each.pair for each in paired if not each.usable],
-            request.split_options,
+            request.options.split,
             lambda: digests_of(usable, scan.inspector, request.limits.max_pixels),
         )
         self.faults += [*scan.faults, *division.faults]

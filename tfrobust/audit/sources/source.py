@@ -9,15 +9,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tfrobust.audit.thumbnails import Thumbnails
+from tfrobust.core.storage.excluded import ExcludeList
 from tfrobust.faults import Fault, SampleId
 from tfrobust.segmentation.data import (
+    DataOptions,
     DatasetFiles,
-    LabelOptions,
     ProgressCallback,
     ReadLimits,
     Split,
-    SplitOptions,
-    discover,
 )
 
 
@@ -27,20 +26,20 @@ class Request:
 
     Attributes:
         data: A local path, or an input of `fit_robust`.
-        layout: The keywords of `discover`, which say where the images and the masks are.
+        options: Where the images and the masks of a folder are, and how they are read.
+        exclude: The samples to leave out.
     """
 
     data: Any
-    layout: dict[str, Any]
-    labels: LabelOptions
-    split_options: SplitOptions
+    options: DataOptions
+    exclude: ExcludeList | None
     limits: ReadLimits
     jobs: int | None
 
     @functools.cached_property
     def files(self) -> DatasetFiles:
         """The images and masks in the folder. Raises `UsageError` if its layout is unclear."""
-        return discover(self.data, **self.layout)
+        return self.options.discover()
 
 
 class ValueRange(NamedTuple):

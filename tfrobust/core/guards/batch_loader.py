@@ -11,7 +11,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -50,14 +50,14 @@ class SampleSource(Protocol):
     number, and the rest are the source's own, such as the seed of a random crop.
 
     Attributes:
-        spec: The spec of each array of one sample.
+        spec: The spec of each array of one sample, which may be nested.
         total: The number of distinct samples. An epoch may draw one of them several times.
         files: The files that it reads. A resume uses them to notice that the data has changed.
         faults: Faults that were found, and printed, before the pipeline was built.
         epoch: The number of the next pass. A resumed run sets it.
     """
 
-    spec: tuple[tf.TensorSpec, ...]
+    spec: tuple[Any, ...]
     total: int
     files: Sequence[str]
     faults: Sequence[Fault]
@@ -76,7 +76,7 @@ class SampleSource(Protocol):
         """Returns the identity of the sample with this number."""
 
     def sample(self, draw: np.ndarray) -> LoadedSample:
-        """Loads one draw. Its arrays are cast to `spec` afterwards. Must be thread-safe.
+        """Loads one draw. Its arrays, unnested, are cast to `spec` afterwards. Thread-safe.
 
         Raises:
             FaultError: If the sample is bad. An `OSError` costs the sample too, unless there is an
@@ -122,9 +122,11 @@ class BatchLoader:
         self.source, self.relay, self._share = source, relay, share
         self.size = -(-size // share.workers)
         self.length = -(-len(range(share.worker, len(source), share.workers)) // self.size)
-        self.spec = tuple(tf.TensorSpec([None, *each.shape], each.dtype) for each in source.spec)
+        self._specs = tf.nest.flatten(source.spec)
+        batched = [tf.TensorSpec([None, *each.shape], each.dtype) for each in self._specs]
+        self.spec = tf.nest.pack_sequence_as(source.spec, batched)
         self._threads = min(max(os.cpu_count() or 1, 2), _MOST_THREADS)
-        sizes = [spec.shape.num_elements() * spec.dtype.size for spec in source.spec]
+        sizes = [spec.shape.num_elements() * spec.dtype.size for spec in self._specs]
         self._run_length = min(self.size, max(_MOST_RUN_BYTES // sum(sizes), 1))
         self._buffers = [Buffers(self._run_length * each, self._threads + 2) for each in sizes]
 
@@ -175,7 +177,7 @@ class BatchLoader:
             while batch := self.relay.callback(next)(batches, None):
                 if keys_of is None:  # Outside `fit_robust`, nobody else reports the good samples.
                     self.relay.account.clear(functools.partial(self.identify, batch[0]))
-                arrays = tuple(batch[1:])
+                arrays = tf.nest.pack_sequence_as(self.spec, batch[1:])
                 yield arrays if keys_of is None else (keys_of(batch[0]), arrays)
 
         spec = self.spec if keys_of is None else (tf.TensorSpec([None], tf.int64), self.spec)
@@ -200,7 +202,7 @@ class BatchLoader:
                 numbers.append(draw[0])
                 values.append(loaded.value)
         columns = [np.array(numbers, np.int64)]
-        for index, (spec, buffers) in enumerate(zip(self.source.spec, self._buffers, strict=True)):
+        for index, (spec, buffers) in enumerate(zip(self._specs, self._buffers, strict=True)):
             columns.append(buffers.empty((len(values), *spec.shape), spec.dtype.as_numpy_dtype))
             for row, value in enumerate(values):
                 columns[-1][row] = value[index]

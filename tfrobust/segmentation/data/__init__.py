@@ -8,6 +8,7 @@ for each in survey.split("train"):
 ```
 """
 
+from tfrobust.segmentation.data.data_options import DataOptions
 from tfrobust.segmentation.data.images.conversion import ImageFormat
 from tfrobust.segmentation.data.images.preview import read_preview
 from tfrobust.segmentation.data.labels.scheme import LabelScheme
@@ -24,8 +25,7 @@ from tfrobust.segmentation.data.pairs import DatasetFiles, Pair
 from tfrobust.segmentation.data.reader import Sample, UnlabelledImage, read_image, read_pair
 from tfrobust.segmentation.data.splits.holdout import SplitOptions, describe_splits, hold_out
 from tfrobust.segmentation.data.survey.dataset_scan import scan_dataset
-from tfrobust.segmentation.data.survey.exclude_lists import read_listed
-from tfrobust.segmentation.data.survey.exclusions import Exclusions, read_exclusions
+from tfrobust.segmentation.data.survey.exclusions import Exclusions, exclusions_of
 from tfrobust.segmentation.data.survey.pair_scan import PairReport
 from tfrobust.segmentation.data.survey.pair_scanner import ProgressCallback
 from tfrobust.segmentation.data.survey.summary import DatasetSummary, SurveyedPair, survey_dataset
@@ -35,6 +35,7 @@ __all__ = [
     "DEFAULT_DECODE_TIMEOUT",
     "DEFAULT_MAX_PIXELS",
     "Crash",
+    "DataOptions",
     "DatasetFiles",
     "DatasetSummary",
     "Exclusions",
@@ -53,12 +54,11 @@ __all__ = [
     "UnlabelledImage",
     "describe_splits",
     "discover",
+    "exclusions_of",
     "hold_out",
     "list_images",
     "map_isolated",
-    "read_exclusions",
     "read_image",
-    "read_listed",
     "read_pair",
     "read_preview",
     "scan_dataset",

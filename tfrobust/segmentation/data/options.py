@@ -12,10 +12,7 @@ from tfrobust.segmentation.data.labels.colours import parse_colour
 
 PathLike = str | os.PathLike[str]
 
-# The rules of reading. A model keeps those under which it was trained. Under the first edition,
-# split lists are not looked for, a tagged nodata value of 0 or more is a label, and stray pixels
-# and masks at another scale are errors.
-EDITION = 2
+TASK_NAMES = ("semantic", "multilabel", "objects")
 
 DEFAULT_MAX_PIXELS = 500_000_000
 DEFAULT_DECODE_TIMEOUT = 60.0
@@ -30,13 +27,19 @@ class LabelOptions:
         ignore_label: The mask value that the loss and the scores leave out, or a colour as
             `#9b9b9b` or `155,155,155`.
         binary: Whether every non-zero value is the one foreground class.
+        task: What is predicted. By default `semantic`, unless the masks number their objects.
     """
 
     classes: PathLike | None = None
     ignore_label: int | str | None = None
     binary: bool = False
+    task: str | None = None
 
     def __post_init__(self) -> None:
+        if self.task not in (None, *TASK_NAMES):
+            raise UsageError(
+                f"There is no task {self.task!r}. Choose from {', '.join(TASK_NAMES)}."
+            )
         if self.ignore_label is not None:
             object.__setattr__(self, "ignore_label", as_label(self.ignore_label))
 

@@ -3,12 +3,43 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 from tfrobust.faults import Fault, SampleId
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
+from tfrobust.segmentation.data.geometry import Geometry, Turn
 from tfrobust.segmentation.data.images.resizing import Size
 from tfrobust.segmentation.data.labels.class_list import ClassList
 from tfrobust.segmentation.data.layouts.folder_names import Split
+
+
+class Drawing(NamedTuple):
+    """What an annotation is asked to draw.
+
+    Attributes:
+        image: The geometry of the image, if the annotation needs it.
+        max_pixels: The size past which it is refused.
+        page: The slice, where it is made of stacks.
+        turn: How those stacks are turned.
+    """
+
+    image: Geometry | None
+    max_pixels: int
+    page: int | None = None
+    turn: Turn | None = None
+
+
+class Block(NamedTuple):
+    """One square of a scene that is cut into `across` x `across`, numbered by rows from 0."""
+
+    number: int
+    across: int
+
+    def box(self, size: Size) -> tuple[slice, slice]:
+        """Returns its rows and columns in a scene of `size`."""
+        places = zip(divmod(self.number, self.across), size, strict=True)
+        rows, columns = (slice(n * s // self.across, (n + 1) * s // self.across) for n, s in places)
+        return rows, columns
 
 
 class Annotation:
@@ -24,8 +55,8 @@ class Annotation:
     record: int | None = None
     files: tuple[str, ...] = ()
 
-    def draw(self, image_size: Size | None, max_pixels: int, page: int | None) -> DecodedFile:
-        """Returns the labels, or raises `BadFileError`. The size is given if it is needed."""
+    def draw(self, drawing: Drawing) -> DecodedFile:
+        """Returns the labels, or raises `BadFileError`."""
         raise NotImplementedError
 
 
@@ -42,6 +73,8 @@ class Pair:
         channels: The files of the image's further bands, where each has its own.
         region: The mask outside which pixels are ignored.
         annotation: What draws the labels, unless they are the one file `mask`.
+        turns: How the image and the mask are turned, where they are volumes that lie otherwise.
+        block: The part of both, where they are the only scene and are cut up to be split.
     """
 
     name: str
@@ -52,6 +85,8 @@ class Pair:
     channels: tuple[str, ...] = ()
     region: str | None = None
     annotation: Annotation | None = dataclasses.field(default=None, compare=False, repr=False)
+    turns: tuple[Turn | None, Turn | None] = (None, None)
+    block: Block | None = None
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -68,7 +103,8 @@ class Pair:
     @property
     def id(self) -> SampleId:
         """The identity by which guards, steps and reports know this pair."""
-        return SampleId(self.image, self.slice, (self.mask,) if self.mask else ())
+        item = self.block.number if self.block else self.slice
+        return SampleId(self.image, item, (self.mask,) if self.mask else ())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -40,7 +40,7 @@ from tfrobust.segmentation.data.labels.to_classes import class_indices
 from tfrobust.segmentation.data.options import DEFAULT_LIMITS, PathLike, ReadLimits
 from tfrobust.segmentation.data.pairs import Pair
 
-_USUAL_IN_A_VOLUME = ("empty_mask", "constant_image")
+_USUAL_IN_A_PART = ("empty_mask", "constant_image")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +52,14 @@ class Sample:
         mask: Height x width class indices. Ignored and nodata pixels hold `scheme.ignore_index`.
         warnings: Problems with the files that did not make them unusable.
         geometry: Where the image's pixels lie.
+        stored: The labels as the file has them, from which a task takes overlaps and objects.
     """
 
     image: np.ndarray
     mask: np.ndarray
     warnings: tuple[Fault, ...]
     geometry: Geometry
+    stored: Mask | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +106,8 @@ def read_pair(
         conversions = check_format(clean.facts, image_format)
         pixels = pixels_of(pair, clean, image_format, limits.max_pixels)
     with blame(pair, pair.mask):
-        indices, reading = class_indices(labels or Mask(mask), scheme)
+        labels = labels or Mask(mask)
+        indices, reading = class_indices(labels, scheme)
         indices = resize_nearest(indices, size_of(image))
         if clean.nodata is not None:
             indices[clean.nodata] = scheme.ignore_index
@@ -114,7 +117,9 @@ def read_pair(
         *as_warnings(pair, pair.image, [*image.warnings, *clean.warnings, *conversions]),
         *as_warnings(pair, pair.mask, [*mask.warnings, *reading.warnings]),
     )
-    return Sample(pixels, indices, warnings, geometry_of(image))
+    return Sample(
+        pixels, indices, warnings, geometry_of(image), None if reading.thresholded else labels
+    )
 
 
 def read_image(
@@ -138,6 +143,28 @@ def read_unlabelled(pair: Pair, image_format: ImageFormat, limits: ReadLimits) -
         pixels = pixels_of(pair, clean, image_format, limits.max_pixels)
     warnings = tuple(as_warnings(pair, pair.image, notes))
     return UnlabelledImage(pixels, clean.nodata, warnings, geometry)
+
+
+def read_volume(
+    slices: Sequence[Pair], image_format: ImageFormat, limits: ReadLimits
+) -> UnlabelledImage:
+    """Reads all the slices of an image, as slices x height x width x channels."""
+    first = read_unlabelled(slices[0], image_format, limits)
+    volume, nodata = np.empty((len(slices), *first.image.shape), first.image.dtype), None
+    warnings: list[Fault] = []
+    for index, pair in enumerate(slices):
+        each = read_unlabelled(pair, image_format, limits) if index else first
+        if each.image.shape != first.image.shape:
+            with blame(pair, pair.image):
+                raise BadFileError(
+                    "size_mismatch", "this page differs in size from the first", "check"
+                )
+        volume[index] = each.image
+        warnings += each.warnings
+        if each.nodata is not None:
+            nodata = np.zeros(volume.shape[:3], bool) if nodata is None else nodata
+            nodata[index] = each.nodata
+    return UnlabelledImage(volume, nodata, tuple(warnings), first.geometry)
 
 
 def clean_unlabelled_image(pair: Pair, decoded: DecodedFile) -> CleanImage:
@@ -168,7 +195,7 @@ def blame(pair: Pair, path: str) -> Iterator[None]:
 def fault_of(pair: Pair, path: str, bad_file: BadFileError) -> Fault:
     """Returns the `Fault` to log for an error in `path`, which is one of the pair's files."""
     fault = bad_file.as_fault(path)
-    item = pair.slice if fault.item is None else fault.item
+    item = pair.id.item if fault.item is None else fault.item
     message = fault.message
     if pair.record is not None and fault.path == pair.mask:
         item, message = pair.record, f"{os.path.basename(pair.image)}: {message}"
@@ -180,7 +207,7 @@ def as_warnings(pair: Pair, path: str, notes: Iterable[tuple[str, str]]) -> list
     """Returns a `Fault` of severity `warning` for each code and message about `path`."""
     faults = []
     for code, message in notes:
-        if code in _USUAL_IN_A_VOLUME and is_volume(pair.image):
+        if code in _USUAL_IN_A_PART and (pair.block or is_volume(pair.image)):
             continue
         decoding = code in ("wrong_extension", "jpeg_padding", "exif_orientation")
         fault = fault_of(pair, path, BadFileError(code, message, "decode" if decoding else "check"))

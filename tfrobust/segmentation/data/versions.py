@@ -10,7 +10,7 @@ from tfrobust.faults import UsageError
 VERSION = 1
 
 
-def check_version(stored: Mapping[str, Any], what: str) -> None:
+def check_version(stored: Mapping[str, Any], what: str, known: int = VERSION) -> None:
     """Refuses a document from a later release."""
-    if stored["version"] > VERSION:
+    if stored["version"] > known:
         raise UsageError(f"This {what} was written by a newer tfrobust. Upgrade to read it.")

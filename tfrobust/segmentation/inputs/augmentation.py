@@ -9,14 +9,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import cv2
 import numpy as np
 
 from tfrobust.faults import UsageError
+from tfrobust.segmentation.data.geometry import Size
 
-Size = tuple[int, int]
 Point = tuple[float, float]
+Wanted = Callable[[np.ndarray], np.ndarray] | None
+"""Says which pixels of a target a window should show, if any."""
 
 _MOST_PIXELS_SEARCHED = 2**20
 _BANDS_AT_ONCE = 4
@@ -52,9 +55,9 @@ def cut_window(
     size: Size,
     augmentation: Augmentation,
     random: np.random.Generator,
-    wanted_class: int | None = None,
+    is_wanted: Wanted = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a random window of `size`, which holds `wanted_class` if the mask does.
+    """Returns a random window of `size`, which holds a pixel that `is_wanted` if the mask does.
 
     Only the pixels under the window are touched. Where it reaches past the edge, both arrays are
     mirrored, so that no label is made up. Bytes stay bytes, and other pixels may become float32.
@@ -62,14 +65,14 @@ def cut_window(
     least, greatest = augmentation.scale
     zoom = math.exp(random.uniform(math.log(least), math.log(greatest)))
     angle = math.radians(random.uniform(-augmentation.rotation, augmentation.rotation))
-    centre = _centre(mask, (size[0] / zoom, size[1] / zoom), wanted_class, random)
+    centre = _centre(mask, (size[0] / zoom, size[1] / zoom), is_wanted, random)
     may_flip = augmentation.flip_vertical, augmentation.flip_horizontal
     down, across = (-1 if may and random.random() < 0.5 else 1 for may in may_flip)
     if zoom == 1 and angle == 0:
         top, left = (round(middle - side / 2) for middle, side in zip(centre, size, strict=True))
         centre = top + size[0] / 2, left + size[1] / 2
         inside = slice(max(top, 0), top + size[0]), slice(max(left, 0), left + size[1])
-        is_whole = min(top, left) >= 0 and mask[inside].shape == size
+        is_whole = min(top, left) >= 0 and mask[inside].shape[:2] == size
         if is_whole and down == across == 1 and not augmentation.colour:
             return image[inside], mask[inside]
 
@@ -87,26 +90,26 @@ def cut_window(
     starts = range(0, image.shape[2], _BANDS_AT_ONCE)
     groups = [warp(pixels[..., n : n + _BANDS_AT_ONCE], cv2.INTER_LINEAR) for n in starts]
     if augmentation.colour:
-        groups = _recoloured(groups, augmentation.colour, random)
+        groups = recoloured(groups, augmentation.colour, random)
     window = groups[0] if len(groups) == 1 else np.dstack(groups)
     return window, warp(mask[rows, columns], cv2.INTER_NEAREST)
 
 
 def _centre(
-    mask: np.ndarray, covered: Point, wanted_class: int | None, random: np.random.Generator
+    mask: np.ndarray, covered: Point, is_wanted: Wanted, random: np.random.Generator
 ) -> Point:
     """Draws a point, and moves it until the window fits. Edges are so seen as often as the rest."""
-    point = [random.uniform(0, length) for length in mask.shape]
-    if wanted_class is not None:
+    point = [random.uniform(0, length) for length in mask.shape[:2]]
+    if is_wanted is not None:
         coarse = math.ceil(math.sqrt(mask.size / _MOST_PIXELS_SEARCHED))
         for step in dict.fromkeys((coarse, 1)):
-            is_wanted = mask[::step, ::step] == wanted_class
-            if len(places := np.flatnonzero(is_wanted)):
-                pixel = divmod(int(places[random.integers(len(places))]), is_wanted.shape[1])
+            found = is_wanted(mask[::step, ::step])
+            if len(places := np.flatnonzero(found)):
+                pixel = divmod(int(places[random.integers(len(places))]), found.shape[1])
                 shifts = [random.uniform(-0.3, 0.3) * side for side in covered]
                 point = [n * step + 0.5 + shift for n, shift in zip(pixel, shifts, strict=True)]
                 break
-    axes = zip(point, covered, mask.shape, strict=True)
+    axes = zip(point, covered, mask.shape[:2], strict=True)
     row, column = (sorted((side / 2, at, length - side / 2))[1] for at, side, length in axes)
     return row, column
 
@@ -125,7 +128,7 @@ def _axis(length: int, centre: float, size: Size, steps: Point) -> tuple[slice, 
     return slice(start, stop), [by_column, by_row, first - 0.5 - start]
 
 
-def _recoloured(
+def recoloured(
     groups: list[np.ndarray], strength: float, random: np.random.Generator
 ) -> list[np.ndarray]:
     """Measures changes against the window's own spread, which suits any range of values."""

@@ -9,16 +9,16 @@ from typing import Literal
 import tensorflow as tf
 
 from tfrobust.core.guards import guarded_batches
-from tfrobust.core.storage import local_copy
+from tfrobust.core.storage.excluded import Excluded
 from tfrobust.faults import FaultLog, FaultPolicy, UsageError, as_fault_log, say
 from tfrobust.segmentation.data import (
-    LabelOptions,
+    DataOptions,
     PathLike,
     ReadLimits,
     SplitOptions,
-    discover,
     survey_dataset,
 )
+from tfrobust.segmentation.data.survey.exclusions import exclusions_of
 from tfrobust.segmentation.inputs.augmentation import Augmentation, Size
 from tfrobust.segmentation.inputs.cache import PixelCache
 from tfrobust.segmentation.inputs.loader import Loader, as_given, rejections, typical_size
@@ -44,11 +44,13 @@ def segmentation_dataset(
     ignore_label: int | str | None = None,
     binary: bool = False,
     mask_suffix: str | None = None,
+    label_field: str | None = None,
     splits: PathLike | None = None,
     regions: PathLike | None = None,
     val_fraction: float | None = None,
     group_by: str | None = None,
     fold: str | None = None,
+    exclude: Excluded = None,
     cache_megabytes: int = 1024,
     fault_log: FaultLog | str | os.PathLike[str] | None = None,
     policy: FaultPolicy | None = None,
@@ -83,11 +85,13 @@ def segmentation_dataset(
         ignore_label: The mask value or colour that means unlabelled.
         binary: Whether every non-zero mask value is foreground.
         mask_suffix: What a mask's name adds to its image's.
+        label_field: The attribute of a vector file, or the column of a table, that gives the class.
         splits: A folder of split lists, a table of name and split, or `none` to use no list.
         regions: The folder of field-of-view masks, or its name in each split.
         val_fraction: The share to hold out, in place of a fifth.
         group_by: A regular expression. Paths with the same first group stay on one side.
         fold: `K/N`, to validate on the K-th of N parts.
+        exclude: A fault log, an audit, the file of either, or paths: the samples to leave out.
         cache_megabytes: The memory for decoded pixels, which later passes reuse.
         fault_log: A `FaultLog` or a path. `fit_robust` sees the faults without it.
         policy: The limits outside `fit_robust`. By default, only 100 failures in a row.
@@ -100,18 +104,14 @@ def segmentation_dataset(
     if batch_size < 1:
         raise UsageError(f"batch_size is {batch_size}. Give 1 or more.")
     size, window = _as_size(resize, "resize"), _as_size(crop_size, "crop_size")
-    options = SplitOptions(val_fraction=val_fraction, group_by=group_by, fold=fold)
-    root, images, masks, classes, splits, regions = (
-        path and local_copy(path) for path in (root, images, masks, classes, splits, regions)
-    )
-    dataset_files = discover(
-        root, images=images, masks=masks, mask_suffix=mask_suffix, splits=splits, regions=regions
-    )
+    options = DataOptions.of(locals() | {"data": root, "task": "semantic"})
+    dataset_files = options.discover()
     survey = survey_dataset(
         dataset_files,
-        labels=LabelOptions(classes=classes, ignore_label=ignore_label, binary=binary),
-        validation=split in ("train", "val") or options != SplitOptions(),
-        split_options=options,
+        labels=options.labels,
+        exclude=exclusions_of(exclude, dataset_files),
+        validation=split in ("train", "val") or options.split != SplitOptions(),
+        split_options=options.split,
         limits=ReadLimits(outage_seconds=(policy or FaultPolicy()).outage_seconds),
     )
     for line in survey.lines:

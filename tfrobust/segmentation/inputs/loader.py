@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,20 +21,23 @@ from tfrobust.segmentation.data import (
 )
 from tfrobust.segmentation.data.images.resizing import resize_nearest, resize_smoothly
 from tfrobust.segmentation.data.layouts.folder_names import SPLITS
+from tfrobust.segmentation.data.reader import UnlabelledImage, read_unlabelled, read_volume
 from tfrobust.segmentation.inputs.augmentation import Size
 from tfrobust.segmentation.inputs.cache import PixelCache
+from tfrobust.segmentation.tasks import task_of
 
 
 class Loader:
     """Turns pairs into pixels, which callers must not change. Thread-safe.
 
     Attributes:
+        task: What makes targets of the masks.
         failures: The fault of each pair that could not be read, the last time that it was tried.
         known_good: Files of each split, and of `all`, that could be read at the start.
     """
 
     def __init__(self, survey: DatasetSummary, *, limits: ReadLimits, cache: PixelCache) -> None:
-        self.survey = survey
+        self.survey, self.task = survey, task_of(survey.scheme)
         self.failures: dict[Pair, Fault] = {}
         self._limits = limits
         self._cache = cache
@@ -42,28 +47,47 @@ class Loader:
             known_good.add([path for pair in pairs for path in (pair.image, pair.mask)])
 
     def load(self, pair: Pair, size: Size | None = None) -> Sample:
-        """Returns a pair at its own size, or at `size`.
+        """Returns a pair at its own size or at `size`, with the task's target as its mask.
 
         Raises:
             FaultError: The pair cannot be used.
         """
-        return self._cache.get((pair, size), lambda: self.read(pair, size))
+        return self._cache.get((pair, size), lambda: self.for_training(self.read(pair), size))
 
-    def read(self, pair: Pair, size: Size | None = None) -> Sample:
-        """Does what `load` does, and keeps nothing."""
+    def read(self, pair: Pair) -> Sample:
+        """Returns a pair as its files have it, and keeps nothing."""
         survey = self.survey
         kept = survey.masks.pop(pair.mask, None)
-        try:
+        with self.noting(pair):
             sample = read_pair(pair, survey.scheme, survey.image_format, self._limits, kept)
+        return dataclasses.replace(sample, warnings=tuple(map(as_given, sample.warnings)))
+
+    def read_volume(self, slices: Sequence[Pair]) -> UnlabelledImage:
+        """Returns the image of a whole volume, given any of its slices."""
+        whole = dataclasses.replace(slices[0], slice=None)
+        with self.noting(whole):
+            count = read_unlabelled(
+                slices[0], self.survey.image_format, self._limits
+            ).geometry.shape[0]
+            parts = [dataclasses.replace(whole, slice=index) for index in range(count)]
+            return read_volume(parts, self.survey.image_format, self._limits)
+
+    def for_training(self, sample: Sample, size: Size | None) -> Sample:
+        """Returns a sample at `size`, with the task's target as its mask."""
+        wanted = size or (sample.mask.shape[0], sample.mask.shape[1])
+        target = self.task.target(self.task.truth(sample).map(lambda p: resize_nearest(p, wanted)))
+        image = resize_smoothly(sample.image, wanted)
+        return Sample(image, target, sample.warnings, sample.geometry.resized(wanted))
+
+    @contextlib.contextmanager
+    def noting(self, pair: Pair) -> Iterator[None]:
+        """Notes in `failures` whether the block raises a `FaultError`."""
+        try:
+            yield
         except FaultError as error:
             self.failures[pair] = fault = as_given(error.fault)
             raise FaultError(fault) from None
         self.failures.pop(pair, None)
-        size = size or sample.mask.shape
-        image, mask = resize_smoothly(sample.image, size), resize_nearest(sample.mask, size)
-        return Sample(
-            image, mask, tuple(map(as_given, sample.warnings)), sample.geometry.resized(size)
-        )
 
 
 def as_given(fault: Fault) -> Fault:
@@ -72,8 +96,12 @@ def as_given(fault: Fault) -> Fault:
 
 
 def rejections(survey: DatasetSummary) -> dict[Pair, Fault]:
-    """Returns each rejected pair, in the split that it would have had, with its error."""
-    return {pair: as_given(fault) for pair, fault in survey.rejected.items()}
+    """Returns each rejected pair, in the split that it would have had, with its error.
+
+    Those that the user has excluded are not among them, since they count toward no limit.
+    """
+    rejected = list(survey.rejected.items())[: len(survey.rejected) - survey.excluded]
+    return {pair: as_given(fault) for pair, fault in rejected}
 
 
 def typical_size(pairs: Sequence[SurveyedPair]) -> Size:

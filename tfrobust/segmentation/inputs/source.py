@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +14,7 @@ from tfrobust.core.guards import LoadedSample
 from tfrobust.faults import Fault, FaultError, SampleId
 from tfrobust.segmentation.data import Pair, SurveyedPair
 from tfrobust.segmentation.data.images.resizing import resized_size
-from tfrobust.segmentation.inputs.augmentation import Augmentation, Size, cut_window
+from tfrobust.segmentation.inputs.augmentation import Augmentation, Size, Wanted, cut_window
 from tfrobust.segmentation.inputs.loader import Loader, as_given, class_pixels
 from tfrobust.segmentation.inputs.own_augmentation import Augment, augmented
 from tfrobust.segmentation.inputs.sampling import ANY_CLASS, Sampler
@@ -23,7 +25,7 @@ class Recipe:
     """How pairs become samples of one size.
 
     Attributes:
-        window: The height and width of a sample.
+        window: The height and width of a sample, after its slices if it is a volume.
         resize: The size that each pair is given before the window is cut.
         resize_from: The size for which `resize` holds. Other sizes change by the same factor.
         crops: How many windows a pair gives in an epoch. `None` stands for as many as cover it.
@@ -37,7 +39,7 @@ class Recipe:
             a quarter as much to copy to a device. Keras widens them there.
     """
 
-    window: Size
+    window: tuple[int, ...]
     resize: Size | None = None
     resize_from: Size | None = None
     crops: int | None = 1
@@ -78,9 +80,9 @@ class WindowSource:
         survey = loader.survey
         channels, depth = survey.image_format.channels, survey.image_format.dtype
         is_bytes = depth == "uint8" and not recipe.widened
-        self.spec: tuple[tf.TensorSpec, ...] = (
+        self.spec: tuple[Any, ...] = (
             tf.TensorSpec((*recipe.window, channels), tf.uint8 if is_bytes else tf.float32),
-            tf.TensorSpec(recipe.window, tf.int32 if recipe.widened else survey.scheme.dtype),
+            tf.TensorSpec(recipe.window, tf.int32 if recipe.widened else loader.task.dtype),
         )
         self.total = len(self._pairs)
         self.files: Sequence[str] = list(
@@ -88,10 +90,7 @@ class WindowSource:
         )
         self.faults: Sequence[Fault] = [as_given(fault) for fault in survey.faults]
         self.epoch = 0
-        self._sizes = {
-            each.pair: resized_size((each.height, each.width), recipe.resize, recipe.resize_from)
-            for each in pairs
-        }
+        self._sizes = {each.pair: self._size_of(each) for each in pairs}
         areas = np.prod([self._sizes[each.pair] for each in pairs], axis=1)
         self._sampler = Sampler(
             crops=np.full(len(pairs), recipe.crops or areas / np.prod(recipe.window)),
@@ -134,17 +133,27 @@ class WindowSource:
         pair = self.pair_of(draw)
         if pair in self._rejected:
             raise FaultError(self._rejected[pair])
+        holds = functools.partial(self._loader.task.holds, index=wanted_class)
+        return self._window(
+            pair, np.random.default_rng(seed), None if wanted_class == ANY_CLASS else holds
+        )
+
+    def _size_of(self, each: SurveyedPair) -> Any:
+        """Returns the size of a pair from which windows are cut."""
+        return resized_size((each.height, each.width), self.recipe.resize, self.recipe.resize_from)
+
+    def _window(self, pair: Pair, random: np.random.Generator, is_wanted: Wanted) -> LoadedSample:
         loaded = self._loader.load(pair, self.recipe.resize and self._sizes[pair])
         if self._is_plain and loaded.mask.shape == self.recipe.window:
             return LoadedSample((loaded.image, loaded.mask), loaded.warnings)
-        random = np.random.default_rng(seed)
+        height, width = self.recipe.window
         window = cut_window(
             loaded.image,
             loaded.mask,
-            size=self.recipe.window,
+            size=(height, width),
             augmentation=self.recipe.augmentation,
             random=random,
-            wanted_class=None if wanted_class == ANY_CLASS else wanted_class,
+            is_wanted=is_wanted,
         )
         if self.recipe.augment is not None:
             window = augmented(self.recipe.augment, *window, random)

@@ -13,20 +13,26 @@ from tfrobust.core.liveness import watch
 from tfrobust.core.storage import local_copy
 from tfrobust.faults import FaultError, UsageError, counted, say
 from tfrobust.segmentation.inputs import Augment, Augmentation, Recipe, WindowSource, typical_size
+from tfrobust.segmentation.inputs.features import FeatureSource
+from tfrobust.segmentation.inputs.volumes import VolumeSource
 from tfrobust.segmentation.learner.config import LearnerConfig
 from tfrobust.segmentation.learner.data import Data, DataProfile
+from tfrobust.segmentation.learner.frozen_encoder import FrozenEncoder
 from tfrobust.segmentation.networks import (
     create_loss,
     create_model,
     input_scaling,
     with_input_scaling,
 )
+from tfrobust.segmentation.networks.encoders.dinov2 import STRIDE
 from tfrobust.segmentation.networks.heads import ClassLogits, final_activation, without_activation
 from tfrobust.segmentation.networks.preparation import network_of
 from tfrobust.segmentation.predict.keras_file import CustomObjects
 from tfrobust.segmentation.predict.loading import load_model
+from tfrobust.segmentation.tasks import Task, task_of
 
 _SMALLEST_CROP, _LARGEST_CROP, _CROP_STEP = 128, 256, 32
+_DEFAULT_PATCH = (32, 64, 64)
 _LEAST_SHARE = 0.001
 _WINDOWS_TRIED = 8
 
@@ -38,8 +44,9 @@ def build_model(
     custom_objects: CustomObjects,
 ) -> keras.Model:
     """Returns a model from raw pixels to logits: the user's `own`, or one of the zoo."""
-    classes, channels = profile.scheme.num_classes, profile.image_format.channels
-    if classes < 2:
+    task, channels = task_of(profile.scheme), profile.image_format.channels
+    classes = len(task.outputs)
+    if profile.scheme.num_classes < 2:
         raise UsageError(f"The masks hold {profile.scheme}. Training needs two: check the masks.")
     initial, trained = config.initial_weights, None
     if initial is not None and not initial.endswith(".h5"):
@@ -58,11 +65,11 @@ def build_model(
             logits_output=config.logits_output,
             average_flips=config.average_flips,
         )
-        model = scaled(inner) if own is None else _with_class_logits(inner, scaled, classes)
+        model = scaled(inner) if own is None else _with_class_logits(inner, scaled, task)
     if model.output.shape[-1] not in (None, classes):
         raise UsageError(
             f"The model gives {counted(model.output.shape[-1], 'logit')} for each pixel, and the "
-            f"masks hold {profile.scheme}. Build it with one output channel for each class."
+            f"masks hold {profile.scheme}. Build it with {classes} output channels."
         )
     if initial is not None and trained is None:
         with _as_usage_error():
@@ -76,7 +83,7 @@ def build_loss(config: LearnerConfig, data: Data) -> keras.losses.Loss:
     """Returns the configured loss, with its class weights."""
     weights: Sequence[float] | None = None
     if config.class_weights == "auto":
-        pixels = np.array(data.profile.class_pixels)
+        pixels = np.array(data.task.output_pixels(data.profile.class_pixels))
         shares = np.maximum(pixels / max(pixels.sum(), 1), _LEAST_SHARE)
         weights = np.round((shares / shares.max()) ** -config.class_balance, 4).tolist()
     elif not isinstance(config.class_weights, str):
@@ -84,23 +91,40 @@ def build_loss(config: LearnerConfig, data: Data) -> keras.losses.Loss:
     with _as_usage_error():
         return create_loss(
             config.loss,
-            num_classes=data.profile.scheme.num_classes,
+            num_classes=len(data.task.outputs),
             class_weights=weights,
-            ignore_index=data.ignore_index,
+            ignore_index=data.ignored_target,
+            activation=data.task.activation,
         )
 
 
 def build_source(
-    config: LearnerConfig, data: Data, model: keras.Model, augment: Augment | None = None
+    config: LearnerConfig,
+    data: Data,
+    model: keras.Model,
+    augment: Augment | None = None,
+    frozen: FrozenEncoder | None = None,
 ) -> WindowSource:
-    """Returns the training samples of the folder, at a size that `model` takes."""
+    """Returns the training crops of the folder, at a size that `model` takes.
+
+    With a `frozen` encoder, each comes with its features.
+    """
     data.require("train")
     assert data.loader is not None
     pairs = data.pairs("train")
-    wanted = config.crop_size or config.resize or _default_window(typical_size(pairs))
-    height, width = (fixed or n for fixed, n in zip(model.input.shape[1:3], wanted, strict=True))
+    wanted: Sequence[int] = (
+        config.crop_size or config.resize or _default_window(typical_size(pairs))
+    )
+    if config.dims == 3:
+        wanted = config.patch_size or _DEFAULT_PATCH
+    if frozen is not None:
+        wanted = [-(-side // STRIDE) * STRIDE for side in wanted]
+    if len(model.input.shape) != config.dims + 2 or (augment and config.dims == 3):
+        raise UsageError(
+            f"With dims = {config.dims}, give a model of as many, and in 3D no augment."
+        )
     recipe = Recipe(
-        window=(height, width),
+        window=tuple(fixed or n for fixed, n in zip(model.input.shape[1:-1], wanted, strict=True)),
         resize=config.resize,
         resize_from=config.resize_from,
         crops=config.crops_per_image,
@@ -115,10 +139,15 @@ def build_source(
         ),
         seed=config.seed,
         augment=augment,
-        widened=augment is not None,
+        widened=augment is not None or config.dims == 3,
     )
     rejected = {pair: fault for pair, fault in data.rejected.items() if pair.split == "train"}
-    source = WindowSource(data.loader, pairs, recipe, rejected)
+    parts = data.loader, pairs, recipe, rejected
+    if config.dims == 3:
+        return VolumeSource(*parts, spacing=config.spacing, store=data.store)
+    if frozen is not None:
+        return FeatureSource(*parts, features=frozen.features, resized=frozen.preparation.resized)
+    source = WindowSource(*parts)
     if augment is not None:
         _refuse_broken_augment(source)
     return source
@@ -143,7 +172,7 @@ def _refuse_broken_augment(source: WindowSource) -> None:
 
 
 def _with_class_logits(
-    own: keras.Model, scaled: Callable[..., keras.Model], classes: int
+    own: keras.Model, scaled: Callable[..., keras.Model], task: Task
 ) -> keras.Model:
     """Returns a user's model, scaled, without a last activation and with a logit for each class."""
 
@@ -159,7 +188,7 @@ def _with_class_logits(
             )
         say(f"The model ends in a {activation}: the logits are taken from before it")
     model = whole(own)
-    is_single = (model.output.shape[-1], classes) == (1, 2)
+    is_single = (model.output.shape[-1], len(task.outputs), task.activation) == (1, 2, "softmax")
     if not (activation or is_single):
         return model
     head = ClassLogits(activation=activation, is_single=is_single, dtype="float32", name="logits")
@@ -185,6 +214,8 @@ def _from_zoo(config: LearnerConfig, classes: int, channels: int) -> keras.Model
         filters=config.filters,
         depth=config.depth,
         dropout=config.dropout,
+        dims=config.dims,
+        flat_levels=config.flat_levels,
     )
 
 

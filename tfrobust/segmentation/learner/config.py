@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import os
 import re
 from typing import Annotated, Any, Literal
@@ -13,19 +14,16 @@ from pydantic import BeforeValidator, Field
 from tfrobust.core.storage import is_remote, local_copy
 from tfrobust.faults import FaultPolicy, UsageError
 from tfrobust.segmentation.data import SplitOptions
+from tfrobust.segmentation.data.data_options import PLACE_KEYS, SPLIT_KEYS
 from tfrobust.segmentation.data.layouts.discovery import NO_LISTS
 from tfrobust.segmentation.data.options import as_label
 from tfrobust.segmentation.learner import toml_file
 
 DEFAULT_EPOCHS = 30
-DATA_KEYS = (
-    *("data", "images", "masks", "val_images", "val_masks", "test_images", "test_masks"),
-    *("splits", "regions"),
-)
-SPLIT_KEYS = ("val_fraction", "group_by", "fold")
-LABEL_KEYS = ("classes", "ignore_label", "binary", "mask_suffix")
+STARTED_VARIABLE = "TFROBUST_STARTED"  # When the command began, from which `minutes` count.
+LENGTH_KEYS = ("epochs", "minutes", "steps")
 POLICY_KEYS = ("max_fault_fraction", "isolate", "spike_factor", "max_rewinds", "outage_seconds")
-PATH_KEYS = (*DATA_KEYS, "out", "classes", "exclude", "initial_weights", "encoder_weights")
+PATH_KEYS = (*PLACE_KEYS, "out", "classes", "exclude", "initial_weights", "encoder_weights")
 
 _WEIGHTS_BY_NAME = ("imagenet", "none")
 
@@ -65,7 +63,7 @@ Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
 Count = Annotated[Whole, Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]
-WorkerShard = Annotated[Number, Field(ge=0, lt=1)]
+Share = Annotated[Number, Field(ge=0, lt=1)]
 Size = Annotated[tuple[Count, Count], BeforeValidator(_as_size)]
 Label = Annotated[int | str, BeforeValidator(as_label), BeforeValidator(_not_a_switch)]
 Weights = Annotated[Literal["auto", "none"] | tuple[Number, ...], BeforeValidator(_as_weights)]
@@ -104,6 +102,9 @@ class LearnerConfig(pydantic.BaseModel):
     ignore_label: Label | None = None
     binary: bool = False
     mask_suffix: str | None = None
+    label_field: str | None = None
+    task: Literal["semantic", "multilabel", "objects"] | None = None
+    dims: Literal[2, 3] = 2
     max_pixels: Count | None = None
 
     model: str = "unet"
@@ -112,7 +113,8 @@ class LearnerConfig(pydantic.BaseModel):
     frozen_levels: Annotated[Whole, Field(ge=0)] = 0
     filters: Count = 16
     depth: Count | None = None
-    dropout: WorkerShard = 0.1
+    flat_levels: Annotated[Whole, Field(ge=0)] = 0
+    dropout: Share = 0.1
     initial_weights: Location | None = None
     logits_output: str | int | None = None
     standardize: bool = True
@@ -120,6 +122,7 @@ class LearnerConfig(pydantic.BaseModel):
 
     epochs: Count | None = None
     minutes: Positive | None = None
+    steps: Count | None = None
     batch_size: Count = 8
     loss: str = "cross_entropy+dice"
     class_weights: Weights = "auto"
@@ -129,19 +132,21 @@ class LearnerConfig(pydantic.BaseModel):
     weight_decay: Annotated[Number, Field(ge=0)] = 0.01
     schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
     schedule_by: Literal["step", "epoch"] = "step"
-    warmup: WorkerShard = 0.05
+    warmup: Share = 0.05
     validate_every: Count | None = None
 
     resize: Size | None = None
     resize_from: Size | None = None
     crop_size: Size | None = None
+    spacing: tuple[Positive, Positive, Positive] | None = None
+    patch_size: tuple[Count, Count, Count] | None = None
     crops_per_image: Count | None = None
-    rare_class_share: WorkerShard = 0.25
+    rare_class_share: Share = 0.25
     flip_horizontal: bool = True
     flip_vertical: bool = False
     rotation: Annotated[Number, Field(ge=0, le=180)] = 0.0
     scale: tuple[Positive, Positive] = (0.8, 1.25)
-    colour: WorkerShard = 0.15
+    colour: Share = 0.15
     cache_megabytes: Annotated[Whole, Field(ge=0)] = 1024
     tile_size: Count | None = None
 
@@ -155,6 +160,7 @@ class LearnerConfig(pydantic.BaseModel):
     checkpoint_every: Count | None = None
     strategy: Literal["auto", "one", "mirrored", "multi-worker", "tpu"] = "auto"
     precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    onednn: bool | None = None
     workers: Count = 1
     max_restarts: Annotated[Whole, Field(ge=0)] | None = None
 
@@ -165,7 +171,7 @@ class LearnerConfig(pydantic.BaseModel):
             raise UsageError(_explain(error, settings)) from None
         if problem := self._conflict():
             raise UsageError(problem)
-        self.split_options()
+        (self.replace(fold=f"1/{self.folds}") if self.folds else self).split_options()
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> LearnerConfig:
@@ -195,14 +201,21 @@ class LearnerConfig(pydantic.BaseModel):
     def replace(self, **changes: Any) -> LearnerConfig:
         """Returns a checked copy. A new length, size or data takes the place of the old."""
         settings = self.model_dump(exclude_unset=True)
-        for first, second in (("epochs",), ("minutes",)), (("data",), ("images", "masks")):
-            for given, replaced in (first, second), (second, first):
-                new = {key: changes[key] for key in given if changes.get(key) is not None}
-                if not all(_is_within_data(k, v, settings.get("data")) for k, v in new.items()):
-                    settings = {key: settings[key] for key in settings.keys() - set(replaced)}
+        if any(changes.get(key) is not None for key in LENGTH_KEYS):
+            settings = {key: settings[key] for key in settings.keys() - set(LENGTH_KEYS)}
+        for given, replaced in itertools.permutations((("data",), ("images", "masks"))):
+            new = {key: changes[key] for key in given if changes.get(key) is not None}
+            if not all(_is_within_data(k, v, settings.get("data")) for k, v in new.items()):
+                settings = {key: settings[key] for key in settings.keys() - set(replaced)}
         if "resize" in changes and LearnerConfig(resize=changes["resize"]).resize != self.resize:
             settings.pop("resize_from", None)
         return LearnerConfig(**{**settings, **changes})
+
+    @property
+    def folds(self) -> int:
+        """The N of `fold = "all/N"`, or 0 if this is one run."""
+        found = re.fullmatch(r"(?i)\s*all\s*/\s*(\d{1,9})\s*", self.fold or "")
+        return int(found[1]) if found else 0
 
     def policy(self) -> FaultPolicy:
         """Returns what the run does about faults."""
@@ -226,8 +239,16 @@ class LearnerConfig(pydantic.BaseModel):
         return LearnerConfig(**self.model_dump(exclude_unset=True) | absolute)
 
     def _conflict(self) -> str | None:
-        if self.epochs is not None and self.minutes is not None:
-            return "Both epochs and minutes are set. Give one of them."
+        if len(lengths := [key for key in LENGTH_KEYS if getattr(self, key) is not None]) > 1:
+            return f"Both {lengths[0]} and {lengths[1]} are set. Give one of them."
+        if self.dims == 3 and (
+            flat := [k for k in ("encoder", "resize", "crop_size") if getattr(self, k)]
+        ):
+            return (
+                f"{flat[0]} is for --dims 2. For volumes, set spacing and patch_size, or neither."
+            )
+        if self.dims == 3 and self.task == "objects":
+            return "--task objects finds objects in each slice. Drop --dims 3."
         if (self.val_images is None) != (self.val_masks is None):
             return "Give --val-images and --val-masks together."
         if (self.test_images is None) != (self.test_masks is None):
@@ -262,7 +283,8 @@ def _explain(error: pydantic.ValidationError, settings: dict[str, Any]) -> str:
         nearest = difflib.get_close_matches(_ALIASES.get(typed, typed), valid, 1, cutoff=0)
         return f"There is no key {key!r}. The nearest is {nearest[0]!r}."
     if problem["type"] in ("missing", "too_long", "tuple_type"):
-        return f"{key} is {value!r}. Give two numbers."
+        count = "three" if key in ("spacing", "patch_size") else "two"
+        return f"{key} is {value!r}. Give {count} numbers."
     if key == "class_weights" and not isinstance(value, str):
         return f"{key} is {value!r}. Give a list of one number for each class."
     if isinstance(cause := problem.get("ctx", {}).get("error"), UsageError):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfrobust.core.liveness import watch
 from tfrobust.faults import Accountant, Fault, UsageError
 from tfrobust.segmentation.data import (
     DatasetFiles,
@@ -19,8 +20,12 @@ from tfrobust.segmentation.data import (
     LabelScheme,
     SplitOptions,
     SurveyedPair,
+    exclusions_of,
+    survey_dataset,
 )
-from tfrobust.segmentation.data.options import EDITION
+from tfrobust.segmentation.data.data_options import (
+    SPLIT_KEYS,
+)
 from tfrobust.segmentation.data.splits.holdout import for_training
 from tfrobust.segmentation.inputs import (
     PART_BYTES,
@@ -30,10 +35,14 @@ from tfrobust.segmentation.inputs import (
     class_pixels,
     rejections,
 )
+from tfrobust.segmentation.inputs.array_store import ArrayStore
 from tfrobust.segmentation.learner import folders
-from tfrobust.segmentation.learner.config import SPLIT_KEYS, LearnerConfig
+from tfrobust.segmentation.learner.config import (
+    LearnerConfig,
+)
 from tfrobust.segmentation.learner.origin import is_same_data, read_run_file, settings_of_run
-from tfrobust.segmentation.predict.bundle import Bundle
+from tfrobust.segmentation.predict.bundle import Bundle, implied_settings
+from tfrobust.segmentation.tasks import task_of
 
 SPLITS = ("train", "val", "test", "all")
 
@@ -73,6 +82,9 @@ class Data:
         loader: What reads the folder, if there is one.
         rejected: The pairs that the survey left out, each with its error.
         ignore_index: What ignored pixels hold in the masks.
+        task: What is predicted.
+        implied: The settings that keep the splits of a run that an earlier release began.
+        store: Where resampled volumes and an encoder's features are kept.
     """
 
     def __init__(
@@ -89,6 +101,10 @@ class Data:
         self._stamp = ""
         self._dataset_files: DatasetFiles | None = None
         earlier = _read(stored)
+        self.implied: dict[str, Any] = earlier.get("implied", {})
+        self.store = ArrayStore(config.cache_megabytes * 2**20)
+        if datasets and (config.dims == 3 or config.task not in (None, "semantic")):
+            raise UsageError("dims and task need a folder as data. Drop your own data sets.")
         profile = DataProfile.from_dict(earlier["basis"]) if earlier else None
         if config.data or config.images or config.masks or not datasets:
             survey = self._survey(config, earlier, profile, bundle)
@@ -100,13 +116,24 @@ class Data:
             found = _profile_of_dataset(datasets, config, class_names, bundle)
             self.ignore_index = (*found.scheme.ignored, found.scheme.ignore_index)[0]
         self.profile = profile or found
+        self.task = task_of(self.profile.scheme)
         self.rejected = rejections(self.loader.survey) if self.loader else {}
+
+    @property
+    def ignored_target(self) -> int:
+        """What ignored pixels hold where the loss sees them."""
+        return self.task.ignore_index if self.loader else self.ignore_index
+
+    @property
+    def has_volumes(self) -> bool:
+        """Whether most pairs are slices of volumes whose spacing is known."""
+        return sum(bool(each.spacing) for each in self.pairs("all")) * 2 > len(self.pairs("all"))
 
     def to_bytes(self) -> bytes:
         """Returns what a later start of the same run is given as `stored`."""
         survey = self.loader and self.loader.survey.to_dict(self._dataset_files)
         parts = {"basis": self.profile.to_dict(), "stamp": self._stamp, "survey": survey}
-        return json.dumps({"version": 1, **parts}).encode()
+        return json.dumps({"version": 1, **parts, "implied": self.implied}).encode()
 
     def pairs(self, split: str) -> list[SurveyedPair]:
         """Returns the folder's usable pairs in `split`."""
@@ -148,11 +175,10 @@ class Data:
         profile: DataProfile | None,
         bundle: Bundle | None,
     ) -> DatasetSummary:
-        trained = profile.scheme if profile else bundle and bundle.labels
-        edition = trained.edition if trained else EDITION
-        dataset_files = folders.find_dataset_files(config, edition)
-        is_trained_on = config.out or (bundle and is_same_data(bundle, config))
-        if is_trained_on and edition > 1 and "train" not in self.datasets:
+        options = folders.options_of(config.replace(**{} if config.splits else self.implied))
+        dataset_files = options.discover()
+        is_trained_on = bool(config.out or (bundle and is_same_data(bundle, config)))
+        if is_trained_on and "train" not in self.datasets:
             dataset_files = for_training(dataset_files)
         self._dataset_files, self._stamp = dataset_files, folders.stamp_of(dataset_files, config)
         if earlier.get("stamp") == self._stamp:
@@ -160,10 +186,29 @@ class Data:
         scheme, form = (profile.scheme, profile.image_format) if profile else (None, None)
         if profile is None and bundle is not None:
             scheme, form = _scheme_for(bundle.labels, config), bundle.image_format
-        options = _split_options(config, earlier, bundle)
-        survey = folders.run_survey(
-            dataset_files, config, scheme=scheme, image_format=form, split_options=options
+        labels = options.labels
+        if bundle is not None:
+            if labels.task not in (None, bundle.labels.task):
+                raise UsageError(
+                    f"The model is for --task {bundle.labels.task}. To train it for another, "
+                    "start a new run with it as initial_weights."
+                )
+            labels = dataclasses.replace(labels, task=bundle.labels.task)
+        survey = survey_dataset(
+            dataset_files,
+            labels=labels,
+            limits=folders.limits_of(config),
+            exclude=exclusions_of(config.exclude, dataset_files),
+            cuts_scene=is_trained_on or bundle is None,
+            split_options=_split_options(options.split, config, earlier, bundle),
+            scheme=scheme,
+            image_format=form,
+            progress=lambda _done, _total: watch.beat(),
         )
+        if config.dims == 3 and (flat := [e.pair for e in survey.pairs if e.pair.slice is None]):
+            raise UsageError(
+                f"--dims 3 needs volumes, and {flat[0].image} is one image. Drop the flag."
+            )
         if bundle is not None and survey.scheme.num_classes != bundle.labels.num_classes:
             raise UsageError(
                 f"The masks have {survey.scheme}, and the model has {bundle.labels.num_classes}. "
@@ -180,14 +225,13 @@ def _read(stored: bytes) -> dict[str, Any]:
         return {}
     if document.get("version") != 1:
         raise UsageError("This run was written by a newer tfrobust. Upgrade to go on with it.")
-    return document
+    return {"implied": implied_settings(document["basis"]["scheme"]), **document}
 
 
 def _split_options(
-    config: LearnerConfig, earlier: Mapping[str, Any], bundle: Bundle | None
+    options: SplitOptions, config: LearnerConfig, earlier: Mapping[str, Any], bundle: Bundle | None
 ) -> SplitOptions:
     """Returns how to hold out, so that no pair that a model has learned from comes to score it."""
-    options = config.split_options()
     if not earlier and bundle is not None and is_same_data(bundle, config):
         trained = settings_of_run(bundle)
         if all(trained.get(key) == getattr(config, key) for key in SPLIT_KEYS):

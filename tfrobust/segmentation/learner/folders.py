@@ -1,4 +1,4 @@
-"""Finds and surveys the folders that a configuration names. Nothing here loads TensorFlow."""
+"""The folders that a configuration names, and whether they have changed."""
 
 from __future__ import annotations
 
@@ -8,37 +8,32 @@ import functools
 import hashlib
 import io
 import os
-from pathlib import Path
 
-from tfrobust.core.liveness import watch
-from tfrobust.core.storage import local_copy
+from tfrobust.core.storage.excluded import read_excluded
+from tfrobust.core.storage.tables import as_cell
 from tfrobust.faults import with_paths
 from tfrobust.segmentation.data import (
     DEFAULT_MAX_PIXELS,
     DatasetFiles,
     DatasetSummary,
-    Exclusions,
-    ImageFormat,
-    LabelOptions,
-    LabelScheme,
     ReadLimits,
-    SplitOptions,
-    discover,
-    read_exclusions,
-    read_listed,
-    survey_dataset,
 )
-from tfrobust.segmentation.data.errors import BadFileError
-from tfrobust.segmentation.data.files import read_bytes, relative
-from tfrobust.segmentation.data.options import EDITION
-from tfrobust.segmentation.data.tables import as_cell
-from tfrobust.segmentation.learner.config import DATA_KEYS, LearnerConfig
+from tfrobust.segmentation.data.data_options import (
+    DataOptions,
+)
+from tfrobust.segmentation.data.files import relative
+from tfrobust.segmentation.data.formats.registry import is_volume
+from tfrobust.segmentation.data.layouts.tree import read_tree
+from tfrobust.segmentation.learner.config import (
+    LearnerConfig,
+)
 
 
-def find_dataset_files(config: LearnerConfig, edition: int = EDITION) -> DatasetFiles:
-    """Returns the pairs, having fetched what is remote."""
-    places = {key: _local(getattr(config, key)) for key in DATA_KEYS}
-    return discover(places.pop("data"), **places, mask_suffix=config.mask_suffix, edition=edition)
+def options_of(config: LearnerConfig) -> DataOptions:
+    """Returns how the data is read, having fetched what is remote."""
+    return DataOptions.of(
+        config.model_dump() | ({"fold": f"1/{config.folds}"} if config.folds else {})
+    )
 
 
 def limits_of(config: LearnerConfig) -> ReadLimits:
@@ -54,14 +49,15 @@ def stamp_of(dataset_files: DatasetFiles, config: LearnerConfig) -> str:
     faults = [with_paths(fault, shown) for fault in dataset_files.faults]
     splits = [pair.split for pair in dataset_files.pairs]
     digest = hashlib.sha256(repr((faults, splits, config.max_pixels)).encode())
-    for path in dict.fromkeys(path for pair in dataset_files.pairs for path in pair.files):
+    paths = dict.fromkeys(path for pair in dataset_files.pairs for path in pair.files)
+    for path in (file for each in paths for file in _files_in(each)):
         digest.update(os.fsencode(shown(path)))
         with contextlib.suppress(OSError):
             status = os.stat(path)
             digest.update(b"\0%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_mode))
-    if (audit := _local(config.exclude)) is not None:
-        with contextlib.suppress(OSError):
-            digest.update(audit.read_bytes())
+    if (excluded := read_excluded(config.exclude)) is not None:
+        named = [(each.path, each.item) for each in excluded.errors], excluded.listed
+        digest.update(repr(named).encode())
     return digest.hexdigest()
 
 
@@ -76,38 +72,6 @@ def splits_table(survey: DatasetSummary) -> bytes:
     return table.getvalue().encode(errors="replace")
 
 
-def run_survey(
-    dataset_files: DatasetFiles,
-    config: LearnerConfig,
-    *,
-    scheme: LabelScheme | None,
-    image_format: ImageFormat | None,
-    split_options: SplitOptions,
-) -> DatasetSummary:
-    """Surveys `dataset_files`. A pair that `config.exclude` names is rejected."""
-    return survey_dataset(
-        dataset_files,
-        labels=LabelOptions(
-            classes=_local(config.classes), ignore_label=config.ignore_label, binary=config.binary
-        ),
-        limits=limits_of(config),
-        exclude=_exclusions(_local(config.exclude), dataset_files),
-        split_options=split_options,
-        scheme=scheme,
-        image_format=image_format,
-        progress=lambda _done, _total: watch.beat(),
-    )
-
-
-def _exclusions(path: Path | None, dataset_files: DatasetFiles) -> Exclusions | None:
-    """Reads an audit, or else a list of samples."""
-    if path is None:
-        return None
-    is_audit = path.suffix.lower() == ".json"
-    with contextlib.suppress(BadFileError):  # Either reader says why.
-        is_audit |= read_bytes(str(path), 16).lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{")
-    return read_exclusions(path) if is_audit else read_listed(str(path), dataset_files)
-
-
-def _local(location: str | None) -> Path | None:
-    return None if location is None else local_copy(location)
+def _files_in(path: str) -> list[str]:
+    """Returns a file, or the slices of a DICOM series."""
+    return read_tree(path).files() if is_volume(path) and os.path.isdir(path) else [path]

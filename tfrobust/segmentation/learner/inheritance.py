@@ -6,22 +6,31 @@ import os
 
 from tfrobust.core.storage import is_remote
 from tfrobust.faults import UsageError, say
+from tfrobust.segmentation.data.data_options import (
+    LABEL_KEYS,
+    LAYOUT_KEYS,
+    PLACE_KEYS,
+    SPLIT_KEYS,
+)
 from tfrobust.segmentation.learner import toml_file
-from tfrobust.segmentation.learner.config import DATA_KEYS, LABEL_KEYS, SPLIT_KEYS, LearnerConfig
+from tfrobust.segmentation.learner.config import (
+    LearnerConfig,
+)
 from tfrobust.segmentation.learner.origin import is_same_data, paths_beside, settings_of_run
 from tfrobust.segmentation.predict.bundle import Bundle
 
 # These belong to the run that made the bundle, and to its machine.
 _LEFT_BEHIND = (
-    *DATA_KEYS,
+    *PLACE_KEYS,
+    *LAYOUT_KEYS,
     *LABEL_KEYS,
     *SPLIT_KEYS,
     *("out", "exclude", "initial_weights", "encoder_weights"),
-    *("strategy", "precision", "workers"),
+    *("strategy", "precision", "onednn", "workers"),
 )
 _OF_THE_FOLDER = (
-    "mask_suffix",
-    *(key for key in DATA_KEYS if key not in ("data", "images")),
+    *LAYOUT_KEYS,
+    *(key for key in PLACE_KEYS if key not in ("data", "images")),
     *SPLIT_KEYS,
 )
 
@@ -31,6 +40,8 @@ def inherited_config(bundle: Bundle, given: LearnerConfig, *, origin: str) -> Le
     stored = toml_file.parse(bundle.config.encode(), origin=origin)
     kept = {key: value for key, value in stored.items() if key not in _LEFT_BEHIND}
     changes = given.model_dump(exclude_unset=True)
+    if "label_field" in stored:  # It belongs to the classes, wherever the data lies.
+        changes = {"label_field": stored["label_field"]} | changes
     if is_same_data(bundle, given):
         is_split_anew = any(changes.get(key) for key in ("val_fraction", "fold"))
         keys = set(_OF_THE_FOLDER) - ({"val_fraction", "fold"} if is_split_anew else set())

@@ -22,20 +22,25 @@ from tfrobust.core.training.distribute.replicas import Replicas
 from tfrobust.core.training.run import batches_of, train
 from tfrobust.faults import Accountant, FaultLog, counted, say
 from tfrobust.segmentation.inputs import WindowSource
+from tfrobust.segmentation.inputs.features import FeatureSource
 from tfrobust.segmentation.learner import assembly, optimizers, run_folder
 from tfrobust.segmentation.learner.callbacks.best_model import BestModel
 from tfrobust.segmentation.learner.callbacks.history_writer import HistoryWriter
 from tfrobust.segmentation.learner.callbacks.progress_bar import ProgressBar
-from tfrobust.segmentation.learner.callbacks.schedule import RunClock, Schedule
+from tfrobust.segmentation.learner.callbacks.run_clock import RunClock
+from tfrobust.segmentation.learner.callbacks.schedule import Schedule
+from tfrobust.segmentation.learner.cases import CaseScorer
 from tfrobust.segmentation.learner.config import LearnerConfig
 from tfrobust.segmentation.learner.data import Data
+from tfrobust.segmentation.learner.frozen_encoder import FrozenEncoder
 from tfrobust.segmentation.learner.origin import without_places
 from tfrobust.segmentation.learner.own_parts import OwnParts
 from tfrobust.segmentation.learner.reviewing import Reviewing, time_to_review
 from tfrobust.segmentation.learner.run_folder import RunFolder
 from tfrobust.segmentation.learner.samples import training_examples
 from tfrobust.segmentation.learner.scoring import Loss, TiledScoring, accountant_without_limits
-from tfrobust.segmentation.networks import MeanIoU
+from tfrobust.segmentation.networks import MeanIoU, lone_images
+from tfrobust.segmentation.networks.metrics import OverlapIoU
 from tfrobust.segmentation.networks.precision import call_in_mixed_precision
 from tfrobust.segmentation.networks.preparation import network_of
 from tfrobust.segmentation.predict.bundle import write_bundle
@@ -44,6 +49,7 @@ from tfrobust.segmentation.predict.predictor import Predictor
 from tfrobust.segmentation.reports.findings import Finding, findings_of
 from tfrobust.segmentation.reports.run_facts import RunFacts
 from tfrobust.segmentation.reports.run_page import run_page
+from tfrobust.segmentation.scores.cases import cases_table
 from tfrobust.segmentation.scores.samples import samples_table
 
 
@@ -61,6 +67,8 @@ class Job:
     folder: RunFolder | None
     accountant: Accountant
     dtype: str
+    began: float
+    is_fold: bool = False
     findings: list[Finding] = dataclasses.field(default_factory=list, init=False)
 
     def run(self) -> tuple[RobustHistory, dict[str, Any]]:
@@ -70,12 +78,18 @@ class Job:
         if self.own.model is not None:  # Better to learn now that it cannot be saved.
             with tempfile.TemporaryDirectory(prefix="tfrobust-") as scratch:
                 save_model(self.model, Path(scratch, run_folder.MODEL))
-        source = None
+        source, frozen, self._network = None, None, network_of(self.model)
+        if not self.own.augment:
+            frozen = FrozenEncoder.of(self.model, config, data, self.predictor.preparation)
         if "train" not in data.datasets:
-            source = assembly.build_source(config, data, self.model, self.own.augment)
+            source = assembly.build_source(config, data, self.model, self.own.augment, frozen)
+        self._encoder_seconds = 0.0
+        if frozen is not None and isinstance(source, FeatureSource):
+            self._network, self.predictor = frozen.decoder, frozen.predictor
+            self._encoder_seconds = frozen.compute(source)
         history = self._fit(loss, source)
         if self._best_model.best_weights:
-            self.model.set_weights(self._best_model.best_weights)
+            self._network.set_weights(self._best_model.best_weights)
         return history, self._finish(source)
 
     def _fit(self, loss: Loss, source: WindowSource | None) -> RobustHistory:
@@ -87,12 +101,14 @@ class Job:
             batches = guarded_batches(source, config.batch_size, fault_log=FaultLog(echo=False))
             steps = math.ceil(len(source) / config.batch_size)
             self._announce(source, steps)
-        self._clock = clock = RunClock(config, self.cluster, steps)
+        self._clock = clock = RunClock(config, self.cluster, steps, self.began)
         trainer, schedules = self._compiled(loss, clock)
-        by_clock = clock.budget and not self.own.callbacks  # Theirs may watch every epoch's scores.
+        # The user's callbacks may watch every epoch's scores.
+        by_clock = not (clock.is_by_epochs or self.own.callbacks)
         scoring = self._scoring("val", loss) if data.has("val") else None
         self._best_model = BestModel(
             model=self.model,
+            network=self._network,
             scoring=scoring,
             data=data,
             clock=clock,
@@ -100,7 +116,10 @@ class Job:
             pixels=None if source is None else math.prod(source.recipe.window),
             folder=self.folder,
         )
+        shared = self.cluster.gather(round(self._encoder_seconds * 1000))
+        self._best_model.encoder_seconds = shared[0][0] / 1000
         self._history = HistoryWriter(
+            schedule=next(iter(schedules), None),
             clock=clock,
             best_model=self._best_model,
             colours=data.profile.scheme.colours,
@@ -127,44 +146,48 @@ class Job:
 
     def _compiled(self, loss: Loss, clock: RunClock) -> tuple[keras.Model, list[Schedule]]:
         """Returns a twin of the network with the same weights, and what sets its learning rate."""
-        own, data, network = self.own, self.data, network_of(self.model)
+        own, data, network = self.own, self.data, self._network
         peak = optimizers.peak_rate(self.config, is_trained=self.is_trained)
         is_scheduled = isinstance(own.schedule, LearningRateSchedule)
         with self.model.distribute_strategy.scope():
             if own.optimizer is None:
                 rate = own.schedule if is_scheduled else peak
                 is_fresh = not (own.model or self.is_trained or self.config.initial_weights)
-                fresh = network if is_fresh else None
+                fresh = network_of(self.model) if is_fresh else None
                 optimizer = optimizers.build_optimizer(self.config, rate, fresh)
             else:
                 optimizer = own.optimizer
                 is_scheduled = not isinstance(optimizer.learning_rate, keras.Variable)
                 given = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
                 peak = self.config.learning_rate or given
-            trainer = keras.Model(network.input, network.output, name=network.name, trainable=None)
+            logits = network.output
+            if lone_images.are_slow() and self.config.dims == 2 and not own.model:
+                logits = lone_images.AtLeastTwo(network)(network.input)
+            trainer = keras.Model(network.input, logits, name=network.name, trainable=None)
             if self.dtype != "float32":
                 call_in_mixed_precision(trainer, self.dtype)
             if self.dtype == "float16" and not isinstance(optimizer, LossScaleOptimizer):
                 optimizer = LossScaleOptimizer(optimizer)
-            metric = MeanIoU(data.profile.scheme.num_classes, ignore_index=data.ignore_index)
-            metrics = [metric, *own.metrics_for(self.model, data.ignore_index)]
+            kind = MeanIoU if data.task.activation == "softmax" else OverlapIoU
+            metric = kind(len(data.task.outputs), ignore_index=data.ignored_target)
+            metrics = [metric, *own.metrics_for(self.model, data.ignored_target)]
             trainer.compile(optimizer=optimizer, loss=loss, metrics=metrics)
             if not trainer.optimizer.built:  # Else the step would be traced once more, to build it.
                 trainer.optimizer.build(trainer.trainable_variables)
         return trainer, [] if is_scheduled else [Schedule(self.config, clock, peak, own.decay)]
 
     def _scoring(self, split: str, loss: Loss | None = None) -> TiledScoring:
-        metrics = self.own.metrics_for(self.model, self.data.ignore_index)
-        return TiledScoring(self.model, self.predictor, self.data, split, loss, metrics=metrics)
+        metrics = self.own.metrics_for(self.model, self.data.ignored_target)
+        return TiledScoring(self.predictor, self.data, split, loss, metrics=metrics)
 
     def _announce(self, source: WindowSource, steps: int) -> None:
         if self.cluster.is_chief:
-            height, width = source.recipe.window
             name = self.model.name.removeprefix("scaled_")
+            crops = counted(len(source), "crop") + " of " + "x".join(map(str, source.recipe.window))
+            weights = sum(math.prod(each.shape) for each in self._network.weights)
             say(
-                f"Training {name} ({counted(self.model.count_params(), 'weight')}) on "
-                f"{counted(len(source), 'sample')} of {height}x{width} an epoch, "
-                f"in {counted(steps, 'step')}"
+                f"Training {name} ({counted(weights, 'weight')}): "
+                f"an epoch is {crops}, in {counted(steps, 'step')}"
             )
 
     def _finish(self, source: WindowSource | None) -> dict[str, Any]:
@@ -173,28 +196,46 @@ class Job:
         if split == "train" and self.cluster.is_chief:
             say("there is no validation data: these scores are of the training data, and flatter")
         unlimited = accountant_without_limits(self.accountant.log)
-        scores = self._best_model.best or self._scoring(split).score(unlimited)
-        metrics = {**scores.metrics, "best_epoch": self._best_model.best_epoch}
-        reviewing = Reviewing(self.model, self.predictor, data, split)
+        own = self.own.metrics_for(self.model, data.ignored_target)
+        reviewing, unscored = Reviewing(self.predictor, data, split), ["val", "train"]
+        self.cases = CaseScorer(data.task) if data.has_volumes or self.is_fold else None
+        if self.cases is None:
+            metrics = (self._best_model.best or self._scoring(split).score(unlimited)).metrics
+        else:
+            metrics = reviewing.score(
+                unscored.pop(unscored.index(split)), unlimited, own, self.cases
+            )
+            self.scorer = reviewing.scorer
+        metrics = {**metrics, "best_epoch": self._best_model.best_epoch}
         if data.has("test"):
-            own = self.own.metrics_for(self.model, data.ignore_index)
-            metrics["test"] = reviewing.score("test", unlimited, own)
+            cases = CaseScorer(data.task) if data.has_volumes else None
+            metrics["test"] = reviewing.score("test", unlimited, own, cases)
+        self.metrics = metrics
         if self.folder is not None:  # First what a user could not do without.
             self._write_model(self.folder, metrics)
         if data.datasets:  # Their faults have been logged, perhaps at other positions.
             unlimited = accountant_without_limits(FaultLog(echo=False))
         # Every worker does this, since one that only waited would look hung.
-        reviewing.go_over(("val", "train"), unlimited, time_to_review(self._clock.seconds))
+        reviewing.go_over(unscored, unlimited, 0 if self.is_fold else time_to_review(self._clock))
         if self.folder is not None:
             self._write_report(self.folder, metrics, reviewing, source)
         return metrics
 
+    @property
+    def steps(self) -> int:
+        """How many steps the run has made."""
+        return self._clock.steps
+
     def _write_model(self, folder: RunFolder, metrics: dict[str, Any]) -> None:
         save_model(self.model, folder.path / run_folder.MODEL)
         write_json(folder.path / run_folder.METRICS, metrics)
+        if self.cases is not None and self.config.dims == 3:
+            write_bytes(folder.path / run_folder.CASES, cases_table(self.cases.rows))
         self._history.write_history()
         folder.sync()
-        config, data = without_places(self.config)
+        config, data = without_places(
+            self.config.replace(**{} if self.config.splits else self.data.implied)
+        )
         write_bundle(
             folder.path / run_folder.BUNDLE,
             self.model,
@@ -218,7 +259,11 @@ class Job:
         facts = RunFacts(
             name=str(config.out),
             config=run_folder.config_text(config),
-            measured_in="minutes" if config.minutes else "epochs",
+            measured_in="minutes" if config.minutes or config.steps else "epochs",
+            names=list(data.profile.scheme.names),
+            tints=data.profile.scheme.tints,
+            better_task=data.loader.survey.better_task if data.loader else None,
+            worst_cases=self.cases.worst if self.cases else (),
             lines=data.loader.survey.lines if data.loader else (),
             colours=data.profile.scheme.colours,
             class_pixels=data.profile.class_pixels,

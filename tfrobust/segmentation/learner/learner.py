@@ -20,17 +20,21 @@ from keras.optimizers.schedules import LearningRateSchedule
 from tfrobust.core.storage import local_copy, output_file, write_bytes
 from tfrobust.core.training import RobustHistory, create_strategy
 from tfrobust.core.training.distribute.cluster import Cluster
-from tfrobust.faults import FaultError, FaultLog, UsageError, say
-from tfrobust.segmentation.data import PathLike, read_image
+from tfrobust.faults import Accountant, FaultError, FaultLog, UsageError, say
+from tfrobust.segmentation.data import LabelScheme, PathLike
 from tfrobust.segmentation.inputs import Augment
 from tfrobust.segmentation.learner import assembly, devices, folders, run_folder
+from tfrobust.segmentation.learner.callbacks.run_clock import started_at
 from tfrobust.segmentation.learner.callbacks.schedule import Decay
+from tfrobust.segmentation.learner.cases import CaseScorer
 from tfrobust.segmentation.learner.config import LearnerConfig
 from tfrobust.segmentation.learner.data import Data, check_dataset
-from tfrobust.segmentation.learner.inheritance import inherited_config
+from tfrobust.segmentation.learner.folds import FoldResult, cross_validate, fold_folders, pooled
+from tfrobust.segmentation.learner.inheritance import inherited_config, own_data
 from tfrobust.segmentation.learner.job import Job
 from tfrobust.segmentation.learner.origin import is_same_data
 from tfrobust.segmentation.learner.own_parts import Measure, OwnParts
+from tfrobust.segmentation.learner.planning.hints import hints
 from tfrobust.segmentation.learner.planning.plan import SURVEYED_KEYS, Plan
 from tfrobust.segmentation.learner.planning.planner import Planner
 from tfrobust.segmentation.learner.reviewing import Reviewing
@@ -42,6 +46,7 @@ from tfrobust.segmentation.learner.scoring import (
     accountant_without_limits,
 )
 from tfrobust.segmentation.networks import list_models
+from tfrobust.segmentation.predict.arrays import predict_file
 from tfrobust.segmentation.predict.bundle import Bundle, export_model, read_bundle
 from tfrobust.segmentation.predict.keras_file import CustomObjects
 from tfrobust.segmentation.predict.predictor import Predictor
@@ -50,7 +55,9 @@ from tfrobust.segmentation.predict.runtimes import keras_runtime, onnx_runtime
 from tfrobust.segmentation.reports import plots
 from tfrobust.segmentation.reports.examples import Example
 from tfrobust.segmentation.reports.findings import Finding
+from tfrobust.segmentation.scores.cases import cases_table
 from tfrobust.segmentation.scores.samples import samples_table
+from tfrobust.segmentation.tasks import task_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -134,6 +141,7 @@ class Learner:
         self._found: Data | None = None
         self._model: keras.Model | None = None
         self._predictors: dict[str, Predictor] = {}
+        self._job: Job | None = None
         self.config = config
 
     @classmethod
@@ -195,7 +203,7 @@ class Learner:
     @property
     def class_names(self) -> list[str]:
         """The name of each class, in the order of the logits."""
-        return list((self._bundle.labels if self._bundle else self._data.profile.scheme).names)
+        return list(task_of(self._scheme).outputs)
 
     @property
     def is_chief(self) -> bool:
@@ -206,7 +214,7 @@ class Learner:
         """Chooses the settings that were left open, sets them in `config`, and says why."""
         given = self._planner.given
         named = Plan.of(given, SURVEYED_KEYS, "none, since the model is your choice")
-        return "\n".join(self._planned().lines(given) or named.lines(given))
+        return "\n".join([*(self._planned().lines(given) or named.lines(given)), *self._hints()])
 
     def train(self) -> RobustHistory:
         """Trains, or goes on with the run in `config.out`, and writes its files.
@@ -215,11 +223,16 @@ class Learner:
             TooManyFaults: Past the fault limit.
             UsageError: If the data, the settings or the folder cannot be used.
         """
+        return self._train(started_at())
+
+    def _train(self, began: float, *, is_fold: bool = False) -> RobustHistory:
         config, cluster = self._planner.given, self._cluster
         if config.out is None:
             raise UsageError("Training needs a folder to write in. Set out, or pass --out RUN.")
         if config.workers > 1 and cluster.size == 1:
             raise UsageError("For several workers, run this under tfrobust supervise --workers N.")
+        if config.folds:
+            return self._cross_validate(began)
         if config.deterministic:
             tf.config.experimental.enable_op_determinism()
         fastest = self._fastest_precision()
@@ -235,7 +248,7 @@ class Learner:
                 dtype = "bfloat16" if fastest == "bfloat16" else "float32"
             if self.is_chief:
                 devices.announce(self._strategy, dtype, cluster.size)
-            job = Job(
+            self._job = job = Job(
                 config=self.config,
                 own=self._own,
                 model=self.model,
@@ -246,6 +259,8 @@ class Learner:
                 folder=folder,
                 accountant=accountant,
                 dtype=dtype,
+                began=began,
+                is_fold=is_fold,
             )
             history, self.metrics = job.run()
             self.findings = job.findings
@@ -254,8 +269,38 @@ class Learner:
         history.faults = list(self.faults)
         return history
 
+    def _cross_validate(self, began: float) -> RobustHistory:
+        """Trains each fold with a learner of its own, and then stands for their average."""
+        own = self._own
+        if own.model or own.optimizer or self._datasets or self._bundle or self._cluster.size > 1:
+            raise UsageError(
+                "fold all/N builds a new model for each fold, in one process. With your own model, "
+                "data sets or workers, train each fold K/N on its own."
+            )
+        parts = {
+            key: getattr(own, key)
+            for key in ("loss", "metrics", "augment", "schedule", "callbacks")
+        }
+
+        def train(config: LearnerConfig, began: float) -> tuple[Job, RobustHistory]:
+            learner = Learner(config, **parts, custom_objects=self._custom_objects)
+            history = learner._train(began, is_fold=True)
+            for fault in learner.faults:
+                self.faults.record(fault, quiet=True)
+            assert learner._job is not None
+            return learner._job, history
+
+        history, self.metrics = cross_validate(self._planner.given, train, began)
+        self._bundle, self._model = read_bundle(str(self.config.out)), None
+        return history
+
     def validate(
-        self, split: Split | None = "val", *, samples: str | os.PathLike[str] | None = None
+        self,
+        split: Split | None = "val",
+        *,
+        samples: str | os.PathLike[str] | None = None,
+        cases: str | os.PathLike[str] | None = None,
+        runtime: Literal["keras", "onnx"] = "keras",
     ) -> dict[str, Any]:
         """Returns the metrics of a split, as `metrics.json` holds them.
 
@@ -264,19 +309,56 @@ class Learner:
                 split that the model has not been trained on, else everything.
             samples: A file to write as `samples.csv`, with a row for each sample of `split`. With
                 `None` for a split, it has those of every split.
+            cases: A file to write with the Dice and HD95 of each case and class of `split`.
+            runtime: What runs the model.
         """
         chosen, accountant = split or self._default_split(), accountant_without_limits(self.faults)
-        parts = self.model, self._predictor("keras"), self._data
-        own = self._own.metrics_for(self.model, self._data.ignore_index)
-        if samples is None:
-            return TiledScoring(*parts, chosen, metrics=own).score(accountant).metrics
-        with output_file(samples) as scratch:
-            reviewing = Reviewing(*parts)
-            metrics = reviewing.score(chosen, accountant, own)
-            if split is None and chosen != "all":
-                reviewing.go_over([s for s in ("train", "val", "test") if s != chosen], accountant)
-            scratch.write_bytes(samples_table(reviewing.reviewer.review().rows, self.class_names))
+        data, is_of_folds = self._data, bool(self.config.folds and chosen == "val")
+        own = self._own.metrics and self._own.metrics_for(self.model, data.ignored_target)
+        scorer = CaseScorer(data.task) if cases or data.has_volumes or is_of_folds else None
+        if samples is None and scorer is None:
+            scoring = TiledScoring(self._predictor(runtime), data, chosen, metrics=own)
+            return scoring.score(accountant).metrics
+        with contextlib.ExitStack() as stack:  # A file that cannot be written is known at once.
+            files = [name and stack.enter_context(output_file(name)) for name in (samples, cases)]
+            if is_of_folds:
+                metrics, reviewed, rows = self._validate_folds(runtime, accountant)
+            else:
+                reviewing = Reviewing(self._predictor(runtime), data)
+                metrics, rows = (
+                    reviewing.score(chosen, accountant, own, scorer),
+                    scorer and scorer.rows,
+                )
+                if samples and split is None and chosen != "all":
+                    reviewing.go_over(
+                        [s for s in ("train", "val", "test") if s != chosen], accountant
+                    )
+                reviewed = reviewing.reviewer.review().rows
+            tables = samples_table(reviewed, data.profile.scheme.names), cases_table(rows or ())
+            for scratch, table in zip(files, tables, strict=True):
+                if isinstance(scratch, Path):
+                    scratch.write_bytes(table)
         return metrics
+
+    def _validate_folds(
+        self, runtime: str, accountant: Accountant
+    ) -> tuple[dict[str, Any], Any, Any]:
+        """Scores each sample by the one fold that was not trained on it."""
+        assert self._bundle is not None
+        results, reviewed = [], []
+        for folder in fold_folders(self._bundle.run, self.config.folds):
+            learner = Learner.from_bundle(
+                folder, LearnerConfig(**own_data(read_bundle(folder), origin=folder))
+            )
+            reviewing, cases = (
+                Reviewing(learner._predictor(runtime), learner._data),
+                CaseScorer(learner._data.task),
+            )
+            metrics = reviewing.score("val", accountant, (), cases)
+            results.append(FoldResult(metrics, reviewing.scorer, cases.rows))
+            reviewed += reviewing.reviewer.review().rows
+        metrics, rows = pooled(results)
+        return metrics, sorted(reviewed, key=lambda row: -row.suspicion), rows
 
     def statistics(self) -> dict[str, Any]:
         """Returns the pairs in each split, and the training images' and classes' statistics."""
@@ -319,9 +401,13 @@ class Learner:
     ) -> np.ndarray | list[np.ndarray]:
         """Returns the class of each pixel, or the probability of each class along a last axis.
 
+        For `objects` it is the number of each pixel's object, and for `multilabel` a last axis that
+        is true for each class that is there.
+
         Args:
             images: An image file, or raw pixels: (H, W), (H, W, C) or a batch (N, H, W, C). A
-                list of files, which may differ in size, gives a list.
+                list of files, which may differ in size, gives a list. A volume is a batch of its
+                slices, or its file.
             probabilities: Whether to return probabilities.
             output_size: The height and width of the result. By default, those of the image.
             runtime: What runs the model.
@@ -329,12 +415,14 @@ class Learner:
         predictor = self._predictor(runtime)
 
         def predict(image: Any) -> np.ndarray:
-            run = predictor.predict
-            if isinstance(image, str | os.PathLike):
-                form = (self._bundle or self._data.profile).image_format
-                image = read_image(local_copy(image), form, folders.limits_of(self.config)).image
-                run = predictor.predict_converted
-            return run(image, probabilities=probabilities, output_size=output_size)
+            options: Any = {"probabilities": probabilities, "output_size": output_size}
+            if not isinstance(image, str | os.PathLike):
+                return predictor.predict(image, **options)
+            form, limits = (
+                (self._bundle or self._data.profile).image_format,
+                folders.limits_of(self.config),
+            )
+            return predict_file(predictor, str(local_copy(image)), form, limits, **options)
 
         try:
             is_list = isinstance(images, list | tuple)
@@ -348,13 +436,12 @@ class Learner:
         self, split: Split = "val", *, runtime: Literal["keras", "onnx"] = "keras"
     ) -> Iterator[Prediction]:
         """Yields the `key`, `image`, `mask` and predicted `classes` of each readable sample."""
-        scoring = TiledScoring(self.model, self._predictor(runtime), self._data, split)
+        scoring = TiledScoring(self._predictor(runtime), self._data, split)
         return scoring.predictions(accountant_without_limits(self.faults))
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes the model, with its input scaling and class names, as a verified ONNX file."""
-        labels = self._bundle.labels if self._bundle else self._data.profile.scheme
-        export_model(self.model, path, labels, self._preparation())
+        export_model(self.model, path, self._scheme, self._preparation())
 
     def plot_batch(self, count: int = 8) -> Figure:
         """Returns a figure of augmented training samples and their masks."""
@@ -363,7 +450,7 @@ class Learner:
             model = self.model
             source = assembly.build_source(self.config, data, model, self._own.augment)
         examples = training_examples(data, source, count=count)
-        return plots.examples_figure(examples, self.class_names, data.profile.scheme.colours)
+        return plots.examples_figure(examples, self._scheme.names, self._scheme.colours)
 
     def plot_predictions(self, split: Split = "val", count: int = 4) -> Figure:
         """Returns a figure of the first images of a split, with their masks and predictions."""
@@ -371,7 +458,7 @@ class Learner:
             Example.of(str(each.key), each.image, each.mask, each.classes)
             for each in itertools.islice(self.predict_dataset(split), count)
         ]
-        return plots.examples_figure(examples, self.class_names, self._data.profile.scheme.colours)
+        return plots.examples_figure(examples, self._scheme.names, self._scheme.colours)
 
     @functools.cached_property
     def _strategy(self) -> tf.distribute.Strategy:
@@ -385,6 +472,15 @@ class Learner:
     @property
     def _data(self) -> Data:
         return self._found or self._find_data(b"")
+
+    @property
+    def _scheme(self) -> LabelScheme:
+        return self._bundle.labels if self._bundle else self._data.profile.scheme
+
+    def _hints(self) -> list[str]:
+        """Returns the plan's lines on flags that would suit the data better."""
+        data = self._found
+        return hints(data.loader.survey, self.config) if data and data.loader else []
 
     def _fastest_precision(self) -> str:
         """Returns what `auto` stands for. Only the zoo, on scaled pixels, is known to be safe."""
@@ -408,7 +504,7 @@ class Learner:
         given, message = self._planner.given, b""
         if folder is not None:
             self._plan = plan = folder.plan or self._planned()
-            for line in plan.lines(given):
+            for line in (*plan.lines(given), *self._hints()):
                 say(line)
             if folder.plan is None:
                 folder.write_config(plan.applied_to(given), plan.lines(given))
@@ -462,6 +558,8 @@ class Learner:
         if runtime not in self._predictors:
             if runtime == "keras":
                 made = keras_runtime(self.model)
+            elif self._bundle is not None and self._model is None:
+                made = onnx_runtime(self._bundle.onnx())
             else:
                 with tempfile.TemporaryDirectory(prefix="tfrobust-") as scratch:
                     self.export_onnx(path := Path(scratch, "model.onnx"))
@@ -477,6 +575,8 @@ class Learner:
             found = self._bundle.preparation
         elif "train" not in self._datasets:
             found = Preparation.of(self._data.profile.image_format)
+        if self._bundle is None:
+            found = dataclasses.replace(found, spacing=config.spacing, task=self._scheme.task)
         return found.resizing(config.resize, config.resize_from)
 
     def _default_split(self) -> str:

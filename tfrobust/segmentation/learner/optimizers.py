@@ -10,6 +10,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from tfrobust.core.training import keras_private
 from tfrobust.segmentation.learner.config import LearnerConfig
+from tfrobust.segmentation.networks.encoders.dinov2 import DINOV2
 
 _KEEPING = 1 / 3  # For weights that are worth keeping.
 # Adam moves a weight by about the learning rate in a step. At that pace the few weights of the
@@ -44,7 +45,7 @@ def build_optimizer(
     optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma"])
     if fresh is not None:
         network = next(layer for layer in fresh.layers if isinstance(layer, keras.Model))
-        if config.encoder is not None and config.encoder_weights != "none":
+        if config.encoder not in (None, *DINOV2) and config.encoder_weights != "none":
             optimizer.scale_rate(network.get_layer("encoder").trainable_variables, _KEEPING)
         if config.optimizer == "adamw":
             factor = min(network.output.shape[-1], _FASTEST_CLASSIFIER)

@@ -10,8 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from tfrobust.core.storage import is_remote, local_copy
+from tfrobust.segmentation.data.data_options import (
+    PLACE_KEYS,
+)
 from tfrobust.segmentation.learner import toml_file
-from tfrobust.segmentation.learner.config import DATA_KEYS, PATH_KEYS, LearnerConfig
+from tfrobust.segmentation.learner.config import (
+    PATH_KEYS,
+    LearnerConfig,
+)
 from tfrobust.segmentation.predict.bundle import Bundle
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/]*@|\?.*")
@@ -31,7 +37,7 @@ def without_places(config: LearnerConfig) -> tuple[LearnerConfig, dict[str, Any]
         private.add("group_by")
     record: dict[str, Any] = {}
     if place:
-        paths = {key: _seen_from(place, settings[key]) for key in DATA_KEYS if key in private}
+        paths = {key: _seen_from(place, settings[key]) for key in PLACE_KEYS if key in private}
         paths |= dict.fromkeys(private & {"group_by"})
         record = {"digest": _digest(place), "paths": paths}
     return LearnerConfig(**{key: settings[key] for key in settings.keys() - private}), record
@@ -45,11 +51,12 @@ def is_same_data(bundle: Bundle, config: LearnerConfig) -> bool:
 
 def settings_of_run(bundle: Bundle) -> dict[str, Any]:
     """Returns the bundle's settings, with their paths if it lies in its run folder."""
+    own = bundle.implied | toml_file.parse(bundle.config.encode(), origin="the bundle")
     if bundle.data and (text := read_run_file(bundle, "config.toml")):
         settings = toml_file.parse(text, origin=f"{bundle.run}/config.toml")
         if _digest(_place(settings)) == _digest_in(bundle):
-            return settings
-    return toml_file.parse(bundle.config.encode(), origin="the bundle")
+            return own | settings
+    return own
 
 
 def read_run_file(bundle: Bundle, name: str) -> bytes:

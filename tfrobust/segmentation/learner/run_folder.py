@@ -24,10 +24,13 @@ from tfrobust.core.storage import (
 )
 from tfrobust.core.storage.outage import Outages
 from tfrobust.faults import Accountant, FaultLog, UsageError, say, with_paths
+from tfrobust.segmentation.data.data_options import (
+    PLACE_KEYS,
+)
 from tfrobust.segmentation.learner import toml_file
 from tfrobust.segmentation.learner.config import (
-    DATA_KEYS,
     DEFAULT_EPOCHS,
+    LENGTH_KEYS,
     PATH_KEYS,
     POLICY_KEYS,
     LearnerConfig,
@@ -38,6 +41,7 @@ CONFIG = "config.toml"
 DATA = "data.json"
 SPLITS = "splits.csv"
 SAMPLES = "samples.csv"
+CASES = "cases.csv"
 FAULTS = "faults.jsonl"
 HISTORY = "history.csv"
 METRICS = "metrics.json"
@@ -46,6 +50,7 @@ CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 REPORT = "report.html"
 BUNDLE = "bundle.zip"
+FOLD = "fold-"
 
 _HEADER = b"# The configuration of a tfrobust run.\n"
 _FIRST_FILES = (DATA, SPLITS, FAULTS, HISTORY, TENSORBOARD)
@@ -61,7 +66,7 @@ _HARMLESS = (
 )
 _FREE_KEYS = frozenset(
     {"out", "exclude", "max_pixels", "cache_megabytes", "tile_size", "validate_every"}
-    | {*POLICY_KEYS, "checkpoint_every", "strategy", "precision", "max_restarts"}
+    | {*POLICY_KEYS, "checkpoint_every", "strategy", "precision", "onednn", "max_restarts"}
 )
 
 
@@ -185,6 +190,18 @@ def check(path: Path, config: LearnerConfig, planned: Collection[str] = ()) -> N
         )
 
 
+def check_folds(config: LearnerConfig) -> None:
+    """Refuses a folder for all folds that holds anything else. Each checks its own settings."""
+    path = Path(str(config.out))
+    names = {each.name for each in path.iterdir()} if path.is_dir() else set()
+    own = {name for name in names if name.startswith((FOLD, PARTIAL_PREFIX))}
+    if foreign := names - own - {*_HARMLESS, *((CONFIG, METRICS, CASES, BUNDLE) if own else ())}:
+        raise UsageError(
+            f"{config.out} holds something other than folds ({min(foreign)}). "
+            "Choose a new or empty folder for --out."
+        )
+
+
 def _precision(path: Path, config: LearnerConfig, fastest: str) -> str:
     """Returns the precision to store. A run keeps float16, whose checkpoints hold a loss scale."""
     if config.precision != "auto":
@@ -220,7 +237,7 @@ def _refuse_changes(path: Path, stored: bytes, config: LearnerConfig) -> None:
     if "float16" in (old.precision, new.precision) and new.precision != "auto":
         before["precision"], after["precision"] = old.precision, new.precision
     changed = [key for key in before if before[key] != after[key]]
-    for key in {"epochs", "minutes"}.intersection(changed):
+    for key in set(LENGTH_KEYS).intersection(changed):
         was, now = before[key], after[key]
         if isinstance(was, int | float) and isinstance(now, int | float) and now > was:
             changed.remove(key)
@@ -257,7 +274,7 @@ def _follow_moves(path: Path, config: LearnerConfig) -> None:
         return
     stored = _stored_config((path / CONFIG).read_bytes(), config)
     configs = stored, config.with_absolute_paths(), config
-    places = ([getattr(each, key) for each in configs] for key in DATA_KEYS)
+    places = ([getattr(each, key) for each in configs] for key in PLACE_KEYS)
     moves = {then: given for then, now, given in places if then and now and then != now}
 
     def rename(file: str) -> str:
@@ -290,7 +307,9 @@ def _has_diverged(path: Path) -> bool:
 
 def _comparable(config: LearnerConfig) -> dict[str, object]:
     values = config.model_dump(exclude=set(_FREE_KEYS))
-    return values | {"epochs": None if config.minutes else config.epochs or DEFAULT_EPOCHS}
+    return values | {
+        "epochs": None if config.minutes or config.steps else config.epochs or DEFAULT_EPOCHS
+    }
 
 
 def _shown(value: object) -> str:

@@ -23,8 +23,11 @@ def training_examples(data: Data, source: WindowSource | None, *, count: int) ->
     if source is not None:
         for draw in itertools.takewhile(lambda _: len(examples) < count, source.draws(0)):
             with contextlib.suppress(FaultError), watch.reading(source.pair_of(draw).id.files):
-                image, mask = source.sample(draw).value
-                examples.append(Example.of(source.pair_of(draw).name, image, mask))
+                image, *_, target = source.sample(draw).value
+                if target.ndim == 3:
+                    image, target = image[len(image) // 2], target[len(target) // 2]
+                shown = data.task.shown(target)
+                examples.append(Example.of(source.pair_of(draw).name, image, shown))
         return examples
     batches = iter(data.datasets["train"])
     for _ in itertools.takewhile(lambda _: len(examples) < count, range(_MOST_TRIED)):

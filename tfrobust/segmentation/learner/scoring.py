@@ -23,13 +23,14 @@ from tfrobust.core.training.run import batches_of
 from tfrobust.core.training.sample_results import key_of
 from tfrobust.core.training.step.evaluation_step import EvaluationStep, broken_outputs
 from tfrobust.core.training.step.failure import StepFailed
-from tfrobust.faults import Accountant, FaultError, FaultLog, FaultPolicy
+from tfrobust.faults import Accountant, Fault, FaultError, FaultLog, FaultPolicy, SampleId
+from tfrobust.segmentation.data import Pair
 from tfrobust.segmentation.learner.data import Data
 from tfrobust.segmentation.learner.whole_pairs import WholePairs
-from tfrobust.segmentation.predict.predictor import Predictor, most_likely
-from tfrobust.segmentation.predict.tiling import Block
+from tfrobust.segmentation.predict.predictor import Predictor
+from tfrobust.segmentation.predict.tiling import Block, as_block
 from tfrobust.segmentation.reports.examples import Example
-from tfrobust.segmentation.scores.pixels import ConfusionMatrix
+from tfrobust.segmentation.tasks import Labels
 
 Loss = Callable[[Any, Any], Any]
 
@@ -46,6 +47,7 @@ class Prediction:
         mask: The true class of each pixel.
         classes: The predicted one.
         loss: The loss of this sample, if one was asked for.
+        result: The prediction as `predict` gives it, with objects' numbers or overlapping classes.
     """
 
     key: str | int
@@ -53,6 +55,7 @@ class Prediction:
     mask: np.ndarray
     classes: np.ndarray
     loss: float | None = None
+    result: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,12 +71,41 @@ class Scores:
     first: list[Example]
 
 
+class VolumeLogits:
+    """Gives a 3D model's logits slice by slice, to a loop that asks for the slices in order."""
+
+    def __init__(self, predictor: Predictor, data: Data) -> None:
+        self._predictor, self._loader = predictor, data.loader
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops the volume that is under way, since the weights may have changed."""
+        self._image: str | None = None
+        self._slices: Iterator[tuple[int, np.ndarray]] = iter(())
+
+    def of(self, pair: Pair) -> np.ndarray:
+        """Returns the logits of a slice, or raises `FaultError`."""
+        assert self._loader is not None
+        if pair.image != self._image:
+            self.forget()
+            with watch.may_be_slow():
+                volume = self._loader.read_volume([pair])
+            slices = self._predictor.slice_logits(volume.image, volume.geometry.millimetres)
+            self._image, self._slices = pair.image, enumerate(slices)
+        with watch.may_be_slow():
+            for index, logits in self._slices:
+                if index == pair.slice:
+                    return logits
+        raise FaultError(
+            Fault(code="non_finite", stage="check", message="the volume has no logits")
+        )
+
+
 class TiledScoring(EvaluationStep):
     """Predicts each sample of a split in tiles, with the model's current weights, and scores it."""
 
     def __init__(
         self,
-        model: keras.Model,
         predictor: Predictor,
         data: Data,
         split: str,
@@ -85,10 +117,13 @@ class TiledScoring(EvaluationStep):
         self._metrics = metrics
         self._predictor, self._data, self._split = predictor, data, split
         self._pairs = [each.pair for each in data.pairs(split)]
+        self._task, self._pair_of = data.task, {pair.id: pair for pair in self._pairs}
+        self._volume_logits = VolumeLogits(predictor, data)
+        outputs = len(data.task.outputs)
         signature = tf.TensorSpec([1, None, None], tf.int32), tf.TensorSpec([1, None, None, None])
         self._loss = loss and tf.function(
             lambda mask, logits: tf.reduce_mean(
-                loss(mask, tf.ensure_shape(logits, [1, None, None, model.output.shape[-1]]))
+                loss(mask, tf.ensure_shape(logits, [1, None, None, outputs]))
             ),
             input_signature=signature,
             autograph=False,
@@ -119,15 +154,15 @@ class TiledScoring(EvaluationStep):
 
     def scores(self, dropped: int) -> Scores:
         """Returns what the last pass found."""
-        metrics = {**self._matrix.to_metrics(dropped=dropped), "split": self._split}
+        metrics = {**self.scorer.to_metrics(dropped=dropped), "split": self._split}
         if self._metrics:
             own = self._own_scores().items()
             metrics["own"] = {name: value if math.isfinite(value) else None for name, value in own}
         return Scores(metrics=metrics, first=self._first)
 
     def begin(self, *, is_counted: bool) -> None:
-        names = self._data.profile.scheme.names
-        self._matrix = ConfusionMatrix(names, ignore_index=self._data.ignore_index)
+        self._volume_logits.forget()
+        self.scorer = self._task.scorer(self._data.ignore_index)
         self._first: list[Example] = []
         self._total_loss, self.logs = 0.0, {}
         for metric in self._metrics:
@@ -137,43 +172,66 @@ class TiledScoring(EvaluationStep):
         return [batch.take([row]) for row in range(batch.size)] if batch.size > 1 else [batch]
 
     def __call__(self, batch: Batch) -> Prediction:
-        image, labels = (np.asarray(each)[0] for each in batch.data[:2])
-        mask = self._checked(labels.reshape(labels.shape[:2]))
-        classes, loss = np.empty_like(mask), 0.0
+        image, labels, *more = (
+            np.asarray(each)[0] for each in batch.data[: 2 if self._is_own else 4]
+        )
+        task, sample = self._task, batch.samples[0]
+        truth = Labels(self._checked(labels.reshape(labels.shape[:2])), *more[1:])
+        target = task.target(truth) if self._loss or self._metrics else truth.classes
+        decided, loss = np.empty(target.shape, task.dtype), 0.0
         try:
-            for rows, columns, logits in self._logits(image, mask):
-                classes[rows, columns], part = most_likely(logits), mask[rows, columns]
+            for rows, columns, logits in self._logits(sample, image, truth):
+                decided[rows, columns], part = task.decide(logits), target[rows, columns]
                 if self._loss is not None:
                     mean = self._loss(part[None].astype(np.int32), logits[None].astype(np.float32))
-                    loss += float(mean) * part.size / mask.size
+                    loss += float(mean) * part.size / target.size
                 for metric in self._metrics:
                     metric.update_state(tf.constant(part[None]), tf.constant(logits[None]))
                 watch.beat()
         except FaultError:
             raise broken_outputs(tf.constant(image)) from None
-        key = key_of(batch.samples[0])
-        self._matrix.add(mask, classes)
-        if len(self._first) < _EXAMPLES:
-            self._first.append(Example.of(str(key), image, mask, classes))
+        key, result = key_of(sample), task.result(decided)
+        self.scorer.score(truth, result)
         self._total_loss += loss
-        return Prediction(key, image, mask, classes, self._loss and loss)
+        self._scored(sample, image, truth, result, more[0] if more else np.zeros(1))
+        array = task.as_array(result) if self.predicts else None
+        return Prediction(key, image, truth.classes, result.classes, self._loss and loss, array)
 
     def result(self) -> dict[str, Any]:
-        metrics, samples = self._matrix.to_metrics(), self._matrix.samples
+        samples = self.scorer.samples
         logs = {"loss": self._total_loss / samples if samples else None}
-        logs |= {name: metrics[name] for name in ("mean_iou", "pixel_accuracy")}
-        logs |= self._own_scores()
+        logs |= self.scorer.logs() | self._own_scores()
         return {name: math.nan if value is None else value for name, value in logs.items()}
+
+    @property
+    def _is_own(self) -> bool:
+        return self._split in self._data.datasets
+
+    def _scored(
+        self,
+        sample: SampleId,
+        image: np.ndarray,
+        truth: Labels,
+        result: Labels,
+        spacing: np.ndarray,
+    ) -> None:
+        """Is given each sample once it has been counted."""
+        if len(self._first) < _EXAMPLES:
+            self._first.append(
+                Example.of(str(key_of(sample)), image, truth.classes, result.classes)
+            )
 
     def _own_scores(self) -> dict[str, float]:
         return {metric.name: float(np.mean(metric.result())) for metric in self._metrics}
 
-    def _logits(self, image: np.ndarray, mask: np.ndarray) -> Iterator[Block]:
-        return self._predictor.logits(image, output_size=mask.shape)
+    def _logits(self, sample: SampleId, image: np.ndarray, truth: Labels) -> Iterator[Block]:
+        if self._predictor.takes_volumes:
+            return iter([as_block(self._volume_logits.of(self._pair_of[sample]))])
+        return self._predictor.logits(image, output_size=truth.classes.shape)
 
     def _checked(self, labels: np.ndarray) -> np.ndarray:
         """Returns the mask of a sample. The reader has checked those of a folder."""
-        if self._split not in self._data.datasets:
+        if not self._is_own:
             return labels
         classes = self._data.profile.scheme.num_classes
         strays = labels[~np.isin(labels, [*range(classes), self._data.ignore_index])]

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from tfrobust.core.guards.batch_loader import WorkerShard
 from tfrobust.core.liveness import watch
 from tfrobust.core.storage.outage import Outages
@@ -18,7 +20,10 @@ from tfrobust.segmentation.learner.data import Data
 
 
 class WholePairs(Adapter):
-    """Each pair at its own size, in a batch of its own."""
+    """Each pair at its own size, in a batch of its own: its image, its truth and its spacing.
+
+    The spacing is in millimetres, or 0 where the file gives none.
+    """
 
     has_stable_ids = True
 
@@ -46,7 +51,10 @@ class WholePairs(Adapter):
                 continue
             for warning in sample.warnings:
                 self.account.accountant.record(warning)
-            yield Batch((sample.image[None], sample.mask[None]), [position], self._identify)
+            truth = self._loader.task.truth(sample)
+            spacing = np.array(sample.geometry.millimetres or [0.0])
+            arrays = sample.image, truth.classes, spacing, *truth[1:] * (truth.detail is not None)
+            yield Batch(tuple(np.asarray(a)[None] for a in arrays), [position], self._identify)
 
     def example(self) -> None:
         return None

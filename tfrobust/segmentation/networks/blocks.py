@@ -28,7 +28,8 @@ class Design:
     filters: int
     depth: int
     dropout: float
-    encoder: keras.Model | None
+    encoder: Callable[[Tensor], Sequence[Tensor]] | None
+    flat_levels: int = 0
 
     def width(self, level: int) -> int:
         """Returns the number of filters at `level`."""

@@ -20,6 +20,7 @@ def create_loss(
     num_classes: int,
     class_weights: Sequence[float] | None = None,
     ignore_index: int | None = None,
+    activation: str = "softmax",
 ) -> keras.losses.Loss:
     """Builds a loss of (N, H, W) class numbers and (N, H, W, classes) logits.
 
@@ -35,8 +36,10 @@ def create_loss(
         num_classes: How many logits each pixel has.
         class_weights: How much each class counts, relative to the others.
         ignore_index: The label of pixels that add nothing to the loss.
+        activation: With `sigmoid`, classes may overlap, and a mask has a bit for each of them.
     """
-    return SegmentationLoss(
+    kind = {"softmax": SegmentationLoss, "sigmoid": OverlapLoss}[activation]
+    return kind(
         terms=name, num_classes=num_classes, class_weights=class_weights, ignore_index=ignore_index
     )
 
@@ -44,6 +47,8 @@ def create_loss(
 @keras.saving.register_keras_serializable("tfrobust")
 class SegmentationLoss(keras.losses.Loss):
     """What `create_loss` returns."""
+
+    fewest_classes = 2
 
     def __init__(
         self,
@@ -56,7 +61,7 @@ class SegmentationLoss(keras.losses.Loss):
         reduction: str | None = "sum_over_batch_size",
     ) -> None:
         super().__init__(name=name, reduction=reduction, dtype="float32")
-        if num_classes < 2:
+        if num_classes < self.fewest_classes:
             raise ValueError(f"num_classes is {num_classes}. Count the background: give 2 or more.")
         weights = [1.0] * num_classes if class_weights is None else list(map(float, class_weights))
         if len(weights) != num_classes:
@@ -119,6 +124,50 @@ class SegmentationLoss(keras.losses.Loss):
             "class_weights": list(self.class_weights),
             "ignore_index": self.ignore_index,
         }
+
+
+@keras.saving.register_keras_serializable("tfrobust")
+class OverlapLoss(SegmentationLoss):
+    """The same terms for each class on its own. Class `n` is bit `n` of a mask."""
+
+    fewest_classes = 1
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        # Keras casts masks to float32, which would lose the higher bits.
+        bits = class_bits(y_true, y_pred, self.num_classes, self.ignore_index)
+        return super().__call__(bits, y_pred, sample_weight)
+
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        is_on, counted = y_true
+        logits, weights = (
+            tf.reshape(y_pred, [-1, self.num_classes]),
+            tf.constant(self.class_weights),
+        )
+        surprise = tf.nn.sigmoid_cross_entropy_with_logits(is_on, logits)
+        losses = tf.zeros_like(counted)
+        for term, factor in self._factors.items():
+            if term == "dice":
+                chances = tf.sigmoid(logits)
+                overlap, actual, predicted = (
+                    tf.matmul(counted[None], each)[0] for each in (chances * is_on, is_on, chances)
+                )
+                scores = (2 * overlap + 1) / (actual + predicted + 1)
+                present = tf.where(actual > 0, weights, 0.0)
+                losses += factor * tf.reduce_mean((1 - scores) * _share(present))
+            else:
+                focus = tf.square(1 - tf.exp(-surprise)) if term == "focal" else 1.0
+                losses += factor * tf.reduce_sum(focus * surprise * _share(weights), -1)
+        return tf.reshape(losses * _share(counted), tf.shape(y_pred)[:-1])
+
+
+def class_bits(
+    masks: Any, logits: Any, num_classes: int, ignore_index: int | None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns, for each pixel, a row that is 1 where a class is on, and whether it counts."""
+    labels = flat_labels(tf.cast(masks, tf.int32), tf.convert_to_tensor(logits), num_classes)
+    bits = tf.bitwise.bitwise_and(labels[:, None], [1 << n for n in range(num_classes)])
+    is_counted = labels != (-1 if ignore_index is None else ignore_index)
+    return tf.cast(bits > 0, tf.float32), tf.cast(is_counted, tf.float32)
 
 
 def flat_labels(masks: tf.Tensor, logits: tf.Tensor, num_classes: int) -> tf.Tensor:

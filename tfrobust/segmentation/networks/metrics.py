@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfrobust.segmentation.networks.layers.convolution import on_cpu
-from tfrobust.segmentation.networks.losses import flat_labels
+from tfrobust.segmentation.networks.losses import class_bits, flat_labels
 
 
 @keras.saving.register_keras_serializable("tfrobust")
@@ -64,6 +64,26 @@ class MeanIoU(keras.metrics.Metric):
     def get_config(self) -> dict[str, Any]:
         options = {"num_classes": self.num_classes, "ignore_index": self.ignore_index}
         return {**super().get_config(), **options}
+
+
+@keras.saving.register_keras_serializable("tfrobust")
+class OverlapIoU(MeanIoU):
+    """The mean IoU of classes that may overlap, against masks that have a bit for each."""
+
+    def __init__(self, num_classes: int, **options: Any) -> None:
+        super().__init__(num_classes, **options)
+        self.totals = self.add_variable((2, self.num_classes), "zeros", name="totals")
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        is_on, counted = class_bits(y_true, y_pred, self.num_classes, self.ignore_index)
+        predicted = tf.cast(tf.reshape(y_pred, [-1, self.num_classes]) > 0, tf.float32)
+        sides = is_on * predicted, tf.maximum(is_on, predicted)
+        self.totals.assign_add(tf.concat([tf.matmul(counted[None], each) for each in sides], 0))
+
+    def result(self) -> tf.Tensor:
+        both, either = tf.unstack(tf.convert_to_tensor(self.totals))
+        present = tf.reduce_sum(tf.cast(either > 0, self.dtype))
+        return tf.math.divide_no_nan(tf.reduce_sum(tf.math.divide_no_nan(both, either)), present)
 
 
 def _count_pairs(rows: tf.Tensor, columns: tf.Tensor, weights: tf.Tensor, size: int) -> tf.Tensor:

@@ -12,7 +12,6 @@ import keras
 import tensorflow as tf
 
 _FILL_VALUES = 1e30
-_OF_AN_IMAGE, _OF_A_VOLUME = [1, 2, 3], [0, 1, 2]
 
 
 @keras.saving.register_keras_serializable("tfrobust")
@@ -25,6 +24,8 @@ class PrepareImages(keras.layers.Layer):
         per_volume: Whether a batch is one volume, to bring to a mean of 0 and a deviation of 1.
         resize: The height and width that images are given.
         resize_from: The size for which `resize` holds. Other sizes change by the same factor.
+        spacing: The millimetres between the voxels that a 3D network expects. It is only recorded.
+        task: What the logits mean. It is only recorded.
     """
 
     def __init__(
@@ -35,6 +36,8 @@ class PrepareImages(keras.layers.Layer):
         per_volume: bool,
         resize: Sequence[int] | None,
         resize_from: Sequence[int] | None,
+        spacing: Sequence[float] | None = None,
+        task: str = "semantic",
         **layer_options: Any,
     ) -> None:
         super().__init__(**layer_options)
@@ -43,11 +46,13 @@ class PrepareImages(keras.layers.Layer):
         self.per_volume = per_volume
         self.resize = resize and tuple(resize)
         self.resize_from = resize_from and tuple(resize_from)
+        self.spacing = spacing and tuple(spacing)
+        self.task = task
 
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments that say what is done."""
-        names = ("depth", "full_scale", "per_volume", "resize", "resize_from")
+        names = ("depth", "full_scale", "per_volume", "resize", "resize_from", "spacing", "task")
         return {name: getattr(self, name) for name in names}
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
@@ -67,20 +72,22 @@ class PrepareImages(keras.layers.Layer):
         return {**super().get_config(), **self.settings}
 
     def _in_range(self, images: tf.Tensor) -> tf.Tensor:
-        images = tf.where(tf.math.is_nan(images), _FILL_VALUES, images)
+        images = tf.where(images == images, images, _FILL_VALUES)  # TFLite has no is_nan.
         images = tf.clip_by_value(images, -_FILL_VALUES, _FILL_VALUES)
         measured = tf.reduce_min(_one_if(tf.abs(images) < _FILL_VALUES), -1, keepdims=True)
-        images *= measured
-        filled = images + (1 - measured) * _mean(images, measured, [1, 2])
+        images, rank = images * measured, len(images.shape)
+        filled = images + (1 - measured) * _mean(images, measured, [1, 2] if rank == 4 else [2, 3])
         if not self.per_volume:
             return filled * self._depth_factor(images)
-        mean = _mean(images, measured, _OF_A_VOLUME)
-        std = tf.sqrt(_mean(tf.square((images - mean) * measured), measured, _OF_A_VOLUME))
+        of_a_volume = list(range(rank - 4, rank - 1))
+        mean = _mean(images, measured, of_a_volume)
+        std = tf.sqrt(_mean(tf.square((images - mean) * measured), measured, of_a_volume))
         return (filled - mean) / (std + _one_if(std <= 0))
 
     def _depth_factor(self, images: tf.Tensor) -> tf.Tensor | float:
-        peak = tf.reduce_max(images, _OF_AN_IMAGE, keepdims=True)
-        fraction = tf.reduce_max(images - tf.floor(images), _OF_AN_IMAGE, keepdims=True)
+        of_an_image = list(range(len(images.shape) - 3, len(images.shape)))
+        peak = tf.reduce_max(images, of_an_image, keepdims=True)
+        fraction = tf.reduce_max(images - tf.floor(images), of_an_image, keepdims=True)
         factor = 1.0
         if self.depth != "float32":
             factor += _one_if((fraction > 0) & (peak <= 1)) * (self.full_scale - 1)

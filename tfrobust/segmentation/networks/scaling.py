@@ -43,7 +43,7 @@ def with_input_scaling(
     """Returns a model from raw pixel values to float32 logits, which shares `model`'s weights.
 
     Args:
-        model: Any Keras model with one NHWC input. A fixed height and width are kept.
+        model: Any Keras model with one input of images or volumes. A fixed size is kept.
         mean: The training set's mean for each channel.
         std: Its standard deviation. A constant channel, where this is 0, is only shifted.
         logits_output: Where `model` has several outputs, the name or position of the logits.
@@ -51,13 +51,13 @@ def with_input_scaling(
     """
     if len(mean) != len(std) or not np.isfinite([*mean, *std]).all():
         raise ValueError("mean and std need one finite number for each channel.")
-    height, width, channels = _input_shape(model)
+    *sides, channels = _input_shape(model)
     if channels not in (None, len(mean)):
         raise ValueError(
             f"The model takes {channels} channels, and the images have {len(mean)}. "
             f"Build it for {len(mean)}."
         )
-    images = keras.Input((height, width, len(mean)), name="image")
+    images = keras.Input((*sides, len(mean)), name="image")
     # Raw 16-bit values overflow float16, so this layer never follows a mixed-precision policy.
     scaled = InputScaling(
         mean=[float(value) for value in mean],
@@ -70,7 +70,7 @@ def with_input_scaling(
     if isinstance(model, keras.Function):
         scaled = keras.tree.map_structure(lambda _: scaled, model.input)
     logits = _select(model, model(scaled), logits_output)
-    if len(logits.shape) != 4:
+    if len(logits.shape) != len(images.shape):
         raise ValueError(
             f"The model gives the shape {logits.shape}, and segmentation needs "
             "(batch, height, width, classes)."
@@ -141,7 +141,7 @@ def _input_shape(model: keras.Model) -> tuple[int | None, ...]:
     if not (isinstance(model, keras.Function | keras.Sequential) and model.built):
         return None, None, None
     shapes = [tuple(tensor.shape) for tensor in model.inputs]
-    if len(shapes) != 1 or len(shapes[0]) != 4:
+    if len(shapes) != 1 or len(shapes[0]) not in (4, 5):
         raise ValueError(
             f"The model takes {', '.join(map(str, shapes))}, and segmentation needs one input "
             "of (batch, height, width, channels)."

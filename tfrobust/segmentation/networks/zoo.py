@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 import keras
 
@@ -15,9 +16,11 @@ from tfrobust.segmentation.networks.architectures.linknet import linknet
 from tfrobust.segmentation.networks.architectures.resunet import resunet
 from tfrobust.segmentation.networks.architectures.unet import unet
 from tfrobust.segmentation.networks.architectures.unet_3_plus import unet_3_plus
+from tfrobust.segmentation.networks.architectures.unet_3d import unet_3d
 from tfrobust.segmentation.networks.architectures.unet_plus_plus import unet_plus_plus
 from tfrobust.segmentation.networks.blocks import Design, Tensor
 from tfrobust.segmentation.networks.encoders import DEEPEST, ENCODERS, Encoder, OwnEncoder
+from tfrobust.segmentation.networks.encoders.dinov2 import Dinov2
 from tfrobust.segmentation.networks.encoders.pretrained import IMAGENET
 from tfrobust.segmentation.networks.layers.resampling import PadToMultiple, Trim
 
@@ -50,6 +53,8 @@ def create_model(
     filters: int = 16,
     depth: int | None = None,
     dropout: float = 0.1,
+    dims: int = 2,
+    flat_levels: int = 0,
 ) -> keras.Model:
     """Builds a model from NHWC float images of any height and width to logits of that size.
 
@@ -72,7 +77,11 @@ def create_model(
         filters: The width of the first level. It doubles at each level below.
         depth: How many times the image is halved: by default 4, or an encoder's every level.
         dropout: The rate of dropout at the deepest level.
+        dims: With 3, `unet` takes volumes of (batch, slices, height, width, channels).
+        flat_levels: How many of its first levels keep within each slice, where slices are thick.
     """
+    if dims != 2 and (dims, name, encoder) != (3, "unet", None):
+        raise ValueError(f"dims is {dims}. Give 2, or 3 for the model unet with no encoder.")
     if name not in _ARCHITECTURES:
         raise ValueError(f"There is no model {name!r}. Choose from {', '.join(_ARCHITECTURES)}.")
     recipe, levels = (None, 4) if encoder is None else _recipe_of(encoder)
@@ -81,6 +90,8 @@ def create_model(
     for option, count in {**counts, "depth": depth}.items():
         if count < 1:
             raise ValueError(f"{option} is {count}. Give 1 or more.")
+    if isinstance(recipe, Dinov2) and depth != levels:
+        raise ValueError(f"depth is {depth}. With {encoder}, give {levels}.")
     if recipe and not 2 <= depth <= levels:
         raise ValueError(f"depth is {depth}. With an encoder, give 2 to {levels}.")
     if not 0 <= frozen_levels <= (depth if recipe else 0):
@@ -93,7 +104,7 @@ def create_model(
         raise ValueError(
             'The models take NHWC images. Call keras.config.set_image_data_format("channels_last").'
         )
-    backbone = recipe and recipe.build(
+    backbone: Any = recipe and recipe.build(
         in_channels=int(in_channels), depth=depth, weights=encoder_weights, frozen=frozen_levels
     )
     design = Design(
@@ -102,8 +113,11 @@ def create_model(
         depth=depth,
         dropout=dropout,
         encoder=backbone,
+        flat_levels=flat_levels,
     )
-    images = keras.Input((None, None, int(in_channels)), name="image")
+    images = keras.Input((*[None] * dims, int(in_channels)), name="image")
+    if dims == 3:
+        return keras.Model(images, unet_3d(images, design), name=name)
     if recipe is None or recipe.rounds_up:
         return keras.Model(images, _ARCHITECTURES[name](images, design), name=name)
     logits = _ARCHITECTURES[name](PadToMultiple(2**depth)(images), design)
@@ -121,4 +135,4 @@ def _recipe_of(encoder: str | keras.Model) -> tuple[Encoder, int]:
         )
     if encoder not in ENCODERS:
         raise ValueError(f"There is no encoder {encoder!r}. Choose from {', '.join(ENCODERS)}.")
-    return ENCODERS[encoder], DEEPEST
+    return ENCODERS[encoder], 4 if isinstance(ENCODERS[encoder], Dinov2) else DEEPEST

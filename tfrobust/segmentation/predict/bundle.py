@@ -10,7 +10,7 @@ import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import tfrobust
 from tfrobust.core.storage import (
@@ -22,6 +22,9 @@ from tfrobust.core.storage import (
 )
 from tfrobust.faults import UsageError, say
 from tfrobust.segmentation.data import ImageFormat, LabelScheme
+from tfrobust.segmentation.data.geometry import Size
+from tfrobust.segmentation.data.labels.scheme import is_of_first_release
+from tfrobust.segmentation.data.layouts.discovery import NO_LISTS
 from tfrobust.segmentation.predict.bundle_zip import BundleZip, write_archive
 from tfrobust.segmentation.predict.errors import ExportError, first_line
 from tfrobust.segmentation.predict.keras_file import (
@@ -33,7 +36,7 @@ from tfrobust.segmentation.predict.keras_file import (
 from tfrobust.segmentation.predict.predictor import Predictor
 from tfrobust.segmentation.predict.preparation import Preparation
 from tfrobust.segmentation.predict.runtimes import keras_runtime, onnx_runtime
-from tfrobust.segmentation.predict.tiling import Size
+from tfrobust.segmentation.tasks import task_of
 
 if TYPE_CHECKING:
     import keras
@@ -62,6 +65,7 @@ class Bundle:
         onnx_problem: Why there is no ONNX file, or `None` if there is one.
         preparation: All that training did to its images. From version 3, both models do it.
         data: What the bundle records of its data, in place of paths. `None` before version 3.
+        implied: The settings that its release had no key for, and that today's defaults change.
         run: The path or URL of the run folder, if the bundle may lie in one.
     """
 
@@ -74,6 +78,7 @@ class Bundle:
     onnx_problem: str | None
     preparation: Preparation = dataclasses.field(default_factory=Preparation)
     data: dict[str, Any] | None = None
+    implied: dict[str, Any] = dataclasses.field(default_factory=dict)
     run: str | None = dataclasses.field(default=None, compare=False)
     _archive: BundleZip = dataclasses.field(repr=False, compare=False)
 
@@ -81,6 +86,11 @@ class Bundle:
         """Returns the Keras model, which takes raw pixel values."""
         file = io.BytesIO(self._archive.read(KERAS_MEMBER))
         return read_model(file, shown_as=self._archive.shown_as, custom_objects=custom_objects)
+
+    @property
+    def fastest_runtime(self) -> Literal["keras", "onnx"]:
+        """`onnx` if the bundle has such a file, and else `keras`."""
+        return "onnx" if self.onnx_problem is None else "keras"
 
     def predictor(
         self,
@@ -93,7 +103,7 @@ class Bundle:
         if runtime == "keras":
             made = keras_runtime(self.keras_model(custom_objects=custom_objects))
         elif runtime == "onnx":
-            made = onnx_runtime(self._onnx())
+            made = onnx_runtime(self.onnx())
         else:
             raise UsageError(f"There is no runtime {runtime!r}. Choose keras or onnx.")
         made = dataclasses.replace(made, preparation=self.preparation)
@@ -101,11 +111,12 @@ class Bundle:
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes the ONNX file that was verified when the bundle was made."""
-        content = self._onnx()
+        content = self.onnx()
         with output_file(path) as scratch:
             scratch.write_bytes(content)
 
-    def _onnx(self) -> bytes:
+    def onnx(self) -> bytes:
+        """Returns the content of the ONNX file."""
         if self.onnx_problem is not None:
             raise ExportError(
                 f"{self._archive.shown_as} has no ONNX file, and predicts only through Keras. "
@@ -122,7 +133,7 @@ def export_model(
 
     resize = None if preparation.resize_from else preparation.resize
     metadata = {"class_sources": json.dumps(labels.sources), "resize": json.dumps(resize)}
-    export_onnx(model, path, class_names=labels.names, metadata=metadata)
+    export_onnx(model, path, class_names=task_of(labels).outputs, metadata=metadata)
 
 
 def write_bundle(
@@ -145,6 +156,7 @@ def write_bundle(
     from tfrobust.segmentation.networks import input_scaling
 
     preparation = preparation or Preparation.of(image_format).resizing(resize)
+    preparation = dataclasses.replace(preparation, task=labels.task)
     with explaining_full_disk(path), tempfile.TemporaryDirectory(prefix="tfrobust-") as name:
         folder = Path(name)
         save_model(model, folder / KERAS_MEMBER)
@@ -187,8 +199,10 @@ def read_bundle(source: str | os.PathLike[str]) -> Bundle:
         preparation = Preparation.of(image_format).resizing(manifest["resize"])
         if "preparation" in manifest:
             preparation = Preparation.from_dict(manifest["preparation"])
+        scheme = json.loads(archive.read(_LABELS))
         return Bundle(
-            labels=LabelScheme.from_dict(json.loads(archive.read(_LABELS))),
+            labels=LabelScheme.from_dict(scheme),
+            implied=implied_settings(scheme),
             image_format=image_format,
             scaling=manifest["scaling"],
             resize=preparation.resize,
@@ -204,6 +218,11 @@ def read_bundle(source: str | os.PathLike[str]) -> Bundle:
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise archive.damaged(f"an entry is missing or malformed ({first_line(error)})") from error
+
+
+def implied_settings(scheme: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what keeps the splits of a stored run. The first release read no split lists."""
+    return {"splits": NO_LISTS} if is_of_first_release(scheme) else {}
 
 
 def _locate(source: str) -> tuple[Path, str]:

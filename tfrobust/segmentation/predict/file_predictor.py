@@ -1,129 +1,170 @@
-"""Predicts one image or volume, and writes its mask."""
+"""Predicts one image or volume, and writes its outputs."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tfrobust.core.storage import atomic_path, original_path
+from tfrobust.core.storage import original_path
 from tfrobust.core.storage.outage import Outages
-from tfrobust.faults import Fault, FaultError, FaultLog, UsageError, with_paths
-from tfrobust.segmentation.data import ImageFormat, LabelScheme, Pair, ReadLimits, UnlabelledImage
-from tfrobust.segmentation.data.images.display import displayable, overlay
-from tfrobust.segmentation.data.layouts.unlabelled import slices_in
-from tfrobust.segmentation.data.reader import read_unlabelled
-from tfrobust.segmentation.predict.predictor import Predictor, most_likely, softmax
-from tfrobust.segmentation.predict.writers.masks import write_mask, write_pictures, write_volume
+from tfrobust.faults import Fault, FaultError, FaultLog, SampleId, UsageError, with_paths
+from tfrobust.segmentation.data import ImageFormat, Pair, ReadLimits, UnlabelledImage
+from tfrobust.segmentation.data.images.display import displayable
+from tfrobust.segmentation.data.layouts.unlabelled import slices_of
+from tfrobust.segmentation.data.reader import read_unlabelled, read_volume
+from tfrobust.segmentation.predict.predictor import Predictor
+from tfrobust.segmentation.predict.tiling import Block, as_block
+from tfrobust.segmentation.predict.writers import WRITERS, overlays, polygons, probabilities
+from tfrobust.segmentation.predict.writers.predicted import Predicted
+from tfrobust.segmentation.tasks import Labels, Task
 
-_Store = Callable[[int, slice, slice, np.ndarray], None]
-"""Takes the logits of some rows and columns of a slice."""
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Extras:
+    """What is asked for beside the masks. These are keywords of `predict_folder`."""
+
+    probabilities: bool = False
+    overlay: bool = False
+    polygons: bool = False
+    min_area: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
 class FilePredictor:
-    """Writes masks like those that a model was trained on, and names faults in `log`."""
+    """Predicts files as the model's training read them, and names faults in `log`."""
 
     predictor: Predictor
-    labels: LabelScheme
+    task: Task
     image_format: ImageFormat
     limits: ReadLimits
     log: FaultLog
     outages: Outages
+    extras: Extras = dataclasses.field(default_factory=Extras)
+    rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
-    def write(self, image: Pair, stem: Path, scores: Path | None, drawing: Path | None) -> Path:
-        """Writes the mask, and returns its path.
-
-        Args:
-            image: What to predict on.
-            stem: The mask's path, without an extension.
-            scores: The file for the probabilities, if they are wanted.
-            drawing: The stem for the image with its prediction drawn on it, if that is wanted.
+    def write(self, image: Pair, folder: Path, name: str) -> list[Path]:
+        """Writes the outputs for `image` under `name`, and returns the paths of its masks.
 
         Raises:
             FaultError: Nothing of the image can be used.
         """
-        count = slices_in(image.image, self.limits)
-        parts = [dataclasses.replace(image, slice=index) for index in range(count)] or [image]
-        masks: dict[int, np.ndarray] = {}
-        drawn: dict[int, np.ndarray] = {}
+        predicted, pictures = self.predict(image, folder, name)
+        written = WRITERS[self.task.scheme.task](predicted)
+        if self.extras.polygons:
+            polygons.write(predicted)
+        if pictures is not None:
+            overlays.write(predicted, pictures)
+        return written
+
+    def predict(self, image: Pair, folder: Path, name: str) -> tuple[Predicted, np.ndarray | None]:
+        """Returns the result on the grid of the file, and the pictures for an overlay."""
+        parts, task = slices_of(image, self.image_format, self.limits), self.task
+        results: dict[int, Labels] = {}
         errors: list[Fault] = []
+        turn, geometry, store, pictures = parts[0].turns[0], None, None, None
         with contextlib.ExitStack() as stack:
-            store = None
-            for index, part in enumerate(parts):
+            for index, read in enumerate(self._readers(parts)):
                 try:
-                    read = functools.partial(read_unlabelled, part, self.image_format, self.limits)
-                    lone = self.outages.read(read)
-                    size = lone.image.shape[:2]
-                    if masks and size != next(iter(masks.values())).shape:
+                    lone, blocks = read()
+                    if geometry is None:
+                        geometry, outputs = lone.geometry, len(task.outputs)
+                        if self.extras.probabilities:
+                            storing = probabilities.storing(folder / name, geometry, outputs, turn)
+                            store = stack.enter_context(storing)
+                        if self.extras.overlay:
+                            pictures = np.zeros((len(parts), *geometry.size, 3), np.uint8)
+                    if lone.image.shape[:2] != geometry.size:
                         message = "this page differs in size from the others"
                         raise FaultError(
                             Fault(code="size_mismatch", stage="check", message=message)
                         )
-                    if scores is not None and store is None:
-                        shape = (count, *size, max(self.labels.num_classes, 2))
-                        store = stack.enter_context(_probabilities(scores, shape))
-                    masks[index] = self._classes(lone, index, store)
-                    if drawing is not None:
-                        colours = self.labels.colours
-                        drawn[index] = overlay(displayable(lone.image), masks[index], colours)
+                    decided, nodata = self._decided(lone, blocks, index, store), lone.nodata
+                    if pictures is not None:
+                        pictures[index] = displayable(lone.image)
                     self.record(*lone.warnings)
-                    del lone  # A large image and its encoded mask need not be in memory together.
+                    del lone, blocks  # A large image and its result need not be in memory together.
+                    results[index] = self._result(decided, nodata, geometry.pixel_area)
                 except FaultError as error:
-                    errors.append(error.fault.of(part.id))
-            if not masks:
+                    errors.append(error.fault.of(parts[index].id))
+            if geometry is None or not results:
                 raise FaultError(errors[0])
         self.record(*errors)
-        if drawing is not None:
-            black = np.zeros_like(next(iter(drawn.values())))
-            pages = [drawn.get(index, black) for index in range(len(parts))]
-            write_pictures(drawing, pages, is_stack=bool(count))
-        if not count:
-            return write_mask(stem, masks[0], self.labels, like=image.image)
-        blank = np.full_like(next(iter(masks.values())), self.labels.ignore_index)
-        slices = np.stack([masks.get(index, blank) for index in range(count)])
-        return write_volume(stem, slices, self.labels, like=image.image)
+        labels = self._joined(results, len(parts)) if geometry.is_stack else results[0]
+        if turn is not None:
+            labels, geometry = labels.map(turn.back.of_array), geometry.turned(turn.back)
+            pictures = None if pictures is None else np.array(turn.back.of_array(pictures))
+        return Predicted(folder, name, image.image, labels, geometry, task, self.rows), pictures
 
     def record(self, *faults: Fault) -> None:
         """Logs faults, with URLs in place of the local copies of remote files."""
         for fault in faults:
             self.log.record(with_paths(fault, original_path))
 
-    def _classes(self, lone: UnlabelledImage, index: int, store: _Store | None) -> np.ndarray:
-        classes = np.empty(lone.image.shape[:2], self.labels.dtype)
-        for rows, columns, logits in self.predictor.logits(lone.image):
-            if logits.shape[-1] != max(self.labels.num_classes, 2):
+    def _readers(self, parts: list[Pair]) -> Iterator[Any]:
+        """Yields, for each slice, a function that returns it with its logits."""
+        settings, predictor = (self.image_format, self.limits), self.predictor
+
+        def alone(part: Pair) -> tuple[UnlabelledImage, Iterator[Block]]:
+            lone = self.outages.read(functools.partial(read_unlabelled, part, *settings))
+            return lone, predictor.logits(lone.image)
+
+        if not predictor.takes_volumes:
+            yield from (functools.partial(alone, part) for part in parts)
+            return
+        if parts[0].slice is None:
+            flat = self.outages.read(functools.partial(read_unlabelled, parts[0], *settings))
+            message = f"the model takes volumes, and this is one image of {flat.geometry.size}"
+            raise FaultError(
+                Fault(code="multi_page", stage="check", message=message).of(parts[0].id)
+            )
+        whole = self.outages.read(functools.partial(read_volume, parts, *settings))
+        try:
+            slices = predictor.slice_logits(whole.image, whole.geometry.millimetres)
+            for index, logits in enumerate(slices):
+                nodata = None if whole.nodata is None else whole.nodata[index]
+                warnings = () if index else whole.warnings
+                lone = UnlabelledImage(whole.image[index], nodata, warnings, whole.geometry)
+                yield functools.partial(tuple, (lone, iter([as_block(logits)])))
+        except FaultError as error:
+            raise FaultError(error.fault.of(SampleId(parts[0].image))) from None
+
+    def _decided(
+        self,
+        lone: UnlabelledImage,
+        blocks: Iterator[Block],
+        index: int,
+        store: probabilities.Store | None,
+    ) -> np.ndarray:
+        task, decided = self.task, np.empty(lone.image.shape[:2], self.task.dtype)
+        for rows, columns, logits in blocks:
+            if logits.shape[-1] != len(task.outputs):
                 raise UsageError(
                     f"The model gives {logits.shape[-1]} logits for each pixel, and there are "
-                    f"{self.labels.num_classes} classes. Use the labels that it was trained with."
+                    f"{task.scheme.num_classes} classes. Use the labels that it was trained with."
                 )
-            classes[rows, columns] = most_likely(logits)
+            decided[rows, columns] = task.decide(logits)
             if store is not None:
-                store(index, rows, columns, logits)
-        if lone.nodata is not None:
-            classes[lone.nodata] = self.labels.ignore_index
-        return classes
+                store(index, rows, columns, task.probabilities(logits))
+        return decided
 
+    def _result(self, decided: np.ndarray, nodata: np.ndarray | None, pixel_area: float) -> Labels:
+        if nodata is not None:
+            decided[nodata] = 0
+        result = self.task.result(decided)
+        if self.extras.min_area:
+            result = self.task.drop_small(result, self.extras.min_area / pixel_area)
+        if nodata is not None:
+            result.classes[nodata] = self.task.scheme.ignore_index
+        return result
 
-@contextlib.contextmanager
-def _probabilities(path: Path, shape: tuple[int, ...]) -> Iterator[_Store]:
-    """Streams a `.npy` of slices, rows, columns and classes. With 0 slices, it lacks that axis."""
-    count, height, width, classes = shape
-    header = {"descr": "<f4", "fortran_order": False, "shape": shape if count else shape[1:]}
-    with atomic_path(path) as scratch, scratch.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        start = file.tell()
-        file.truncate(start + max(count, 1) * height * width * classes * 4)
-
-        def store(index: int, rows: slice, columns: slice, logits: np.ndarray) -> None:
-            for row, values in enumerate(
-                softmax(logits).astype("<f4"), index * height + rows.start
-            ):
-                file.seek(start + (row * width + columns.start) * values[0].nbytes)
-                file.write(values.tobytes())
-
-        yield store
+    def _joined(self, results: dict[int, Labels], count: int) -> Labels:
+        """A slice that could not be used is ignored."""
+        blank = next(iter(results.values())).map(np.zeros_like)
+        blank.classes[:] = self.task.scheme.ignore_index
+        return self.task.stacked([results.get(index, blank) for index in range(count)])

@@ -8,7 +8,14 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from tfrobust.core.storage import cannot_write, local_copy, working_folder
+from tfrobust.core.storage import (
+    cannot_write,
+    explaining_full_disk,
+    local_copy,
+    working_folder,
+    write_bytes,
+)
+from tfrobust.core.storage.excluded import Excluded
 from tfrobust.core.storage.outage import Outages
 from tfrobust.faults import (
     Accountant,
@@ -21,21 +28,37 @@ from tfrobust.faults import (
     say,
 )
 from tfrobust.segmentation.data import (
+    DatasetFiles,
     ImageFormat,
     LabelScheme,
     Pair,
     PathLike,
     ReadLimits,
+    exclusions_of,
     list_images,
 )
 from tfrobust.segmentation.data.layouts.unlabelled import as_cases, without_masks
-from tfrobust.segmentation.predict.file_predictor import FilePredictor
+from tfrobust.segmentation.predict.file_predictor import Extras, FilePredictor
 from tfrobust.segmentation.predict.predictor import Predictor
+from tfrobust.segmentation.predict.writers import objects, overlays
+from tfrobust.segmentation.predict.writers.class_masks import folder_names
+from tfrobust.segmentation.predict.writers.polygons import require_libraries
+from tfrobust.segmentation.tasks import Task, task_of
 
 _FAULTS = "faults.jsonl"
 _MARKER = ".tfrobust-predictions"
-_OVERLAY = ".overlay"
-_SUFFIXES = (".png", ".tif", ".npy", ".nii", ".nii.gz", f"{_OVERLAY}.png", f"{_OVERLAY}.tif")
+_OVERLAY = overlays.SUFFIX
+_SUFFIXES: tuple[str, ...] = (
+    ".png",
+    ".tif",
+    ".npy",
+    ".nii",
+    ".nii.gz",
+    ".nrrd",
+    ".mha",
+    ".probabilities.tif",
+)
+_SUFFIXES += (f"{_OVERLAY}.png", f"{_OVERLAY}.tif")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +88,9 @@ def predict_folder(
     image_format: ImageFormat,
     probabilities: bool = False,
     overlay: bool = False,
+    polygons: bool = False,
+    min_area: float = 0.0,
+    exclude: Excluded = None,
     limits: ReadLimits | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> FolderPrediction:
@@ -83,33 +109,47 @@ def predict_folder(
         image_format: What the images are converted to.
         probabilities: Whether each image also gets a `.npy` of float32 (height, width, classes).
         overlay: Whether each image also gets an `.overlay.png`, with its prediction drawn on it.
+        polygons: Whether each image also gets a `.geojson` of its regions.
+        min_area: Smaller regions are dropped. It is in the image's units, or else in pixels.
+        exclude: A fault log, an audit, the file of either, or paths: the images to pass over.
         limits: The most that one file may cost.
         progress: Called after each image, with the number done and the number in all.
     """
-    source, log, written = local_copy(images), FaultLog(), []
+    if not min_area >= 0:
+        raise UsageError(f"--min-area is {min_area}. Give 0 or more.")
+    if polygons:
+        require_libraries()
+    extras = Extras(
+        probabilities=probabilities, overlay=overlay, polygons=polygons, min_area=min_area
+    )
+    source, log, written, task = local_copy(images), FaultLog(), [], task_of(labels)
     if not os.path.lexists(source):
         raise UsageError(f"There is no file or folder {images}. Check the path.")
     with working_folder(out) as working:
         folder = working.path
-        plan, incomplete = _plan(source, folder, image_format)
+        plan, incomplete = _plan(source, folder, image_format, task, polygons=polygons)
+        root = os.path.abspath(source if source.is_dir() else source.parent)
+        if excluded := exclusions_of(exclude, DatasetFiles(root=root, pairs=tuple(plan.values()))):
+            plan = {stem: each for stem, each in plan.items() if not excluded.covers(each, root)}
         limits = limits or ReadLimits()
         outages = Outages(Accountant(FaultPolicy(outage_seconds=limits.outage_seconds), log))
         outages.watch([each.image for each in plan.values()])
-        writer = FilePredictor(predictor, labels, image_format, limits, log, outages)
+        writer = FilePredictor(predictor, task, image_format, limits, log, outages, extras)
         writer.record(*incomplete)
         for done, (stem, image) in enumerate(plan.items(), 1):
-            scores = Path(f"{folder / stem}.npy") if probabilities else None
-            drawing = Path(f"{folder / stem}{_OVERLAY}") if overlay else None
             try:
-                write = functools.partial(writer.write, image, folder / stem, scores, drawing)
-                mask = outages.read(write)  # It reads the image for its size and geometry too.
-                written.append(os.path.join(out, mask.relative_to(folder)))
+                write = functools.partial(writer.write, image, folder, stem)
+                masks = outages.read(write)  # It reads the image for its slices too.
+                written += [os.path.join(out, mask.relative_to(folder)) for mask in masks]
             except FaultError as error:
                 writer.record(error.fault)
             except OSError as error:
                 raise UsageError(cannot_write(folder / stem, error)) from error
             if progress is not None:
                 progress(done, len(plan))
+        if labels.task == "objects":
+            with explaining_full_disk(folder):
+                write_bytes(folder / objects.TABLE, objects.objects_table(writer.rows))
         if len(log):
             stored = FaultLog(folder / _FAULTS, echo=False)
             for fault in log:
@@ -118,10 +158,10 @@ def predict_folder(
 
 
 def _plan(
-    source: Path, out: Path, image_format: ImageFormat
+    source: Path, out: Path, image_format: ImageFormat, task: Task, *, polygons: bool
 ) -> tuple[dict[str, Pair], list[Fault]]:
     """Creates `out`, and returns each image by a stem of its own that overwrites no input."""
-    found = list_images(source)
+    found = list_images(source, as_volumes=bool(image_format.axes))
     is_inside = source.is_dir() and out.resolve().is_relative_to(source.resolve())
     if is_inside and (out / _MARKER).exists() and out.resolve() != source.resolve():
         found = [each for each in found if not _is_within(each[1], out)]
@@ -135,7 +175,15 @@ def _plan(
         while not plan.keys().isdisjoint({stem, stem + _OVERLAY, stem.removesuffix(_OVERLAY)}):
             stem += Path(path).suffix or "_"
         plan[stem] = image
-    targets = (Path(f"{out / stem}{suffix}") for stem in plan for suffix in _SUFFIXES)
+    is_divided = task.scheme.task == "multilabel"
+    folders = [out, *(out / name for name in folder_names(task.outputs) if is_divided)]
+    targets = (Path(f"{top / stem}{end}") for top in folders for stem in plan for end in _SUFFIXES)
+    # Polygons that lie in the data set may be its labels.
+    outlines = (
+        Path(f"{out / stem}.geojson") for stem in plan if polygons and not (out / _MARKER).exists()
+    )
+    if is_inside and any(map(Path.exists, outlines)):
+        raise UsageError(f"The polygons would overwrite those in {out}. Choose another --out.")
     clashes = any(target.exists() and _entry(target) in inputs for target in targets)
     if clashes or (is_inside and any(_is_within(path, out) for _, path in found)):
         raise UsageError(

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tfrobust.faults import Fault, FaultError, UsageError
+from tfrobust.segmentation.data.geometry import Size
+from tfrobust.segmentation.data.images.resizing import (
+    between_slices,
+    resample_volume,
+    resampled_shape,
+)
 from tfrobust.segmentation.predict.runtimes import Runtime, keras_runtime, onnx_runtime
+from tfrobust.segmentation.predict.sliding_window import slices_of_logits
 from tfrobust.segmentation.predict.tiling import (
     Block,
-    Size,
     Span,
+    as_block,
     blended_blocks,
     interpolate,
     spans,
 )
+from tfrobust.segmentation.tasks import TASKS
 
 if TYPE_CHECKING:
     import keras
@@ -45,11 +54,13 @@ class Predictor:
 
     Attributes:
         preparation: What is done to an image before the network sees it.
+        takes_volumes: Whether the model is 3D.
     """
 
     def __init__(
         self, runtime: Runtime, *, resize: Size | None = None, tile_size: int | None = None
     ) -> None:
+        self.takes_volumes, self._given_tile_size = len(runtime.input_shape) == 5, tile_size
         if tile_size is None:
             tile_size = 512 if (runtime.output_shape[-1] or 0) > _MANY_CLASSES else 768
         if tile_size < 1:
@@ -76,15 +87,25 @@ class Predictor:
         return cls(onnx_runtime(model), resize=resize, tile_size=tile_size)
 
     def predict(
-        self, images: np.ndarray, *, probabilities: bool = False, output_size: Size | None = None
+        self,
+        images: np.ndarray,
+        *,
+        probabilities: bool = False,
+        output_size: Size | None = None,
+        spacing: Sequence[float] | None = None,
     ) -> np.ndarray:
         """Returns a class number for each pixel, or a float32 probability for each class.
+
+        A model of objects gives the number of each pixel's object, and a multilabel model a last
+        axis that is true for each class that is there.
 
         Args:
             images: Raw pixels: one image as (H, W) or (H, W, C), or a batch as (N, H, W, C). A
                 run's model converts them as it does files, and takes a volume as a batch of slices.
             probabilities: Whether to return probabilities, along a last axis.
             output_size: The height and width of the result. By default, those of the image.
+            spacing: For a 3D model, the millimetres between the slices, the rows and the columns.
+                By default, those that it was trained at.
 
         Raises:
             FaultError: If an image cannot be converted, or the model's output is not finite.
@@ -92,46 +113,83 @@ class Predictor:
         images = np.asanyarray(images)
         if images.ndim not in (2, 3, 4) or not images.size:
             raise self._wrong_shape(images)
+        if self.takes_volumes:
+            if images.ndim == 2:
+                raise self._wrong_shape(images)
+            images = images if images.ndim == 4 else images[..., None]
         batch = images if images.ndim == 4 else np.atleast_3d(images)[None]
-        channels = self._runtime.input_shape[3] or batch.shape[3]
-        results = [
-            self.predict_converted(image, probabilities=probabilities, output_size=output_size)
-            for image in self.preparation.converted(batch, channels)
-        ]
-        return np.stack(results) if images.ndim == 4 else results[0]
+        converted = self.preparation.converted(
+            batch, self._runtime.input_shape[-1] or batch.shape[3]
+        )
+        results = self.predict_slices(converted, spacing, probabilities, output_size)
+        return results if images.ndim == 4 else results[0]
+
+    def predict_slices(
+        self,
+        slices: Iterable[np.ndarray],
+        spacing: Sequence[float] | None,
+        probabilities: bool,
+        output_size: Size | None,
+    ) -> np.ndarray:
+        """Does what `predict` does, for a batch or a volume that the reader has converted."""
+        if self.takes_volumes:
+            logits = self.slice_logits(np.stack(list(slices)), spacing, output_size)
+            return np.stack(
+                [self._collected([as_block(e)], e.shape[:2], probabilities) for e in logits]
+            )
+        predict = functools.partial(self.predict_converted, probabilities=probabilities)
+        return np.stack([predict(image, output_size=output_size) for image in slices])
 
     def predict_converted(
         self, image: np.ndarray, *, probabilities: bool = False, output_size: Size | None = None
     ) -> np.ndarray:
         """Does what `predict` does, for one image that the reader has converted."""
-        result = None
-        for rows, columns, logits in self.logits(np.asarray(image), output_size=output_size):
-            values = softmax(logits) if probabilities else most_likely(logits)
-            if result is None:
-                size = output_size or image.shape[:2]
-                result = np.empty((*size, *values.shape[2:]), values.dtype)
-            result[rows, columns] = values
-        assert result is not None
-        return result
+        blocks = self.logits(np.asarray(image), output_size=output_size)
+        return self._collected(blocks, output_size or image.shape[:2], probabilities)
+
+    def slice_logits(
+        self, volume: np.ndarray, spacing: Sequence[float] | None, output_size: Size | None = None
+    ) -> Iterator[np.ndarray]:
+        """Yields a 3D model's logits for each slice of a converted volume, on its own grid."""
+        shape = resampled_shape(volume.shape, spacing, self.preparation.spacing)
+        height, width = output_size or volume.shape[1:3]
+        slices = slices_of_logits(
+            lambda window: self._checked(window, lambda x: self._runtime.run(x[None])[0]),
+            resample_volume(volume, shape),
+            self._given_tile_size,
+        )
+        rows, columns = _centres(height, height, shape[1]), _centres(width, width, shape[2])
+        for each in between_slices(slices, shape[0], len(volume)):
+            yield interpolate(each, rows, columns)
 
     def logits(self, image: np.ndarray, *, output_size: Size | None = None) -> Iterator[Block]:
         """Yields the rows, columns and logits of small blocks that cover a converted image."""
         image = image[..., None] if image.ndim == 2 else image
         channels = self._runtime.input_shape[3]
-        if image.ndim != 3 or not image.size or channels not in (None, image.shape[2]):
+        if (
+            self.takes_volumes
+            or image.ndim != 3
+            or not image.size
+            or channels not in (None, image.shape[2])
+        ):
             raise self._wrong_shape(image)
         height, width = output_size or image.shape[:2]
         if min(height, width) < 1:
             raise UsageError(f"output_size is {output_size}. Give a height and width of 1 or more.")
         image = self.preparation.resized(image)
         return blended_blocks(
-            lambda rows, columns: self._tile_logits(image[rows, columns]),
+            lambda rows, columns: self._checked(image[rows, columns], self._run_padded),
             self._spans(image.shape[0], height, self._runtime.input_shape[1]),
             self._spans(image.shape[1], width, self._runtime.input_shape[2]),
         )
 
     def _wrong_shape(self, images: np.ndarray) -> UsageError:
-        channels = self._runtime.input_shape[3] or "channels"
+        channels = self._runtime.input_shape[-1] or "channels"
+        if self.takes_volumes:
+            return UsageError(
+                f"The model takes a volume of shape (slices, height, width, {channels}), "
+                f"and got {images.shape}."
+            )
         return UsageError(
             f"The model takes images of shape (height, width, {channels}), "
             f"or a batch of them, and got {images.shape}."
@@ -142,12 +200,25 @@ class Predictor:
         overlap = min(_OVERLAP, tile // 2)
         return spans(length, output_length, tile=tile, overlap=overlap, fixed=fixed is not None)
 
-    def _tile_logits(self, tile: np.ndarray) -> np.ndarray:
+    def _collected(
+        self, blocks: Iterable[Block], size: Sequence[int], probabilities: bool
+    ) -> np.ndarray:
+        whole = task = None
+        for rows, columns, logits in blocks:
+            task = task or TASKS[self.preparation.task].for_outputs(logits.shape[-1])
+            values = task.probabilities(logits) if probabilities else task.decide(logits)
+            if whole is None:
+                whole = np.empty((*size, *values.shape[2:]), values.dtype)
+            whole[rows, columns] = values
+        assert whole is not None and task is not None
+        return whole if probabilities else task.as_array(task.result(whole))
+
+    def _checked(self, tile: np.ndarray, run: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         tile = tile.astype(np.float32)
         _require_finite(tile, "the image has NaN or infinite pixels")
-        logits = self._run_padded(tile)
+        logits = run(tile)
         _require_finite(logits, "the model's output is NaN or infinite")
-        if logits.shape[-1] == 1:
+        if logits.shape[-1] == 1 and TASKS[self.preparation.task].activation == "softmax":
             logits = np.concatenate([np.zeros_like(logits), logits], axis=-1)
         return logits
 
@@ -172,17 +243,6 @@ class Predictor:
                     axes = zip(tile.shape, size, logits.shape, strict=False)
                     return interpolate(logits, *(_centres(*axis) for axis in axes))
             self._strides = self._strides[1:]
-
-
-def softmax(logits: np.ndarray) -> np.ndarray:
-    """Returns probabilities along the last axis."""
-    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return powers / powers.sum(axis=-1, keepdims=True)
-
-
-def most_likely(logits: np.ndarray) -> np.ndarray:
-    """Returns the class of the greatest logit, in the smallest type that holds every class."""
-    return logits.argmax(axis=-1).astype(np.min_scalar_type(logits.shape[-1] - 1))
 
 
 def _centres(count: int, input_length: int, output_length: int) -> np.ndarray:

@@ -40,6 +40,8 @@ class Preparation:
         per_volume: Whether each volume was brought to a mean of 0 and a deviation of 1.
         resize: The height and width that images were given.
         resize_from: The size for which `resize` holds. Other sizes change by the same factor.
+        spacing: The millimetres between the slices, rows and columns that a 3D network was given.
+        task: What the network's outputs mean.
     """
 
     depth: str | None = None
@@ -47,6 +49,8 @@ class Preparation:
     per_volume: bool = False
     resize: Size | None = None
     resize_from: Size | None = None
+    spacing: tuple[float, ...] | None = None
+    task: str = "semantic"
 
     @classmethod
     def of(cls, form: ImageFormat) -> Preparation:
@@ -56,7 +60,10 @@ class Preparation:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Preparation:
         """Reads the fields from JSON values."""
-        return cls(**stored).resizing(stored["resize"], stored["resize_from"])
+        spacing = stored.get("spacing") and tuple(stored["spacing"])
+        return cls(**{**stored, "spacing": spacing}).resizing(
+            stored["resize"], stored["resize_from"]
+        )
 
     def resizing(
         self, resize: Sequence[int] | None, resize_from: Sequence[int] | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,8 @@ def keras_runtime(model: keras.Model) -> Runtime:
     """Traces `model` once for all sizes. Later changes to its weights are seen."""
     import tensorflow as tf
 
+    from tfrobust.segmentation.networks import lone_images
+    from tfrobust.segmentation.networks.layers.mirroring import AddMirrorImages
     from tfrobust.segmentation.networks.preparation import network_of
 
     preparation = Preparation()
@@ -44,11 +47,14 @@ def keras_runtime(model: keras.Model) -> Runtime:
     _require_one_to_one(
         [each.shape for each in model.inputs], [each.shape for each in model.outputs]
     )
-    shape = tuple(model.inputs[0].shape)
+    shape, call = tuple(model.inputs[0].shape), model
+    is_doubled = any(isinstance(layer, AddMirrorImages) for layer in model.layers)
+    if lone_images.are_slow() and shape[0] is None and len(shape) == 4 and not is_doubled:
+        call = functools.partial(lone_images.at_least_two, model)
 
     @tf.function(input_signature=[tf.TensorSpec(shape)], autograph=False)
     def forward(images: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tf.nest.flatten(model(images, training=False))[0], tf.float32)
+        return tf.cast(tf.nest.flatten(call(images, training=False))[0], tf.float32)
 
     logits_shape = tuple(model.outputs[0].shape)
     return Runtime(lambda images: forward(images).numpy(), shape, logits_shape, preparation)
@@ -73,7 +79,7 @@ def onnx_runtime(model: Model) -> Runtime:
 
 
 def _require_one_to_one(inputs: list[Shape], outputs: list[Shape]) -> None:
-    if [len(shape) for shape in inputs] != [4] or [len(shape) for shape in outputs] != [4]:
+    if [len(shape) for shape in (*inputs, *outputs)] not in ([4, 4], [5, 5]):
         raise UsageError(
             f"The model maps {inputs} to {outputs}. Prediction needs one NHWC input and one "
             "NHWC output of logits."

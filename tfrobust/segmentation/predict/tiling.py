@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-Size = tuple[int, int]
 Block = tuple[slice, slice, np.ndarray]
 
 _BLOCK_VALUES = 2**22
@@ -98,6 +97,11 @@ def blended_blocks(
                         block,
                     )
             left, strips[number] = right, below
+
+
+def as_block(logits: np.ndarray) -> Block:
+    """Returns the logits of a whole image as its one block."""
+    return slice(0, logits.shape[0]), slice(0, logits.shape[1]), logits
 
 
 def interpolate(values: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

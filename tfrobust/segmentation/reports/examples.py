@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfrobust.segmentation.data.images.display import coloured, displayable, overlay
+from tfrobust.segmentation.data.images.display import coloured, displayable, outlined, overlay
 from tfrobust.segmentation.data.images.resizing import resize_nearest
 from tfrobust.segmentation.data.labels.colours import Colour
+from tfrobust.segmentation.scores.labels import Labels
+from tfrobust.segmentation.scores.objects import MISTAKES, Matching
 
 Colours = Sequence[Colour]
 
@@ -19,16 +21,22 @@ _DIMMED = 0.45
 _DISPUTED = (255, 40, 200)
 _WRONG, _MISSED, _EXTRA = (255, 60, 50), (40, 170, 255), (255, 160, 0)
 
+OBJECT_LEGEND = [("merged", _WRONG), ("split", _DISPUTED), ("missed", _MISSED), ("extra", _EXTRA)]
+
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """An 8-bit RGB picture, its classes, and perhaps the predicted ones and a marked region."""
+    """An 8-bit RGB picture, its classes, and perhaps the predicted ones and a marked region.
+
+    With objects, it has the true and the predicted numbers, and the kind of each mistake from 1.
+    """
 
     name: str
     picture: np.ndarray
     mask: np.ndarray
     predicted: np.ndarray | None = None
     region: np.ndarray | None = None
+    objects: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     @classmethod
     def of(
@@ -48,6 +56,18 @@ class Example:
             np.where(labels < 0, np.iinfo(np.int32).max, labels),
             None if predicted is None else resize_nearest(predicted, size),
         )
+
+    def with_objects(self, truth: Labels, result: Labels, matching: Matching) -> Example:
+        """Returns a copy that outlines objects, and marks each kind of mistake."""
+        assert truth.detail is not None and result.detail is not None
+        actual, predicted = (
+            resize_nearest(e, self.mask.shape) for e in (truth.detail, result.detail)
+        )
+        kinds = np.zeros(actual.shape, np.uint8)
+        for number, name in enumerate(MISTAKES, 1):
+            side = predicted if name in ("merges", "extra") else actual
+            kinds[np.isin(side, getattr(matching, name))] = number
+        return dataclasses.replace(self, objects=(actual, predicted, kinds))
 
     def marking(self, region: np.ndarray) -> Example:
         """Returns a copy that marks a region, which is given at any scale."""
@@ -77,6 +97,14 @@ class Example:
             drawn[_grown(_grown(self.region))] = _DISPUTED
             drawn[self.region] = self.picture[self.region]
             return panels | {"Disputed": drawn}
+        if self.objects is not None:
+            actual, predicted, kinds = self.objects
+            drawn[kinds > 0] = coloured(kinds[kinds > 0] - 1, [c for _, c in OBJECT_LEGEND])
+            return panels | {
+                "Mask": outlined(panels["Mask"], actual),
+                "Prediction": outlined(panels["Prediction"], predicted),
+                "Errors": drawn,
+            }
         is_wrong = (self.mask != self.predicted) & (self.mask < len(colours))
         drawn[is_wrong] = _WRONG if len(colours) > 2 else _MISSED
         if len(colours) == 2:

@@ -15,6 +15,7 @@ from tfrobust.segmentation.reports.suspicion import SUSPECT
 from tfrobust.segmentation.scores.samples import class_ious, independent_groups
 
 _HARDLY = 0.01  # Of a class's labelled pixels: fewer predicted ones count as none.
+_UNLEARNED = 0.1
 _RISE = 0.02
 _LOSS_FALL = 0.05
 _DECLINE = 0.05
@@ -48,9 +49,9 @@ class Finding:
 def findings_of(facts: RunFacts) -> list[Finding]:
     """Returns the findings: about the model, then about trust in its score, then about the data."""
     checks = (
-        *(_unpredicted, _still_rising, _drifted),
+        *(_unpredicted, _wrong_task, _still_rising, _drifted),
         *(_leaked, _small_validation, _unvalidated),
-        *(_wrong_masks, _dropped, _skipped),
+        *(_wrong_masks, _dropped, _biased, _skipped),
     )
     return [finding for check in checks for finding in check(facts)]
 
@@ -69,6 +70,14 @@ def _unpredicted(facts: RunFacts) -> Iterator[Finding]:
             "Check in the report that the masks fit their images. If they do, train for longer, "
             "raise class_balance, or lower --learning-rate.",
         )
+    elif (score := _foreground_iou(facts)) < _UNLEARNED:
+        yield Finding(
+            "not_learned",
+            "The model has not learned.",
+            f"Without the commonest class, its mean IoU on the {split} split is {score:.3f}.",
+            "Check in the report that the masks fit their images. If they do, train for longer, "
+            "or lower --learning-rate.",
+        )
     elif missed.size:
         trained = np.take(facts.class_pixels, missed).sum()
         share = _share(trained, sum(facts.class_pixels))
@@ -81,6 +90,27 @@ def _unpredicted(facts: RunFacts) -> Iterator[Finding]:
             "Train for longer, raise class_balance or rare_class_share, or label more examples."
             if trained
             else "Put examples in the training split.",
+        )
+
+
+def _foreground_iou(facts: RunFacts) -> float:
+    """Returns the mean IoU of the labelled classes but the commonest, or 1 if there are none."""
+    labelled = dict(
+        zip(facts.names, np.sum(facts.metrics["confusion_matrix"], axis=1), strict=True)
+    )
+    commonest = max(labelled, key=labelled.__getitem__)
+    rows = facts.metrics["classes"]
+    scores = [e["iou"] or 0 for e in rows if labelled[e["name"]] and e["name"] != commonest]
+    return float(np.mean(scores or [1]))
+
+
+def _wrong_task(facts: RunFacts) -> Iterator[Finding]:
+    if hint := facts.better_task:
+        yield Finding(
+            f"try_{hint.task}",
+            f"This run {hint.loss}, and its score does not show it.",
+            f"{hint.evidence[0].upper()}{hint.evidence[1:]}.",
+            f"If that matters, train with --task {hint.task}.",
         )
 
 
@@ -229,6 +259,13 @@ def _dropped(facts: RunFacts) -> Iterator[Finding]:
             f"The causes: {_listed([f'{count:,} {code}' for code, count in causes], 'and')}.",
             f"See faults.jsonl. For {causes[0][0]}: {remedy_for(causes[0][0])}",
         )
+
+
+def _biased(facts: RunFacts) -> Iterator[Finding]:
+    if biased := [fault for fault in facts.faults if fault.code == "biased_loss"]:
+        title = "Part of the data has lost far more than its share."
+        evidence = f"{biased[0].message[0].upper()}{biased[0].message[1:]}."
+        yield Finding("biased_loss", title, evidence, remedy_for("biased_loss"))
 
 
 def _skipped(facts: RunFacts) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ import numpy as np
 from tfrobust.faults import Fault, remedy_for
 from tfrobust.segmentation.data.images.display import IGNORED_COLOUR
 from tfrobust.segmentation.reports import plots
-from tfrobust.segmentation.reports.examples import error_legend
+from tfrobust.segmentation.reports.examples import OBJECT_LEGEND, Example, error_legend
 from tfrobust.segmentation.reports.findings import Finding
 from tfrobust.segmentation.reports.pages import data_uri, render
 from tfrobust.segmentation.reports.review import Shown
@@ -32,6 +32,7 @@ def run_page(facts: RunFacts, findings: Sequence[Finding]) -> str:
     for fault in sorted(facts.faults, key=lambda fault: fault.severity):
         by_code[fault.code, fault.severity].append(fault)
     review = facts.review
+    has_suspects = any(row.suspicion >= SUSPECT for row, _ in review.suspects)
     context = {
         "facts": facts,
         "findings": findings,
@@ -43,11 +44,15 @@ def run_page(facts: RunFacts, findings: Sequence[Finding]) -> str:
         "curves": dict(_curves(facts)),
         **_confusion(facts),
         "suspect": SUSPECT,
-        "suspects": [_card(each, facts) for each in review.suspects],
-        "worst": [_card(each, facts) for each in review.worst],
+        "suspects": [_card(each, facts) for each in review.suspects if has_suspects],
+        "has_not_learned": any(each.code in ("one_class", "not_learned") for each in findings),
+        "cases": [
+            (case, [_panels(view, facts) for view in case.views]) for case in facts.worst_cases
+        ],
+        "worst": [_card(each, facts) for each in review.worst if not facts.worst_cases],
         "best": [_card(each, facts) for each in review.best],
-        "error_legend": error_legend(facts.names),
-        "samples": [(each, data_uri(each.strip(facts.colours))) for each in facts.samples],
+        "error_legend": OBJECT_LEGEND if "objects" in facts.metrics else error_legend(facts.names),
+        "samples": [(each, data_uri(each.strip(facts.overlay_colours))) for each in facts.samples],
         "groups": [(*key, remedy_for(key[0]), faults) for key, faults in by_code.items()],
         "open_faults": _OPEN_FAULTS,
         "most_faults": _MOST_FAULTS,
@@ -60,18 +65,22 @@ def _table(metrics: Mapping[str, Any], facts: RunFacts) -> tuple[Any, list[Any],
 
     Where some classes must be folded away, the largest come first.
     """
-    classes, sizes = metrics["classes"], np.sum(metrics["confusion_matrix"], axis=1)
+    classes = metrics["classes"]  # Those of `multilabel` lack the first, which is the background.
+    sizes, colours = (
+        np.sum(metrics["confusion_matrix"], axis=1)[-len(classes) :],
+        facts.overlay_colours[-len(classes) :],
+    )
     present = [index for index, each in enumerate(classes) if each["iou"] is not None]
     if len(present) > _CLASS_ROWS:
         present.sort(key=lambda index: -sizes[index])
     absent = [each["name"] for each in classes if each["iou"] is None]
-    return metrics, [(classes[index], facts.colours[index]) for index in present], absent
+    return metrics, [(classes[index], colours[index]) for index in present], absent
 
 
 def _card(shown: Shown, facts: RunFacts) -> dict[str, Any]:
     """Returns the panels of a sample, and a legend of its own classes."""
     row, example = shown
-    names, colours = facts.names, facts.colours
+    names, colours = facts.names, facts.overlay_colours
     classes = [*dict.fromkeys([*(row.dispute or ()), *example.classes_shown(len(names))])]
     legend = [
         (names[index], colours[index] if any(colours[index]) else None)
@@ -81,10 +90,14 @@ def _card(shown: Shown, facts: RunFacts) -> dict[str, Any]:
         legend.append(("ignored", IGNORED_COLOUR))
     return {
         "row": row,
-        "panels": {title: data_uri(each) for title, each in example.overlays(colours).items()},
+        "panels": _panels(example, facts),
         "legend": legend,
         "more": len(classes[_CLASSES_IN_A_LEGEND:]),
     }
+
+
+def _panels(example: Example, facts: RunFacts) -> dict[str, str]:
+    return {title: data_uri(p) for title, p in example.overlays(facts.overlay_colours).items()}
 
 
 def _confusion(facts: RunFacts) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfrobust.faults import UsageError
+from tfrobust.segmentation.scores.labels import Labels
 
 _PIXELS_AT_ONCE = 2**22
 
@@ -60,8 +61,26 @@ class ConfusionMatrix:
             "samples": self.samples,
             "dropped": dropped,
             "confusion_matrix": self.counts.tolist(),
-            "classes": [{"name": name, **_scores(*totals)} for name, *totals in per_class],
+            "classes": [{"name": name, **class_scores(*totals)} for name, *totals in per_class],
         }
+
+
+class PixelScorer(ConfusionMatrix):
+    """Scores the results of a task. This one compares only the class of each pixel."""
+
+    def score(self, truth: Labels, result: Labels) -> None:
+        """Counts one sample."""
+        self.add(truth.classes, result.classes)
+
+    def logs(self) -> dict[str, float | None]:
+        """Returns the scores that each validation reports."""
+        metrics = self.to_metrics()
+        return {name: metrics[name] for name in ("mean_iou", "pixel_accuracy")}
+
+    def merge(self, other: Any) -> None:
+        """Adds what another scorer of the same kind has counted."""
+        self.counts += other.counts
+        self.samples += other.samples
 
 
 def _totals(counts: np.ndarray) -> tuple[list[int], list[int], list[int]]:
@@ -69,7 +88,8 @@ def _totals(counts: np.ndarray) -> tuple[list[int], list[int], list[int]]:
     return counts.diagonal().tolist(), counts.sum(axis=1).tolist(), counts.sum(axis=0).tolist()
 
 
-def _scores(right: int, actual: int, predicted: int) -> dict[str, float | None]:
+def class_scores(right: int, actual: int, predicted: int) -> dict[str, float | None]:
+    """Returns a class's scores from its pixels: those found, those labelled and those predicted."""
     if not actual + predicted:
         return dict.fromkeys(("iou", "precision", "recall", "f1"))
     return {
@@ -81,6 +101,6 @@ def _scores(right: int, actual: int, predicted: int) -> dict[str, float | None]:
 
 
 def _mean_iou(counts: np.ndarray) -> float | None:
-    scores = [_scores(*totals)["iou"] for totals in zip(*_totals(counts), strict=True)]
+    scores = [class_scores(*totals)["iou"] for totals in zip(*_totals(counts), strict=True)]
     present = [score for score in scores if score is not None]
     return sum(present) / len(present) if present else None

@@ -7,13 +7,19 @@ from __future__ import annotations
 
 import errno
 import importlib
+import io
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 from tfrobust.segmentation.data.errors import BadFileError
+from tfrobust.segmentation.data.extras import EXTRA_OF_MODULE
+from tfrobust.segmentation.data.files import file_stamp
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
+from tfrobust.segmentation.data.formats.label_volumes import as_labels
 from tfrobust.segmentation.data.formats.registry import FORMATS
+from tfrobust.segmentation.data.formats.stacks import AS_STORED, STACKS, Stack, View
 
 _KNOWN_GOOD = Path(__file__).with_name("known_good")
 _PIXELS_ENOUGH = 2**16
@@ -21,14 +27,16 @@ _PACKAGE = __name__.partition(".")[0]
 _LIBRARY_OF_MODULE = {"PIL": "pillow"}
 
 
-def decode_as(name: str, file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
+def decode_as(
+    name: str, file: BinaryIO, max_pixels: int, page: int | None, view: View = AS_STORED
+) -> DecodedFile:
     """Decodes a file of the format `name`. An error that is not the file's fault is raised as is.
 
     Raises:
         BadFileError: The file cannot be used.
     """
     try:
-        return _decode(name, file, max_pixels, page)
+        return _decode(name, file, max_pixels, page, view)
     except MemoryError:
         raise BadFileError("out_of_memory", "the pixels do not fit in memory") from None
     except BadFileError as error:
@@ -49,7 +57,7 @@ def check_decoder(name: str) -> None:
     """Decodes the known good file of a format. If that fails, the decoder's own error is raised."""
     try:
         with open(_KNOWN_GOOD / f"sample{FORMATS[name].extensions[0]}", "rb") as file:
-            _decode(name, file, _PIXELS_ENOUGH, None)
+            _decode(name, file, _PIXELS_ENOUGH, None, AS_STORED)
     except (BadFileError, OSError) as error:  # A caller would blame the user's file for these.
         raise RuntimeError(
             f"The {name} decoder fails on a sound file too ({error}), so the data is not to blame. "
@@ -57,9 +65,27 @@ def check_decoder(name: str) -> None:
         ) from error
 
 
-def _decode(name: str, file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
+def page_of(
+    stamp: tuple[int, ...],
+    unpack: Callable[[], Stack],
+    max_pixels: int,
+    page: int | None,
+    view: View,
+) -> DecodedFile:
+    """Returns one slice of a stack, which is unpacked only if the cache lacks its `stamp`."""
+    read = (lambda: as_labels(unpack())) if view.as_labels else unpack
+    stack = STACKS.get(stamp and (stamp, view.as_labels), read)
+    return stack.turned(view.turn).page(page, max_pixels)
+
+
+def _decode(
+    name: str, file: BinaryIO, max_pixels: int, page: int | None, view: View
+) -> DecodedFile:
     try:
         decoder = importlib.import_module(f"{__package__}.{FORMATS[name].decoder}")
+        if hasattr(decoder, "unpack"):  # Its files can only be decoded whole.
+            stamp = () if isinstance(file, io.BytesIO) else file_stamp(file.fileno())
+            return page_of(stamp, lambda: decoder.unpack(file, max_pixels), max_pixels, page, view)
         decoded: DecodedFile = decoder.decode(file, max_pixels, page)
         return decoded
     except ImportError as error:
@@ -68,6 +94,8 @@ def _decode(name: str, file: BinaryIO, max_pixels: int, page: int | None) -> Dec
             raise
         library = _LIBRARY_OF_MODULE.get(module, module)
         remedy = f": pip install --force-reinstall {library}" if library else ""
+        if module in EXTRA_OF_MODULE:
+            remedy = f": pip install 'tfrobust[{EXTRA_OF_MODULE[module]}]'"
         message = f"a codec for {name} cannot be loaded ({error}){remedy}"
         raise BadFileError("missing_decoder", message) from None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,22 @@ from tfrobust.segmentation.data.geometry import Geometry
 _BANDS_ALLOWED_AT_FULL_SIZE = 16
 
 warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # Its remarks on damaged EXIF.
+
+
+class Region(NamedTuple):
+    """One shape of an annotation.
+
+    Attributes:
+        name: Its class, or `None` if its pixels are ignored.
+        box: The rows and columns around it.
+        inside: Which pixels of the box it covers.
+        is_object: Whether it is one object, and not all there is of its class.
+    """
+
+    name: str | None
+    box: tuple[slice, slice]
+    inside: np.ndarray
+    is_object: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +52,7 @@ class DecodedFile:
         warnings: The code and message of each problem that did not harm the pixels.
         geometry: Where the pixels lie, if the format can say. `geometry_of` always gives one.
         legend: The class name of each value, where the pixels were drawn from an annotation.
-        overlap: How many pixels were covered by shapes of more than one class.
+        regions: The shapes that were drawn, the largest first.
         ignored: True where a mask's pixels are left out of the loss and the scores.
     """
 
@@ -52,7 +69,7 @@ class DecodedFile:
     warnings: tuple[tuple[str, str], ...] = ()
     geometry: Geometry | None = None
     legend: tuple[str, ...] = ()
-    overlap: int = 0
+    regions: tuple[Region, ...] = ()
     ignored: np.ndarray | None = None
 
 
@@ -106,4 +123,27 @@ def oriented(decoded: DecodedFile) -> DecodedFile:
         pixels=np.ascontiguousarray(pixels[::rows, ::columns]),
         geometry=geometry_of(decoded).regridded((height, width), to_stored),
         orientation=1,
+    )
+
+
+def cropped(decoded: DecodedFile, rows: slice, columns: slice) -> DecodedFile:
+    """Returns a copy of a part of the file, with its geometry and its shapes."""
+    regions = []
+    for region in decoded.regions:
+        spans = list(zip(region.box, (rows, columns), strict=True))
+        inside = region.inside[
+            tuple(slice(max(w.start - b.start, 0), max(w.stop - b.start, 0)) for b, w in spans)
+        ]
+        if inside.any():
+            top, left = (max(box.start - window.start, 0) for box, window in spans)
+            box = slice(top, top + inside.shape[0]), slice(left, left + inside.shape[1])
+            regions.append(region._replace(box=box, inside=inside))
+    pixels = decoded.pixels[rows, columns].copy()
+    shift = np.array([[1, 0, rows.start], [0, 1, columns.start], [0, 0, 1]])
+    return dataclasses.replace(
+        decoded,
+        pixels=pixels,
+        geometry=geometry_of(decoded).regridded(pixels.shape[:2], shift),
+        regions=tuple(regions),
+        ignored=None if decoded.ignored is None else decoded.ignored[rows, columns],
     )

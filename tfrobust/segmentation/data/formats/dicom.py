@@ -17,18 +17,14 @@ from pydicom.pixels.utils import get_expected_length
 
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, check_size, with_bands
-from tfrobust.segmentation.data.formats.stacks import STACKS, Stack
+from tfrobust.segmentation.data.formats.stacks import Stack
 from tfrobust.segmentation.data.geometry import Geometry, affine_of_spacing
 
 warnings.filterwarnings("ignore", module="pydicom")  # It warns of fields that we do not use.
 
 
-def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
-    """Decodes one frame. A rescale to real units, such as Hounsfield's, is applied."""
-    return STACKS.get(file, lambda: _unpack(file, max_pixels)).page(page, max_pixels)
-
-
-def _unpack(file: BinaryIO, max_pixels: int) -> Stack:
+def unpack(file: BinaryIO, max_pixels: int) -> Stack:
+    """Decodes every frame. A rescale to real units, such as Hounsfield's, is applied."""
     data = pydicom.dcmread(file)
     if "Rows" not in data:
         raise BadFileError("not_an_image", "the DICOM file holds no picture")
@@ -47,9 +43,10 @@ def _unpack(file: BinaryIO, max_pixels: int) -> Stack:
         except (RuntimeError, ValueError) as error:  # A damaged frame does not cost the others.
             damage[index] = f"bad DICOM data: {error}"
             continue
-        frame = _in_real_units(data, stored)
+        frame = _in_real_units(data, stored, index)
         if pixels is None:
             pixels = np.zeros((frames, *frame.shape), frame.dtype)
+        pixels = pixels.astype(np.result_type(pixels, frame), copy=False)
         pixels[index] = frame
     if pixels is None:
         raise BadFileError("corrupt", damage[0])
@@ -60,21 +57,30 @@ def _unpack(file: BinaryIO, max_pixels: int) -> Stack:
 def _geometry(data: pydicom.Dataset, shape: tuple[int, ...]) -> Geometry:
     """Returns the size of a voxel if the file gives it, but not its place in the scanner."""
     with contextlib.suppress(Exception):  # pydicom parses a field on first use, and may fail.
-        depth = data.get("SpacingBetweenSlices") or data.get("SliceThickness") or 1
-        down, across = data.PixelSpacing
+        measures = _of_frame(data, 0, "PixelMeasuresSequence")
+        depth = measures.get("SpacingBetweenSlices") or measures.get("SliceThickness") or 1
+        down, across = measures.PixelSpacing
         steps = [abs(float(step)) for step in (depth, down, across)]
         return Geometry(shape, affine_of_spacing(*steps[-len(shape) :]), unit="mm")
     return Geometry(shape)
 
 
-def _in_real_units(data: pydicom.Dataset, pixels: np.ndarray) -> np.ndarray:
+def _of_frame(data: pydicom.Dataset, index: int, group: str) -> pydicom.Dataset:
+    """Returns a group of an enhanced file: the frame's own, or the shared one. Else the file."""
+    own = list(data.get("PerFrameFunctionalGroupsSequence") or ())[index : index + 1]
+    holders = (*own, *(data.get("SharedFunctionalGroupsSequence") or ()))
+    return next((each.get(group)[0] for each in holders if each.get(group)), data)
+
+
+def _in_real_units(data: pydicom.Dataset, pixels: np.ndarray, index: int) -> np.ndarray:
     """Applies the file's inversion, rescale and palette to the stored values of a frame."""
     if pixels.dtype.kind == "u" and data.BitsStored <= 16:
         pixels = pixels.astype(np.uint8 if data.BitsStored <= 8 else np.uint16)
     if data.PhotometricInterpretation == "MONOCHROME1":  # Its lowest value is white.
         is_signed = pixels.dtype.kind != "u"
         pixels = -pixels.astype(np.float32) if is_signed else 2**data.BitsStored - 1 - pixels
-    slope, intercept = data.get("RescaleSlope") or 1, data.get("RescaleIntercept") or 0
+    rescale = _of_frame(data, index, "PixelValueTransformationSequence")
+    slope, intercept = rescale.get("RescaleSlope") or 1, rescale.get("RescaleIntercept") or 0
     if (slope, intercept) != (1, 0):
         pixels = pixels * np.float32(slope) + np.float32(intercept)
     if data.PhotometricInterpretation == "PALETTE COLOR":
@@ -83,13 +89,15 @@ def _in_real_units(data: pydicom.Dataset, pixels: np.ndarray) -> np.ndarray:
 
 
 def _pixels(data: pydicom.Dataset, index: int) -> np.ndarray:
-    """Decodes a frame. pydicom has no decoder of its own for lossless JPEG and JPEG-LS."""
+    """Decodes a frame. pydicom has no decoder of its own for lossless JPEG, JPEG-LS and HTJ2K."""
     syntax = data.file_meta.TransferSyntaxUID
     codec: Callable[[bytes], np.ndarray]
     if syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGExtended12Bit):
         codec = imagecodecs.jpeg_decode
     elif syntax in uid.JPEGLSTransferSyntaxes:
         codec = imagecodecs.jpegls_decode
+    elif syntax in (uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K):
+        codec = imagecodecs.jpeg2k_decode
     else:
         _require_decoder(syntax)
         return pixel_array(data, index=index)

@@ -15,29 +15,13 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, check_size
 from tfrobust.segmentation.data.formats.registry import GZIP
-from tfrobust.segmentation.data.formats.stacks import STACKS, Stack
-from tfrobust.segmentation.data.geometry import SCANNER, Geometry, NiftiHeader
+from tfrobust.segmentation.data.formats.stacks import Stack
+from tfrobust.segmentation.data.geometry import SCANNER, Geometry, NiftiHeader, in_scanner
 
 _BEST_COMPRESSION = 1032  # gzip cannot shrink anything by more than this factor.
 _UNITS = {1: "m", 3: "\N{MICRO SIGN}m"}
 
 logging.getLogger("nibabel.global").setLevel(logging.CRITICAL)  # It logs each header repair.
-
-
-def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
-    """Decodes one slice, in the units that the header gives. A fourth axis holds the bands."""
-    return STACKS.get(file, lambda: _unpack(file, max_pixels)).page(page, max_pixels)
-
-
-def volume_like(file: BinaryIO, labels: np.ndarray) -> bytes:
-    """Returns a volume of `labels` with the spacing, the origin and the axes of that in `file`."""
-    source = _open(file)
-    header = source.header.copy()
-    header.set_data_dtype(labels.dtype)
-    header.set_intent("none")
-    header["cal_min"] = header["cal_max"] = 0
-    header.extensions.clear()
-    return bytes(type(source)(labels.reshape(source.shape[:3]), None, header).to_bytes())
 
 
 def _open(file: BinaryIO) -> Any:
@@ -50,7 +34,8 @@ def _open(file: BinaryIO) -> Any:
     return kind.from_stream(stream)
 
 
-def _unpack(file: BinaryIO, max_pixels: int) -> Stack:
+def unpack(file: BinaryIO, max_pixels: int) -> Stack:
+    """Decodes the volume, in the units that the header gives. A fourth axis holds the bands."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     volume = _open(file)
@@ -80,7 +65,7 @@ def _geometry(volume: Any, shape: tuple[int, ...], *, is_compressed: bool) -> Ge
         return Geometry(shape, header=header)
     return Geometry(
         shape,
-        affine=volume.affine[:, [2, 0, 1, 3]],  # The file's third axis is our first.
+        affine=in_scanner(volume.affine),
         crs=SCANNER if fields["sform_code"] or fields["qform_code"] else None,
         unit=_UNITS.get(int(fields["xyzt_units"]) & 7, "mm"),
         header=header,

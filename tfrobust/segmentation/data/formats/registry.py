@@ -31,7 +31,10 @@ FORMATS = {
     "NumPy": FileFormat("npy", rb"\x93NUMPY", (".npy",)),
     "OpenEXR": FileFormat("exr", rb"v/1\x01", (".exr",)),
     "NIfTI": FileFormat("nifti", rb"(?:.{344}n\+1|.{4}n\+2)\0", (".nii", ".nii.gz")),
+    "NRRD": FileFormat("itk", rb"NRRD000\d", (".nrrd", ".nhdr")),
+    "MetaImage": FileFormat("itk", rb"(?:ObjectType|NDims) ?= ?\w", (".mha", ".mhd")),
 }
+VOLUME_FORMATS = ("NIfTI", "NRRD", "MetaImage")
 FORMAT_OF_EXTENSION = {end: name for name, each in FORMATS.items() for end in each.extensions}
 _ANY_SIGNATURE = re.compile(
     b"|".join(b"(?P<%s>%s)" % (name.encode(), each.signature) for name, each in FORMATS.items()),
@@ -57,8 +60,9 @@ def extension_of(name: str) -> str:
 
 
 def is_volume(path: str) -> bool:
-    """Returns whether a file's name is that of a medical volume."""
-    return path.lower().endswith(FORMATS["NIfTI"].extensions)
+    """Returns whether a path is that of a medical volume, or of a folder of DICOM slices."""
+    name = FORMAT_OF_EXTENSION.get(extension_of(path))
+    return name in VOLUME_FORMATS if name else os.path.isdir(path)
 
 
 def diagnose(head: bytes) -> tuple[str, str]:

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
-import io
-import shutil
-import tempfile
 import threading
-from collections.abc import Callable, Mapping
-from typing import IO, BinaryIO
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from tfrobust.segmentation.data.errors import BadFileError
-from tfrobust.segmentation.data.files import file_stamp
-from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, check_size
+from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, check_size, geometry_of
+from tfrobust.segmentation.data.geometry import Turn
+from tfrobust.segmentation.data.spill import SpillFile
 
-_Stamp = tuple[int, ...]
+_Stamp = Hashable
 
 _MEMORY_BYTES = 2**29
-_DISK_LEFT_FREE = 2**32
+
+
+class View(NamedTuple):
+    """How a volume is read: turned or not, and whether its values are judged as labels."""
+
+    turn: Turn | None = None
+    as_labels: bool = False
+
+
+AS_STORED = View()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +51,16 @@ class Stack:
         if index in self.damage:
             raise BadFileError("corrupt", self.damage[index])
         pixels = np.array(self.whole.pixels[index], order="C")
-        return dataclasses.replace(self.whole, pixels=pixels, pages=count)
+        warnings = () if index else self.whole.warnings
+        return dataclasses.replace(self.whole, pixels=pixels, pages=count, warnings=warnings)
+
+    def turned(self, turn: Turn | None) -> Stack:
+        """Returns the stack with its axes swapped and mirrored. No pixel is copied."""
+        if turn is None:
+            return self
+        whole = dataclasses.replace(self.whole, pages=len(self.whole.pixels))
+        pixels, geometry = turn.of_array(whole.pixels), geometry_of(whole).turned(turn)
+        return Stack(dataclasses.replace(whole, pixels=pixels, geometry=geometry), self.damage)
 
     def with_pixels(self, pixels: np.ndarray) -> Stack:
         """Returns the same stack with its pixels held in another array."""
@@ -57,7 +72,7 @@ class StackCache:
 
     An audit or a prediction visits each stack once, and so writes nothing. Training comes back to
     stacks that have left the memory: those are written to a temporary file, and never unpacked
-    again. That one file holds them all and has no name, so even a killed process leaves nothing.
+    again.
     """
 
     def __init__(self, memory_bytes: int) -> None:
@@ -65,23 +80,21 @@ class StackCache:
         self._in_memory: collections.OrderedDict[_Stamp, Stack] = collections.OrderedDict()
         self._used_bytes = 0
         self._evicted: set[_Stamp] = set()
-        self._on_disk: dict[_Stamp, tuple[Stack, int]] = {}
-        self._disk: IO[bytes] | None = None
+        self._on_disk: dict[_Stamp, tuple[Stack, Callable[[], np.ndarray]]] = {}
+        self._disk = SpillFile()
         self._lock = threading.Lock()
         self._unpacking = [threading.Lock() for _ in range(64)]
 
-    def get(self, file: BinaryIO, unpack: Callable[[], Stack]) -> Stack:
-        """Returns the stack in `file`. It calls `unpack` if the file is new or has changed."""
-        stamp = () if isinstance(file, io.BytesIO) else file_stamp(file.fileno())
+    def get(self, stamp: _Stamp, unpack: Callable[[], Stack]) -> Stack:
+        """Returns the stack that `stamp` names, and calls `unpack` if it is new or is empty."""
         with self._unpacking[hash(stamp) % len(self._unpacking)]:  # One thread unpacks for all.
             with self._lock:
                 if stamp in self._in_memory:
                     self._in_memory.move_to_end(stamp)
                     return self._in_memory[stamp]
-                if self._disk is not None and stamp in self._on_disk:
-                    stack, offset = self._on_disk[stamp]
-                    dtype, shape = stack.whole.pixels.dtype, stack.whole.pixels.shape
-                    return stack.with_pixels(np.memmap(self._disk, dtype, "r", offset, shape))
+                if stamp in self._on_disk:
+                    stack, mapped = self._on_disk[stamp]
+                    return stack.with_pixels(mapped())
             stack = unpack()
             if stamp and len(stack.whole.pixels) > 1:
                 with self._lock:
@@ -100,16 +113,10 @@ class StackCache:
             self._evicted.add(oldest)
 
     def _write_to_disk(self, stamp: _Stamp, stack: Stack) -> None:
-        """Does nothing if the disk is nearly full, or cannot be written."""
         pixels = stack.whole.pixels
-        with contextlib.suppress(OSError):
-            if shutil.disk_usage(tempfile.gettempdir()).free > pixels.nbytes + _DISK_LEFT_FREE:
-                self._disk = self._disk or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-                offset = self._disk.seek(0, io.SEEK_END)
-                for each in pixels:
-                    np.ascontiguousarray(each).tofile(self._disk)
-                placeholder = np.broadcast_to(pixels.dtype.type(), pixels.shape)
-                self._on_disk[stamp] = stack.with_pixels(placeholder), offset
+        if mapped := self._disk.write(pixels):
+            placeholder = np.broadcast_to(pixels.dtype.type(), pixels.shape)
+            self._on_disk[stamp] = stack.with_pixels(placeholder), mapped
 
 
 STACKS = StackCache(_MEMORY_BYTES)

@@ -27,12 +27,14 @@ class ImageFormat:
         dtype: `uint8`, `uint16` or `float32`. With `None`, each file keeps its own.
         full_scale: The value of white, to which a file of another depth is scaled.
         per_volume: Whether each volume is brought to a mean of 0 and a deviation of 1.
+        axes: The way that volumes are turned to lie, such as `RAS`. Empty leaves each as it is.
     """
 
     channels: int
     dtype: str | None = None
     full_scale: float = 255.0
     per_volume: bool = False
+    axes: str = ""
 
     def __str__(self) -> str:
         bands = {1: "grey", 3: "RGB"}.get(self.channels, f"{self.channels} bands")

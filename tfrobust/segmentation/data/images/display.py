@@ -38,3 +38,11 @@ def overlay(picture: np.ndarray, indices: np.ndarray, colours: Sequence[Colour])
         blend = (picture[rows] * 0.45 + paint * 0.55).astype(np.uint8)
         result[rows] = np.where(paint.any(axis=-1, keepdims=True), blend, picture[rows])
     return result
+
+
+def outlined(picture: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Draws a white line between every two objects, and around each."""
+    edge = np.zeros(numbers.shape, bool)
+    edge[1:] = numbers[1:] != numbers[:-1]
+    edge[:, 1:] |= numbers[:, 1:] != numbers[:, :-1]
+    return np.where(edge[..., None], np.uint8(255), picture)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image
 
-Size = tuple[int, int]
+from tfrobust.segmentation.data.geometry import Size
 
 
 def resized_size(size: Sequence[int], resize: Size | None, resize_from: Size | None = None) -> Size:
@@ -26,12 +26,44 @@ def resize_smoothly(image: np.ndarray, size: Size, *, rounded: bool = True) -> n
     return by_band(image, lambda band: band.resize(size[::-1], Image.Resampling.BILINEAR), rounded)
 
 
-def resize_nearest(array: np.ndarray, size: Size) -> np.ndarray:
-    """Returns a mask or an image at another height and width, with no new value in it."""
-    if array.shape[:2] == tuple(size):
+def resize_nearest(array: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Returns a mask or an image with other lengths of its first axes, and no new value."""
+    if array.shape[: len(size)] == tuple(size):
         return array
     sides = zip(size, array.shape, strict=False)
     return array[np.ix_(*(((np.arange(new) + 0.5) * old / new).astype(int) for new, old in sides))]
+
+
+def resampled_shape(
+    shape: Sequence[int], spacing: Sequence[float] | None, wanted: Sequence[float] | None
+) -> tuple[int, ...]:
+    """Returns the slices, height and width of a volume at another spacing, if both are known."""
+    if not (spacing and wanted):
+        return tuple(shape[:3])
+    return tuple(max(round(n * a / b), 1) for n, a, b in zip(shape, spacing, wanted, strict=False))
+
+
+def resample_volume(volume: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Returns slices x height x width x channels at another size, interpolated linearly."""
+    if volume.shape[:3] == tuple(shape):
+        return volume
+    size = shape[1], shape[2]
+    resized = (resize_smoothly(each, size, rounded=False) for each in volume)
+    result = np.empty((*shape, volume.shape[3]), np.float32)
+    for index, each in enumerate(between_slices(resized, len(volume), shape[0])):
+        result[index] = each
+    return result
+
+
+def between_slices(slices: Iterator[np.ndarray], count: int, wanted: int) -> Iterator[np.ndarray]:
+    """Yields `wanted` slices that are interpolated from `count`, and holds only two at a time."""
+    below = above = next(slices)
+    reached = 0
+    for place in np.clip((np.arange(wanted) + 0.5) * count / wanted - 0.5, 0, count - 1).tolist():
+        while reached < place:
+            below, above, reached = above, next(slices), reached + 1
+        share = np.float32(reached - place)
+        yield above * (1 - share) + below * share if share else above
 
 
 def by_band(

@@ -49,7 +49,7 @@ def pixels_of(pair: Pair, picture: CleanImage, wanted: ImageFormat, max_pixels: 
     if pair.slice is None:
         mean, std = pooled([moments(picture, wanted)])
     else:
-        whole = Pair("", pair.image, "", channels=pair.channels)
+        whole = Pair("", pair.image, "", channels=pair.channels, turns=(pair.turns[0], None))
         mean, std = _of_volume(whole, tuple(map(file_stamp, whole.files)), wanted, max_pixels)
     return ((pixels - mean) / std).astype(np.float32)
 

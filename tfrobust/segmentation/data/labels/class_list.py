@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import re
+from typing import Any
 
 from tfrobust.core.storage.tables import Row, Table, read_table
 from tfrobust.faults import UsageError
@@ -38,11 +39,17 @@ _NUMBER = re.compile(r"'?([-+]?\d+([.,]\d*)?(e\+?\d\d?)?)", re.IGNORECASE)
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One row of a class list. `colour` is packed as 0xRRGGBB."""
+    """One row of a class list.
+
+    Attributes:
+        colour: Packed as 0xRRGGBB.
+        covers: All the mask values of the class, where it is one of nnU-Net's regions.
+    """
 
     name: str
     value: int | None = None
     colour: int | None = None
+    covers: tuple[int, ...] = ()
 
     @property
     def is_void(self) -> bool:
@@ -116,14 +123,32 @@ def read_class_list(path: PathLike) -> ClassList:
 
 
 def read_dataset_json(path: str) -> ClassList | None:
-    """Reads the labels of nnU-Net or the Decathlon, if the file has such and each is one value."""
-    with contextlib.suppress(BadFileError, AttributeError, KeyError, TypeError):
-        labels = parse_json(read_bytes(path, _MAX_BYTES))["labels"]
+    """Reads the labels of nnU-Net or the Decathlon, if the file has such."""
+    with contextlib.suppress(BadFileError, AttributeError, LookupError, TypeError, ValueError):
+        document = parse_json(read_bytes(path, _MAX_BYTES))
+        labels = document["labels"]
+        if regions := _regions(labels, document.get("regions_class_order")):
+            return ClassList(path, regions)
         rows = [(v, k) if isinstance(v, str) and k.isdigit() else (k, v) for k, v in labels.items()]
         entries = tuple(Entry(name, _number(str(value).strip("[]"))) for name, value in rows)
         if entries and all(entry.value is not None for entry in entries):
             return ClassList(path, entries)
     return None
+
+
+def _regions(labels: dict[str, Any], order: list[int] | None) -> tuple[Entry, ...]:
+    """Returns nnU-Net's regions. `order` gives the value that stands for each in a mask."""
+    if not order or not any(isinstance(each, list) and len(each) > 1 for each in labels.values()):
+        return ()
+    listed = {name: each if isinstance(each, list) else [each] for name, each in labels.items()}
+    plain = {name: each for name, each in listed.items() if name in (BACKGROUND, "ignore")}
+    regions = {name: each for name, each in listed.items() if name not in plain}
+    rows = [Entry(name, int(each[0])) for name, each in plain.items()]
+    for (name, values), value in zip(regions.items(), order, strict=False):
+        rows.append(Entry(name, int(value), covers=tuple(map(int, values))))
+    known = {row.value for row in rows}
+    others = sorted({value for row in rows for value in row.covers} - known)
+    return (*rows, *(Entry(f"class {value}", value) for value in others))
 
 
 def _check_count(path: str, count: int) -> None:

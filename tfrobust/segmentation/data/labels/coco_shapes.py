@@ -14,7 +14,7 @@ from tfrobust.segmentation.data.errors import bad_annotation
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
 from tfrobust.segmentation.data.images.resizing import Size
 from tfrobust.segmentation.data.labels.shapes import IGNORED, BadShapeError, Canvas, as_points
-from tfrobust.segmentation.data.pairs import Annotation
+from tfrobust.segmentation.data.pairs import Annotation, Drawing
 
 warnings.filterwarnings("ignore", category=DeprecationWarning, module="pycocotools")
 
@@ -39,10 +39,10 @@ class CocoImage(Annotation):
     objects: tuple[CocoObject, ...] = ()
     names: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def draw(self, image_size: Size | None, max_pixels: int, page: int | None) -> DecodedFile:
-        size = self.size or image_size
+    def draw(self, drawing: Drawing) -> DecodedFile:
+        size = self.size or (drawing.image.size if drawing.image else None)
         assert size is not None
-        canvas = Canvas(size, max_pixels)
+        canvas = Canvas(size, drawing.max_pixels)
         for each in self.objects:
             try:
                 if each.category not in self.names:
@@ -53,7 +53,7 @@ class CocoImage(Annotation):
             except BadShapeError as problem:
                 raise bad_annotation(f"annotation {each.id}: {problem}") from None
             canvas.add(IGNORED if each.is_crowd else self.names[each.category], region)
-        return dataclasses.replace(canvas.decoded(), overlap=0)
+        return canvas.decoded()
 
 
 def _region(outline: Any, size: Size) -> np.ndarray:
@@ -62,6 +62,8 @@ def _region(outline: Any, size: Size) -> np.ndarray:
 
     if isinstance(outline, list):
         parts = outline if isinstance(outline[0], list) else [outline]
+        # Tools leave a stray click as a part of one or two points, which covers nothing.
+        parts = [part for part in parts if not _is_stray(part)] or parts
         polygons = [as_points(part, 3, size).ravel().tolist() for part in parts]
         return _decoded(codes.merge(codes.frPyObjects(polygons, *size)))
     if not isinstance(outline, dict) or "counts" not in outline:
@@ -83,6 +85,10 @@ def _region(outline: Any, size: Size) -> np.ndarray:
     if codes.encode(np.asfortranarray(region, np.uint8))["counts"] != counts.encode():
         raise unfit
     return region
+
+
+def _is_stray(part: Any) -> bool:
+    return isinstance(part, list) and len(part) in (0, 2, 4) and not any(map(np.ndim, part))
 
 
 def _decoded(code: Any) -> np.ndarray:

@@ -8,7 +8,13 @@ from tfrobust.segmentation.data.labels.scheme import LabelScheme
 from tfrobust.segmentation.data.options import LabelOptions
 
 
-def drawn_scheme(drawn: ClassList, options: LabelOptions, given: ClassList | None) -> LabelScheme:
+def drawn_scheme(
+    drawn: ClassList,
+    options: LabelOptions,
+    given: ClassList | None,
+    *,
+    first_is_background: bool = False,
+) -> LabelScheme:
     """Returns the background, then the annotations' classes, in the order of a `given` list."""
     if isinstance(options.ignore_label, str):
         raise UsageError("Annotations have no colours. To ignore a class, give its id.")
@@ -19,7 +25,7 @@ def drawn_scheme(drawn: ClassList, options: LabelOptions, given: ClassList | Non
     for name, entry in listed.items():
         if entry.is_void or (name in ids and ids[name] == options.ignore_label):
             aliases.append((name, -1))
-        elif entry.is_background:
+        elif entry.is_background or (first_is_background and name == drawn.entries[0].name):
             aliases.append((name, 0))
         elif not options.binary:
             if name != entry.name:

@@ -6,7 +6,7 @@ import dataclasses
 import os
 
 from tfrobust.faults import Fault, UsageError
-from tfrobust.segmentation.data.labels.class_list import MOST_CLASSES, ClassList
+from tfrobust.segmentation.data.labels.class_list import BACKGROUND, MOST_CLASSES, ClassList
 from tfrobust.segmentation.data.labels.colours import GREY, WHITE, unpack
 from tfrobust.segmentation.data.labels.encoding import by_index, infer_encoding, shown_colours
 from tfrobust.segmentation.data.labels.label_counts import (
@@ -16,7 +16,7 @@ from tfrobust.segmentation.data.labels.label_counts import (
     void_value,
 )
 from tfrobust.segmentation.data.labels.masks import FILL_VALUES, MaskSummary
-from tfrobust.segmentation.data.labels.objects import refuse_object_numbers
+from tfrobust.segmentation.data.labels.objects import for_objects, refuse_object_numbers
 from tfrobust.segmentation.data.labels.scheme import LabelScheme
 from tfrobust.segmentation.data.options import LabelOptions
 
@@ -81,8 +81,20 @@ def _infer(
     if encoding.by_colour and are_palettes and options.classes and declared:
         encoding = encoding if declared.has_colours else by_index(masks)
     label_counts = count_labels(masks, encoding)
+    has_classes = declared is not None and len(declared.entries) > 2
+    if options.task == "objects" and (options.binary or not has_classes):
+        scheme = _binary_scheme(encoding, label_counts, options, declared)
+        objects = for_objects(scheme, label_counts)
+        if options.binary:
+            return Inference(dataclasses.replace(scheme, numbered=objects.numbered))
+        is_open = not objects.numbered and len(label_counts.holders) > 2
+        choice = "the values only tell objects apart. If they are classes, list them in --classes"
+        return Inference(objects, choices=[choice] * is_open)
     if options.binary:
         return Inference(_binary_scheme(encoding, label_counts, options, declared))
+    if options.task == "multilabel" and (bands := _colour_bands(encoding, label_counts, declared)):
+        choice = "red, green and blue are a class each. For colours, list those in --classes"
+        return Inference(bands, choices=[choice])
     if declared is not None and _is_read_by_colour(declared, encoding, label_counts, masks):
         encoding = LabelScheme(names=(), labels=(), by_colour=True)
         label_counts = count_labels(masks, encoding)
@@ -107,6 +119,24 @@ def _infer(
             f"the colours recur under other indices, so they are the classes{other}"
         )
     return found
+
+
+def _colour_bands(
+    encoding: LabelScheme, label_counts: LabelCounts, declared: ClassList | None
+) -> LabelScheme | None:
+    """Returns a class for each of red, green and blue, if each is on or off."""
+    levels = {level for colour in label_counts.holders for level in unpack(colour)} - {0}
+    if not encoding.by_colour or len(levels) != 1 or (declared and declared.has_colours):
+        return None
+    names = [e.name for e in declared.entries if not e.is_background] if declared else []
+    pure = [min(levels) << shift for shift in (16, 8, 0)]
+    mixes = ((1, 2), (1, 3), (2, 3), (1, 2, 3))
+    return dataclasses.replace(
+        encoding,
+        names=(BACKGROUND, *(names if len(names) == 3 else ("red", "green", "blue"))),
+        labels=(0, *pure),
+        shared=tuple((sum(pure[n - 1] for n in mix), mix) for mix in mixes),
+    )
 
 
 def _given_ignored(encoding: LabelScheme, options: LabelOptions) -> list[int]:
@@ -225,6 +255,13 @@ def _declared_scheme(
         ignored=tuple(ignored),
         shown_as=tuple(colours.get(label, -1) for label in order) if colours else (),
     )
+    if options.task == "multilabel" and any(entry.covers for entry in classes.values()):
+        holders = {
+            label: [order.index(n) for n, e in classes.items() if label in e.covers and n != label]
+            for label in order
+        }
+        shared = ((label, (*more, order.index(label))) for label, more in holders.items() if more)
+        scheme = dataclasses.replace(scheme, shared=tuple(shared))
     if not added:
         return scheme, []
     listed = ", ".join(str(scheme.source_of(label)) for label in added)

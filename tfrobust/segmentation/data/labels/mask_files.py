@@ -10,10 +10,10 @@ from tfrobust.segmentation.data.alignment import size_of, upright
 from tfrobust.segmentation.data.errors import BadFileError, in_file
 from tfrobust.segmentation.data.formats import decode_file
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
-from tfrobust.segmentation.data.images.resizing import Size
+from tfrobust.segmentation.data.formats.stacks import View
 from tfrobust.segmentation.data.labels.masks import Mask
 from tfrobust.segmentation.data.labels.shapes import Canvas
-from tfrobust.segmentation.data.pairs import Annotation
+from tfrobust.segmentation.data.pairs import Annotation, Drawing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,20 +24,25 @@ class MaskFiles(Annotation):
     names: tuple[str, ...] | None = None
     needs_image: bool = False
 
-    def draw(self, image_size: Size | None, max_pixels: int, page: int | None) -> DecodedFile:
-        canvas = Canvas(image_size, max_pixels) if image_size else None
+    def draw(self, drawing: Drawing) -> DecodedFile:
+        image, max_pixels, page, turn = drawing
+        canvas, view = Canvas(image.size, max_pixels) if image else None, View(turn, as_labels=True)
         pages = {}
         for path, name in zip(self.files, self.names or ["on"] * len(self.files), strict=True):
             with in_file(path):
-                decoded = upright(decode_file(path, max_pixels=max_pixels, page=page))
+                decoded = upright(decode_file(path, max_pixels=max_pixels, page=page, view=view))
                 canvas, pages[decoded.pages] = canvas or Canvas(size_of(decoded), max_pixels), path
                 if size_of(decoded) != canvas.size or len(pages) > 1:
                     raise BadFileError(
                         "size_mismatch", "the masks of this image differ in size", "check"
                     )
-                canvas.add(name, Mask(decoded).foreground())
+                canvas.add(name, Mask(decoded).foreground(), is_object=self.names is None)
         assert canvas is not None
-        drawn = dataclasses.replace(canvas.decoded(), pages=max(pages, default=1))
+        geometry = decoded.geometry if self.files else None
+        drawn = dataclasses.replace(
+            canvas.decoded(), pages=max(pages, default=1), geometry=geometry
+        )
         if self.names is None:
-            return DecodedFile(pixels=drawn.pixels * np.uint8(255), one_bit=True, pages=drawn.pages)
+            union = drawn.pixels * np.uint8(255)
+            return dataclasses.replace(drawn, pixels=union, one_bit=True, legend=())
         return drawn

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from tfrobust.segmentation.data.errors import BadFileError
-from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
+from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, Region
 from tfrobust.segmentation.data.images.conversion import full_palette
 from tfrobust.segmentation.data.labels.blending import Blend, measure_blend, nearer_second_pole
 from tfrobust.segmentation.data.labels.colours import GREY, pack
@@ -108,7 +108,13 @@ class Mask:
     def nbytes(self) -> int:
         """About how much memory it takes."""
         arrays = self._runs, self._lengths, self.labels, self._pixels, self._ignored
-        return _OBJECT_BYTES + sum(each.nbytes for each in arrays)
+        shapes = (each.inside for each in self.regions)
+        return _OBJECT_BYTES + sum(each.nbytes for each in (*arrays, *shapes))
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        """The shapes that it was drawn from, if any, the largest first."""
+        return self._header.regions
 
     def outline(self) -> DecodedFile:
         """Returns the raster that it was made from, with blank pixels that take no memory."""
@@ -234,7 +240,7 @@ def _label_plane(decoded: DecodedFile) -> tuple[np.ndarray, Kind, bool]:
         return pixels.sum(axis=-1, dtype=np.int64), "grey", rounded
     if bands == 3 and pixels.dtype == np.uint16:
         return pack(pixels >> 8), "colour", rounded
-    message = f"the mask has {bands} bands; a band for each class is not supported"
+    message = f"the mask has {bands} bands, which are not each on or off"
     raise BadFileError("channel_mismatch", message, "check")
 
 

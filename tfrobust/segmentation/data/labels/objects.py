@@ -2,34 +2,61 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
 from tfrobust.faults import UsageError
+from tfrobust.segmentation.data.labels.class_list import BACKGROUND
 from tfrobust.segmentation.data.labels.label_counts import LabelCounts
 from tfrobust.segmentation.data.labels.masks import MaskSummary
 from tfrobust.segmentation.data.labels.scheme import LabelScheme
 from tfrobust.segmentation.data.labels.to_classes import translate
 
 _IDS_FOR_A_CLASS = (256, 1000)  # In KITTI, and in Cityscapes.
+_MOST_REUSED = 8  # A few values are enough to give every two touching objects different ones.
+
+
+class NumberedMasksError(UsageError):
+    """Masks number their objects, and cannot be read as classes."""
+
+    def __init__(self, sign: str) -> None:
+        super().__init__(
+            f"The masks seem to number each object: {sign}. Pass --task objects to keep them "
+            "apart, --binary to make every object foreground, --masks to choose other masks, or "
+            "--classes if the values are classes."
+        )
+        self.sign = sign
 
 
 def refuse_object_numbers(label_counts: LabelCounts) -> None:
-    """Raises `UsageError` where each object has a value of its own."""
+    """Raises `NumberedMasksError` where each object has a value of its own."""
     if objects := _counts_objects(label_counts):
         sign = f"the values run from 1 to n, and n goes from {objects[0]} to {objects[1]}"
-    elif base := next((each for each in _IDS_FOR_A_CLASS if _has_ids(label_counts, each)), None):
+    elif base := _id_base(label_counts):
         sign = f"a value is {base} times a class, plus a count"
     else:
         return
-    raise numbers_objects(sign)
+    raise NumberedMasksError(sign)
 
 
-def numbers_objects(sign: str) -> UsageError:
-    """Returns the question about masks of which `sign` suggests that they number objects."""
-    return UsageError(
-        f"The masks seem to number each object: {sign}. Pass --binary to make every object "
-        "foreground, --masks to choose other masks, or --classes if the values are classes."
-    )
+def for_objects(binary: LabelScheme, label_counts: LabelCounts) -> LabelScheme:
+    """Returns the scheme under which the values of the masks tell objects apart."""
+    if not binary.by_colour and (base := _id_base(label_counts)):
+        values = label_counts.holders.keys() - {*binary.ignored, 65535}
+        labels = sorted({0} | {value // base * base for value in values})
+        names = (BACKGROUND, *(f"class {label // base}" for label in labels[1:]))
+        return dataclasses.replace(
+            binary, names=names, labels=tuple(labels), binary=False, numbered=True, id_base=base
+        )
+    most = max(map(len, label_counts.masks), default=0)
+    is_numbered = most > _MOST_REUSED or bool(_counts_objects(label_counts))
+    names = (BACKGROUND, "object") if binary.names[1] == "foreground" else binary.names
+    return dataclasses.replace(binary, names=names, numbered=is_numbered)
+
+
+def _id_base(label_counts: LabelCounts) -> int | None:
+    return next((each for each in _IDS_FOR_A_CLASS if _has_ids(label_counts, each)), None)
 
 
 def tells_objects_apart(masks: list[MaskSummary], scheme: LabelScheme) -> bool:

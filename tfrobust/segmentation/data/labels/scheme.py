@@ -6,6 +6,7 @@ import colorsys
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,11 +16,14 @@ from tfrobust.faults import UsageError
 from tfrobust.segmentation.data.labels.class_list import BACKGROUND, Entry
 from tfrobust.segmentation.data.labels.colours import GREY, Colour, is_grey, unpack
 from tfrobust.segmentation.data.labels.masks import FILL_VALUES
-from tfrobust.segmentation.data.options import EDITION
-from tfrobust.segmentation.data.versions import VERSION, check_version
+from tfrobust.segmentation.data.versions import check_version
 
 StoredLabel = int | str | list[int]
 
+FIRST_TINT = (70, 110, 230)
+
+_VERSION = 2
+_NO_CLASS = re.compile(r"(?i)back|^_*bg|^(class )?0$|^#|^no|unlabel|unknown|void|other|clutter")
 _GOLDEN_RATIO = 0.618034
 
 
@@ -41,7 +45,10 @@ class LabelScheme:
         keys: The id or name of each class in the annotations, where masks are drawn from such.
         aliases: Further names in the annotations, each with its class index, or -1 to ignore it.
         mask_scale: How many times larger the images are, where the masks are at another scale.
-        edition: The rules of reading. See `options.EDITION`.
+        task: What is predicted: `semantic`, `multilabel` or `objects`.
+        shared: For `multilabel`, each label that stands for several classes, with their indices.
+        numbered: Whether each value is one object. If not, each connected area of a value is.
+        id_base: Where a value is this many times a class, plus the number of an object.
     """
 
     names: tuple[str, ...]
@@ -57,7 +64,10 @@ class LabelScheme:
     keys: tuple[int | str, ...] = ()
     aliases: tuple[tuple[str, int], ...] = ()
     mask_scale: float | None = None
-    edition: int = EDITION
+    task: str = "semantic"
+    shared: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    numbered: bool = False
+    id_base: int | None = None
 
     @property
     def num_classes(self) -> int:
@@ -89,12 +99,24 @@ class LabelScheme:
         """A colour in which to show each class: its own, where it has one."""
         return [self._display_colour(index) for index in range(self.num_classes)]
 
+    @property
+    def tints(self) -> list[Colour]:
+        """The colours to lay over an image, where black leaves it as it is.
+
+        The first class is tinted too if it has a name of its own, which is not a background's.
+        """
+        colours = self.colours
+        if colours and not any(colours[0]) and not _NO_CLASS.search(self.names[0]):
+            colours[0] = FIRST_TINT
+        return colours
+
     @functools.cached_property
     def index_of(self) -> dict[int, int]:
         """The class index of each label, the ignored ones included."""
         indices = {label: index for index, label in enumerate(self.labels)}
-        fills = dict.fromkeys(FILL_VALUES if self.edition > 1 else (), self.ignore_index)
-        return fills | indices | dict.fromkeys(self.ignored, self.ignore_index)
+        fills = dict.fromkeys(FILL_VALUES, self.ignore_index)
+        shared = {label: classes[-1] for label, classes in self.shared}
+        return fills | shared | indices | dict.fromkeys(self.ignored, self.ignore_index)
 
     @functools.cached_property
     def index_of_name(self) -> dict[str, int]:
@@ -145,7 +167,11 @@ class LabelScheme:
     def __str__(self) -> str:
         if not self.labels:
             return "no mask could be read as classes"
-        if self.binary:
+        if self.binary and self.task == "objects" and not self.keys:
+            reading = "0 is background, and the other values tell objects apart"
+        elif self.id_base:
+            reading = f"a value is {self.id_base} times a class, plus the number of an object"
+        elif self.binary:
             reading = "0 is background, and every other value is foreground"
         elif self.keys:
             reading = "the background, and those that the annotations name"
@@ -162,15 +188,17 @@ class LabelScheme:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the scheme as JSON values."""
-        return {"version": VERSION} | json.loads(json.dumps(dataclasses.asdict(self)))
+        return {"version": _VERSION} | json.loads(json.dumps(dataclasses.asdict(self)))
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> LabelScheme:
         """Reads what `to_dict` returned."""
-        check_version(stored, "label scheme")
+        check_version(stored, "label scheme", _VERSION)
         known = {field.name for field in dataclasses.fields(cls)}
         values: dict[str, Any] = {k: _frozen(v) for k, v in stored.items() if k in known}
-        return cls(**{"edition": 1, **values})
+        if is_of_first_release(stored):  # It learned a tagged nodata value as a class.
+            values["despite_tag"] = values["labels"]
+        return cls(**values)
 
     def _display_colour(self, index: int) -> Colour:
         label = self.labels[index]
@@ -186,6 +214,11 @@ class LabelScheme:
             (index - 1) * _GOLDEN_RATIO % 1, 0.75, 0.95 if index % 2 else 0.75
         )
         return round(red * 255), round(green * 255), round(blue * 255)
+
+
+def is_of_first_release(stored: Mapping[str, Any]) -> bool:
+    """Returns whether a stored scheme comes from a model that the first release trained."""
+    return bool(stored["version"] == 1 and stored.get("edition", 1) == 1)
 
 
 def _frozen(value: Any) -> Any:

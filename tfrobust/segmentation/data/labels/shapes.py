@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, check_size
+from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, Region, check_size
 from tfrobust.segmentation.data.images.resizing import Size
 from tfrobust.segmentation.data.labels.class_list import BACKGROUND
 
@@ -30,9 +30,17 @@ class Canvas:
     def __init__(self, size: Size, max_pixels: int) -> None:
         check_size(*size, max_pixels)
         self.size = size
-        self._regions: list[tuple[int, str | None, tuple[slice, slice], np.ndarray]] = []
+        self._regions: list[Region] = []
 
-    def add(self, name: str | None, region: np.ndarray, top: int = 0, left: int = 0) -> None:
+    def add(
+        self,
+        name: str | None,
+        region: np.ndarray,
+        top: int = 0,
+        left: int = 0,
+        *,
+        is_object: bool = True,
+    ) -> None:
         """Adds a boolean region, whose corner may lie anywhere."""
         region = region[
             max(-top, 0) : max(self.size[0] - top, 0), max(-left, 0) : max(self.size[1] - left, 0)
@@ -42,11 +50,29 @@ class Canvas:
             part = region[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].copy()
             top, left = max(top, 0) + rows[0], max(left, 0) + columns[0]
             box = slice(top, top + part.shape[0]), slice(left, left + part.shape[1])
-            self._regions.append((int(np.count_nonzero(part)), name, box, part))
+            self._regions.append(Region(name, box, part, is_object))
 
     def add_polygon(self, name: str | None, points: np.ndarray) -> None:
         """Adds a polygon with its outline, as labelme draws it."""
         self._draw(name, points, ImageDraw.ImageDraw.polygon)
+
+    def add_rings(self, name: str | None, rings: Sequence[np.ndarray]) -> None:
+        """Adds the pixels whose centres lie in a polygon with holes, as GDAL draws it."""
+        starts = np.concatenate(rings)
+        ends = np.concatenate([np.roll(ring, -1, axis=0) for ring in rings])
+        (left, top), (right, bottom) = (
+            np.ceil(corner - 0.5).clip(0, self.size[::-1]).astype(int).tolist()
+            for corner in (starts.min(axis=0), starts.max(axis=0))
+        )
+        heights = np.sort([starts[:, 1], ends[:, 1]], axis=0)
+        first, last = np.ceil(heights - 0.5).clip(top, bottom).astype(int)
+        edges = np.repeat(np.arange(len(starts)), last - first)
+        rows = np.arange(len(edges)) + (last - np.cumsum(last - first))[edges]
+        (x, y), (across, down) = starts[edges].T, (ends - starts)[edges].T
+        columns = np.floor(x + (rows + 0.5 - y) * across / down + 0.5).clip(left, right).astype(int)
+        crossed = np.zeros((bottom - top, right - left + 1), bool)
+        np.logical_xor.at(crossed, (rows - top, columns - left), True)
+        self.add(name, np.logical_xor.accumulate(crossed, axis=1)[:, :-1], top, left)
 
     def add_rectangle(self, name: str | None, corners: np.ndarray) -> None:
         """Adds the upright rectangle around some points."""
@@ -60,22 +86,18 @@ class Canvas:
     def decoded(self) -> DecodedFile:
         """Returns the labels. Whatever no region covers is the background."""
         values = {BACKGROUND: 0}
-        for _, name, _, _ in self._regions:
-            values.setdefault(BACKGROUND if name is None else name, len(values))
+        for region in self._regions:
+            values.setdefault(BACKGROUND if region.name is None else region.name, len(values))
         ignored = len(values)
         plane = np.zeros(self.size, np.min_scalar_type(ignored))
-        overlap = 0
-        for _, name, box, part in sorted(self._regions, key=lambda each: -each[0]):
-            value = ignored if name is None else values[name]
-            below = plane[box][part]
-            overlap += int(np.count_nonzero((below != 0) & (below != value)))
-            plane[box][part] = value
-        has_ignored = any(name is None for _, name, _, _ in self._regions)
+        regions = sorted(self._regions, key=lambda each: -np.count_nonzero(each.inside))
+        for name, box, inside, _ in regions:
+            plane[box][inside] = ignored if name is None else values[name]
         return DecodedFile(
             pixels=plane[..., None],
             legend=tuple(values),
-            overlap=overlap,
-            ignored=plane == ignored if has_ignored else None,
+            regions=tuple(regions),
+            ignored=plane == ignored if any(each.name is None for each in regions) else None,
         )
 
     def _draw(self, name: str | None, points: np.ndarray, draw: Callable[..., None]) -> None:
@@ -88,6 +110,38 @@ class Canvas:
             box = Image.new("L", (right - left, bottom - top))
             draw(ImageDraw.Draw(box), (points - (left, top)).ravel().tolist(), fill=1, outline=1)
             self.add(name, np.asarray(box) > 0, top, left)
+
+
+def hidden_pixels(drawn: DecodedFile) -> dict[str, int]:
+    """Returns, for each class, how many of its pixels lie under a shape of another class."""
+    places: dict[str, list[np.ndarray]] = {}
+    plane = drawn.pixels[..., 0]
+    for name, box, inside, _ in drawn.regions if len(drawn.legend) > 2 else ():
+        if name is not None:
+            is_hidden = inside & (plane[box] != drawn.legend.index(name))
+            rows, columns = np.nonzero(is_hidden & (plane[box] < len(drawn.legend)))
+            flat = (rows + box[0].start) * plane.shape[1] + columns + box[1].start
+            places.setdefault(name, []).append(flat)
+    counts = {name: len(np.unique(np.concatenate(found))) for name, found in places.items()}
+    return {name: count for name, count in counts.items() if count}
+
+
+def touching_objects(drawn: DecodedFile) -> tuple[int, int]:
+    """Returns how many objects were drawn, and how many touch another of their class."""
+    objects = [each for each in drawn.regions if each.is_object and each.name is not None]
+    touching, plane = 0, drawn.pixels[..., 0]
+    for name, (rows, columns), inside, _ in objects if len(objects) > 1 else ():
+        value = drawn.legend.index(name or "") if drawn.legend else 255
+        # The pixels just below and just right of it, so that each contact counts once.
+        below, right = inside.copy(), inside.copy()
+        below[:-1] &= ~inside[1:]
+        right[:, :-1] &= ~inside[:, 1:]
+        lower = plane[rows.start + 1 : rows.stop + 1, columns] == value
+        further = plane[rows, columns.start + 1 : columns.stop + 1] == value
+        touching += (below[: len(lower)] & lower).any() or (
+            right[:, : further.shape[1]] & further
+        ).any()
+    return len(objects), int(touching)
 
 
 def as_points(given: Any, fewest: int, size: Size) -> np.ndarray:

@@ -64,7 +64,7 @@ def read_summary(summary: MaskSummary, scheme: LabelScheme) -> MaskClasses:
     if unknown and summary.legend:
         name = summary.legend[summary.labels[indices.index(None)]]
         raise bad_annotation(f"the class {name!r} is none of the {scheme.num_classes} classes")
-    if unknown and scheme.edition > 1 and summary.is_speck(unknown):
+    if unknown and summary.is_speck(unknown):
         strays = _named_unknown(summary, indices, scheme)
         warnings.append(("stray_pixels", f"the mask holds {strays}, which are ignored"))
         indices = [scheme.ignore_index if index is None else index for index in indices]
@@ -82,9 +82,13 @@ def read_summary(summary: MaskSummary, scheme: LabelScheme) -> MaskClasses:
     for index, count in zip(known, pixels, strict=True):
         if index != scheme.ignore_index:
             class_pixels[index] = class_pixels.get(index, 0) + count
+    if scheme.shared and not thresholded:
+        for classes, count in zip(classes_of_labels(summary, scheme), pixels, strict=True):
+            for index in classes[:-1]:
+                class_pixels[index] = class_pixels.get(index, 0) + count
     if not class_pixels:
         raise all_ignored()
-    if len(class_pixels) == 1 and _is_background(next(iter(class_pixels)), scheme):
+    if len(class_pixels) == 1 and is_background(next(iter(class_pixels)), scheme):
         warnings.append(("empty_mask", "the mask holds only background"))
     return MaskClasses(known, class_pixels, thresholded, tuple(warnings))
 
@@ -136,11 +140,20 @@ def exact_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int | None]
     if summary.two_level and scheme.num_classes == 2 and not scheme.by_colour:
         return [int(label > 0) for label in summary.labels]
     labels = translate(summary, summary.labels, scheme)
+    if base := scheme.id_base:
+        labels = [n if n is None or n in scheme.ignored else n // base * base for n in labels]
     indices = [unknown if each is None else scheme.index_of.get(each, unknown) for each in labels]
     tag = summary.nodata
-    if tag in summary.labels and scheme.edition > 1 and tag not in scheme.despite_tag:
+    if tag in summary.labels and tag not in scheme.despite_tag:
         indices[summary.labels.index(tag)] = scheme.ignore_index
     return indices
+
+
+def classes_of_labels(summary: MaskSummary, scheme: LabelScheme) -> list[tuple[int, ...]]:
+    """Returns all the classes that each label stands for, with its own class last."""
+    shared, labels = dict(scheme.shared), translate(summary, summary.labels, scheme)
+    own = [() if n in (None, scheme.ignore_index) else (n,) for n in exact_indices(summary, scheme)]
+    return [shared.get(label, n) for label, n in zip(labels, own, strict=True)]  # type: ignore[arg-type, misc]
 
 
 def _pole_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int] | None:
@@ -208,5 +221,6 @@ def _named_unknown(summary: MaskSummary, indices: list[int | None], scheme: Labe
     return ", ".join(found) + more
 
 
-def _is_background(index: int, scheme: LabelScheme) -> bool:
+def is_background(index: int, scheme: LabelScheme) -> bool:
+    """Returns whether a class is the background, by its label or its name."""
     return scheme.labels[index] == 0 or Entry(scheme.names[index]).is_background

@@ -103,6 +103,9 @@ def _read(path: str) -> _File:
         for each in document["annotations"]:
             if isinstance(each, CocoObject):
                 objects[str(each.image)].append(each)
+        if all(each.is_crowd for found in objects.values() for each in found):  # As brushed too.
+            for found in objects.values():
+                found[:] = [each._replace(is_crowd=False) for each in found]
         names = {str(each["id"]): str(each["name"]) for each in document.get("categories", ())}
         return _File(path, list(document["images"]), names, objects)
     except (KeyError, TypeError):
@@ -119,7 +122,8 @@ def _compact(record: dict[str, Any]) -> Any:
         id=record.get("id"),
         image=record["image_id"],
         category=str(record.get("category_id")),
-        is_crowd=record.get("iscrowd") in (1, "1"),
+        # CVAT, which adds `attributes`, marks every brushed mask as a crowd.
+        is_crowd=record.get("iscrowd") in (1, "1") and "attributes" not in record,
         outline=pickle.dumps(outline) if outline else b"",
     )
 

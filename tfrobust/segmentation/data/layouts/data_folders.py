@@ -10,7 +10,6 @@ from tfrobust.faults import Fault, UsageError
 from tfrobust.segmentation.data.files import relative
 from tfrobust.segmentation.data.layouts.folder_names import Split, normal, split_of
 from tfrobust.segmentation.data.layouts.tree import Folder, stem_of
-from tfrobust.segmentation.data.options import EDITION
 from tfrobust.segmentation.data.pairs import Annotation, DatasetFiles, Pair
 
 
@@ -26,7 +25,7 @@ class DataFolders:
         named_labels: Whether the user named the labels.
         mask_name: The name of the masks' folder in each split, if the user gave that.
         mask_suffix: What a mask's name adds to its image's, if the user gave that.
-        edition: The rules of reading.
+        label_field: The attribute of a vector file or a table that gives the class.
     """
 
     root: str
@@ -36,7 +35,7 @@ class DataFolders:
     named_labels: bool = False
     mask_name: str | None = None
     mask_suffix: str | None = None
-    edition: int = EDITION
+    label_field: str | None = None
 
     @property
     def trees(self) -> list[Folder]:
@@ -75,7 +74,7 @@ class DataFolders:
 
 
 Layout = Callable[[DataFolders], DatasetFiles | None]
-"""Returns the pairs, or `None` if the site is not laid out in this way."""
+"""Returns the pairs, or `None` if the data is not laid out in this way."""
 
 
 def some_of(names: list[str], most: int = 3) -> str:

@@ -8,7 +8,16 @@ import os
 
 from tfrobust.faults import UsageError
 from tfrobust.segmentation.data.files import relative
-from tfrobust.segmentation.data.layouts import coco, folders, labelme, yolo
+from tfrobust.segmentation.data.formats.registry import is_volume
+from tfrobust.segmentation.data.layouts import (
+    case_folders,
+    coco,
+    folders,
+    labelme,
+    run_lengths,
+    vectors,
+    yolo,
+)
 from tfrobust.segmentation.data.layouts.class_files import find_class_lists
 from tfrobust.segmentation.data.layouts.data_folders import DataFolders, Layout
 from tfrobust.segmentation.data.layouts.folder_names import Split, meaning_of
@@ -20,14 +29,21 @@ from tfrobust.segmentation.data.layouts.locations import (
     take_regions,
 )
 from tfrobust.segmentation.data.layouts.regions import with_own_regions, with_regions
+from tfrobust.segmentation.data.layouts.series import join_series
 from tfrobust.segmentation.data.layouts.tree import read_tree, stem_of
 from tfrobust.segmentation.data.layouts.unsupported import refuse_unsupported
-from tfrobust.segmentation.data.options import EDITION, PathLike
+from tfrobust.segmentation.data.options import PathLike
 from tfrobust.segmentation.data.pairs import DatasetFiles, Pair
 from tfrobust.segmentation.data.splits.lists import with_split_lists
 
 NO_LISTS = "none"
-ANNOTATION_LAYOUTS: tuple[Layout, ...] = (labelme.find, coco.find, yolo.find)
+ANNOTATION_LAYOUTS: tuple[Layout, ...] = (
+    vectors.find,
+    labelme.find,
+    coco.find,
+    yolo.find,
+    run_lengths.find,
+)
 
 
 def discover(
@@ -42,7 +58,7 @@ def discover(
     mask_suffix: str | None = None,
     splits: PathLike | None = None,
     regions: PathLike | None = None,
-    edition: int = EDITION,
+    label_field: str | None = None,
 ) -> DatasetFiles:
     """Finds the pairs below `root`, or in the folders that replace it.
 
@@ -55,7 +71,7 @@ def discover(
         if (its_images is None) != (its_masks is None):
             raise UsageError(f"Give --{split}-images and --{split}-masks together.")
     data_folders = dataclasses.replace(
-        data_folders_of(root, images, masks), mask_suffix=mask_suffix, edition=edition
+        data_folders_of(root, images, masks), mask_suffix=mask_suffix, label_field=label_field
     )
     region_folders = [] if regions is None else take_regions(data_folders, regions)
     dataset_files = _pairs_of(data_folders)
@@ -70,7 +86,7 @@ def discover(
     for split, (its_images, its_masks) in given.items():
         if its_images is not None:
             other = data_folders_of(None, its_images, its_masks)
-            other = dataclasses.replace(other, mask_suffix=mask_suffix, edition=edition)
+            other = dataclasses.replace(other, mask_suffix=mask_suffix, label_field=label_field)
             found = _pairs_of(other)
             if regions is not None:
                 found = with_own_regions(found, other, regions, region_folders, dataset_files)
@@ -79,10 +95,11 @@ def discover(
     return dataclasses.replace(dataset_files, pairs=pairs)
 
 
-def list_images(path: PathLike) -> list[tuple[str, str]]:
+def list_images(path: PathLike, *, as_volumes: bool = False) -> list[tuple[str, str]]:
     """Returns the relative stem and the absolute path of an image, or of each one in a folder.
 
-    Where `a.jpg` lies beside `a.png`, their stems keep the extensions.
+    Where `a.jpg` lies beside `a.png`, their stems keep the extensions. With `as_volumes`, a
+    folder of DICOM slices is one image.
     """
     top = os.path.abspath(path)
     if os.path.lexists(top) and not os.path.isdir(top):
@@ -91,6 +108,8 @@ def list_images(path: PathLike) -> list[tuple[str, str]]:
     if not tree.has_images:
         refuse_unsupported(tree)
         raise UsageError(f"There are no images in {path}.")
+    if as_volumes and join_series(tree):
+        return [(os.path.basename(top), top)]
     names = {file: relative(file, top).replace(os.sep, "/") for file in tree.files()}
     uses = collections.Counter(map(stem_of, names.values()))
     return [(n if uses[stem_of(n)] > 1 else stem_of(n), file) for file, n in names.items()]
@@ -99,15 +118,15 @@ def list_images(path: PathLike) -> list[tuple[str, str]]:
 def _pairs_of(data_folders: DataFolders) -> DatasetFiles:
     """Mask files come first. Annotations are looked for where few or none pair up."""
     dataset_files, bad_file = None, None
+    if any(map(is_volume, data_folders.labels.files())):
+        join_series(data_folders.images)
     try:
-        dataset_files = folders.find(data_folders)
+        dataset_files = case_folders.find(data_folders) or folders.find(data_folders)
     except AmbiguousLayoutError:
         raise
     except UsageError as error:
         bad_file = error
-    if dataset_files is None or len(dataset_files.pairs) <= (
-        len(dataset_files.faults) if data_folders.edition > 1 else 0
-    ):
+    if dataset_files is None or len(dataset_files.pairs) <= len(dataset_files.faults):
         dataset_files = next(
             filter(None, (find(data_folders) for find in ANNOTATION_LAYOUTS)), dataset_files
         )

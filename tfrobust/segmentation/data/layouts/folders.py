@@ -22,9 +22,6 @@ from tfrobust.segmentation.data.layouts.tree import Folder
 from tfrobust.segmentation.data.layouts.unsupported import refuse_unsupported
 from tfrobust.segmentation.data.pairs import DatasetFiles, Pair
 
-# Each of these joins the files that are channels of one image, or returns the group unchanged.
-CHANNEL_LAYOUTS = (nnunet.join_channels,)
-
 
 def find(data_folders: DataFolders) -> DatasetFiles:
     """Returns the pairs, or the images alone where there are no masks."""
@@ -52,8 +49,7 @@ def _pair(data_folders: DataFolders, groups: list[Group]) -> DatasetFiles:
     suffix = normal(data_folders.mask_suffix or "")
     if suffix:
         groups = [group.keep_masks(lambda path: name_of(path).endswith(suffix)) for group in groups]
-    for join_channels in CHANNEL_LAYOUTS if data_folders.edition > 1 else ():
-        groups = list(map(join_channels, groups))
+    groups = list(map(nnunet.join_channels, groups))
     masks, rules = match_masks(groups, suffix)
     lines = []
     if mask_kinds.has_several_kinds(masks, data_folders):
@@ -99,7 +95,7 @@ def _with_several_masks(
                 channels = group.channels.get(image, ())
                 pairs.append(data_folders.pair(image, (*files, absent)[0], drawn, None, channels))
     entries = tuple(map(Entry, dict.fromkeys(names.values())))
-    how = "a mask for each object; their union is the foreground"
+    how = "a mask for each object"
     if names:
         how = "a mask for each class; where one is missing, the class is absent"
     return DatasetFiles(

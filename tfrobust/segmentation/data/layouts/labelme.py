@@ -29,7 +29,7 @@ from tfrobust.segmentation.data.labels.shapes import (
 from tfrobust.segmentation.data.layouts.data_folders import DataFolders, only_boxes, some_of
 from tfrobust.segmentation.data.layouts.path_index import PathIndex
 from tfrobust.segmentation.data.layouts.tree import stem_of
-from tfrobust.segmentation.data.pairs import Annotation, DatasetFiles, Pair
+from tfrobust.segmentation.data.pairs import Annotation, DatasetFiles, Drawing, Pair
 
 _SIGN = re.compile(rb'"(shapes|imagePath)"\s*:')
 _FILES_OPENED = 50
@@ -43,17 +43,17 @@ class LabelmeFile(Annotation):
     path: str
     needs_image: bool = False
 
-    def draw(self, image_size: Size | None, max_pixels: int, page: int | None) -> DecodedFile:
+    def draw(self, drawing: Drawing) -> DecodedFile:
         document = _read(self.path)
-        if (size := _size(document) or image_size) is None:
+        if (size := _size(document) or (drawing.image.size if drawing.image else None)) is None:
             raise bad_annotation("the file gives no imageHeight and imageWidth")
-        canvas = Canvas(size, max_pixels)
+        canvas = Canvas(size, drawing.max_pixels)
         for number, shape in enumerate(document["shapes"], 1):
             try:
-                _draw(shape, canvas, max_pixels)
+                _draw(shape, canvas, drawing.max_pixels)
             except BadShapeError as problem:
                 raise bad_annotation(f"shape {number} ({shape.get('label')}): {problem}") from None
-        return dataclasses.replace(canvas.decoded(), overlap=0)
+        return canvas.decoded()
 
 
 def find(data_folders: DataFolders) -> DatasetFiles | None:

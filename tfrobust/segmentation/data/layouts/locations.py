@@ -6,6 +6,7 @@ import contextlib
 import os
 
 from tfrobust.faults import UsageError
+from tfrobust.segmentation.data.layouts import vectors
 from tfrobust.segmentation.data.layouts.data_folders import DataFolders
 from tfrobust.segmentation.data.layouts.folder_names import meaning_of, normal
 from tfrobust.segmentation.data.layouts.groups import images_beside
@@ -68,7 +69,7 @@ def _labels_at(path: str) -> Folder:
 
 def _images_for(labels: Folder, top: str | None) -> str:
     """Masks have their images beside them. Annotations name theirs, anywhere in the data set."""
-    if not labels.others_ending(".json"):
+    if not labels.others_ending(".json", ".csv", *vectors.EXTENSIONS):
         return images_beside(labels.path)
     if labels.has_images:
         with contextlib.suppress(UsageError):

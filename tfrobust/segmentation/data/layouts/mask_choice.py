@@ -30,14 +30,14 @@ class MaskChoice:
         """Tells `masks` with `target` and `road` in it from a data set of its own."""
         inside = [meaning_of(child.name) for child in folder.children]
         is_plain = not any(each.role == "image" or each.split for each in inside)
-        return self._data_folders.edition > 1 and self.holds_masks(folder) and is_plain
+        return self.holds_masks(folder) and is_plain
 
     def narrow(self, folders: list[Folder]) -> list[Folder]:
         """Returns the siblings that may be the images or the labels."""
         if named := [each for each in folders if normal(each.name) == self._data_folders.mask_name]:
             self._chosen.update(named)
             return [each for each in folders if each in named or not _names_labels(each)]
-        if self._data_folders.edition == 1 or len(folders) < 2:
+        if len(folders) < 2:
             return folders
         return self._without_field_of_view(self._semantic(folders))
 

@@ -30,7 +30,7 @@ def has_several_kinds(masks: list[MaskFile], data_folders: DataFolders) -> bool:
         return True
     # Perhaps most images show a single class. Then the names and the pixels must both say so.
     names = [_class_name(mask) for mask in masks]
-    if data_folders.edition == 1 or "" in names or not 2 <= len(set(names)) <= len(names) / 2:
+    if "" in names or not 2 <= len(set(names)) <= len(names) / 2:
         return False
     folders = [os.path.dirname(mask.images[0]) for mask in masks]
     share_a_folder = len(set(zip(folders, names, strict=True))) > len(set(folders))

@@ -18,7 +18,18 @@ MOST_LEVELS = 64
 
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db"}
 _SIDECARS = {".json", ".xml", ".yaml", ".yml", ".txt", ".csv", ".md", ".ini", ".tfw", ".prj"}
-_SIDECARS |= {".ovr", ".msk", ".aux", ".bak", ".tmp", ".part", ".crdownload", ".geojson"}
+_SIDECARS |= {
+    ".ovr",
+    ".msk",
+    ".aux",
+    ".bak",
+    ".tmp",
+    ".part",
+    ".crdownload",
+    ".geojson",
+    ".raw",
+    ".zraw",
+}
 
 
 @dataclasses.dataclass(eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from typing import BinaryIO
 
@@ -10,9 +11,11 @@ from tfrobust.faults import Fault, UsageError
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.files import read_bytes, read_file, relative
 from tfrobust.segmentation.data.formats import decode_file
-from tfrobust.segmentation.data.formats.registry import HEAD_SIZE, identify
+from tfrobust.segmentation.data.formats.decoded_file import geometry_of
+from tfrobust.segmentation.data.formats.registry import HEAD_SIZE, VOLUME_FORMATS, identify
 from tfrobust.segmentation.data.images.conversion import ImageFormat
 from tfrobust.segmentation.data.labels.masks import Mask
+from tfrobust.segmentation.data.layouts.case_folders import by_folder
 from tfrobust.segmentation.data.layouts.discovery import NO_LISTS, discover
 from tfrobust.segmentation.data.layouts.folder_names import meaning_of, names_a_mask
 from tfrobust.segmentation.data.layouts.nnunet import by_case, case_of
@@ -37,6 +40,7 @@ def without_masks(root: PathLike, found: list[tuple[str, str]]) -> list[tuple[st
     images = {path for pair in pairs for path in (pair.image, *pair.channels)}
     images |= {fault.path for fault in faults if fault.code == "missing_mask" and fault.path}
     masks = {path for pair in pairs for path in pair.files} - images
+    masks &= {path for _, path in found}
     mixed = set(map(os.path.dirname, images))
     # Among the images, "a.png" or "a_left.png" beside "a.jpg" may be one more photograph.
     doubtful = [p for p in masks if os.path.dirname(p) in mixed]
@@ -71,29 +75,44 @@ def as_cases(
 ) -> tuple[list[Pair], list[Fault]]:
     """Returns what `list_images` found as pairs without masks, and the cases that lack a channel.
 
-    Files named `_0000`, `_0001` and so on are one image where the model takes that many channels.
+    Files named `_0000`, `_0001` and so on, or the volumes in a case's folder, are one image where
+    the model takes that many channels.
     """
     stems = {path: stem for stem, path in images}
-    cases, faults = by_case(stems)
-    if image_format.channels > 1 and {1 + len(each) for each in cases.values()} == {
-        image_format.channels
-    }:
-        return [
-            Pair(case_of(stems[path]), path, "", channels=more) for path, more in cases.items()
-        ], faults
+    for join in (by_case, by_folder) if image_format.channels > 1 else ():
+        cases, faults = join(stems)
+        if {1 + len(each) for each in cases.values()} == {image_format.channels}:
+            return [
+                Pair(_case_name(stems[path], path), path, "", channels=more)
+                for path, more in cases.items()
+            ], faults
     return [Pair(stem, path, "") for stem, path in images], []
 
 
-def slices_in(path: str, limits: ReadLimits) -> int:
-    """Returns the length of a volume or a stack, or 0 for any other file and for a damaged one."""
+def _case_name(stem: str, path: str) -> str:
+    if case_of(stem) != stem:
+        return case_of(stem)
+    return os.path.dirname(stem) or os.path.basename(os.path.dirname(path))
+
+
+def slices_of(image: Pair, image_format: ImageFormat, limits: ReadLimits) -> list[Pair]:
+    """Returns the slices of a volume or a stack, turned as the model has learned them.
+
+    Any other file, and a damaged one, is returned as it is.
+    """
+    path = image.image
     with contextlib.suppress(BadFileError):
-        name = identify(read_bytes(path, HEAD_SIZE))
-        if name == "NIfTI":
-            return decode_file(path, max_pixels=limits.max_pixels).pages
-        if name == "DICOM" or (name == "TIFF" and read_file(path, _has_second_page)):
-            pages = decode_file(path, max_pixels=limits.max_pixels).pages
-            return pages if pages > 1 else 0
-    return 0
+        name = "NIfTI" if os.path.isdir(path) else identify(read_bytes(path, HEAD_SIZE))
+        is_stack = name == "DICOM" or (name == "TIFF" and read_file(path, _has_second_page))
+        if is_stack or name in VOLUME_FORMATS:
+            geometry = geometry_of(decode_file(path, max_pixels=limits.max_pixels))
+            turn = geometry.turn_to(image_format.axes)
+            if geometry.is_stack:
+                count = geometry.turned(turn).shape[0]
+                return [
+                    dataclasses.replace(image, slice=n, turns=(turn, None)) for n in range(count)
+                ]
+    return [image]
 
 
 def _has_second_page(file: BinaryIO) -> bool:

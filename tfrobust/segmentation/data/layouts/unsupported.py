@@ -13,18 +13,19 @@ from tfrobust.segmentation.data.layouts.tree import Folder
 _TO_SLICES = "Save each volume as NIfTI, or as a multi-page TIFF."
 _TO_MASKS = "Export them as COCO JSON, or draw one PNG mask for each image."
 _FORMATS = {
-    (".nrrd", ".mha", ".mhd"): ("NRRD and MetaImage volumes", _TO_SLICES),
     (".h5", ".hdf5", ".mat", ".npz"): ("HDF5, MATLAB and .npz files", _TO_SLICES),
     (".jp2", ".heic", ".avif", ".pgm", ".ppm"): ("Files of this format", "Save them as PNG."),
-    (".shp",): ("Polygons in shapefiles", _TO_MASKS),
 }
 _TEXT_LABELS = {
     (".json", ".geojson"): (
-        "Polygons in JSON, other than COCO's and labelme's,",
+        "Polygons in JSON, other than GeoJSON, COCO's and labelme's,",
         rb'(?i)"(shapes|segmentation|points|regions|annotations|polygons?|multipolygon)"\s*[:,]',
     ),
     (".xml",): ("Polygons and boxes in XML", rb"(?i)<(polygon|bndbox|vertex)"),
-    (".csv",): ("Run-length masks in CSV", rb"(?i)\A.*(encodedpixels|\brle)"),
+    (".csv",): (
+        "Run-length masks whose rows name no image here",
+        rb"(?i)\A.*(encodedpixels|\brle)",
+    ),
     (".txt",): (
         "Polygons and boxes in text files that lie apart from their images",
         rb"\A\d+( [01]\.\d+){4}",

@@ -12,13 +12,12 @@ from tfrobust.faults import Fault, UsageError
 from tfrobust.segmentation.data.errors import BadFileError, bad_annotation
 from tfrobust.segmentation.data.files import TOO_DEEP, both_ends, read_bytes, relative
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
-from tfrobust.segmentation.data.images.resizing import Size
 from tfrobust.segmentation.data.labels.class_list import ClassList, Entry, read_class_list
 from tfrobust.segmentation.data.labels.shapes import BadShapeError, Canvas, as_points
 from tfrobust.segmentation.data.layouts.data_folders import DataFolders, only_boxes, some_of
 from tfrobust.segmentation.data.layouts.folder_names import SPLITS, Split, meaning_of, normal
 from tfrobust.segmentation.data.layouts.tree import stem_of
-from tfrobust.segmentation.data.pairs import Annotation, DatasetFiles
+from tfrobust.segmentation.data.pairs import Annotation, DatasetFiles, Drawing
 
 _ROW = re.compile(
     rb"^(?:\xef\xbb\xbf)?[ \t]*(\d{1,9})(?:\.0)?((?:[ \t]+[-+.\deE]+){4,7})", re.MULTILINE
@@ -35,9 +34,9 @@ class YoloFile(Annotation):
     names: dict[int, str]
     needs_image: bool = True
 
-    def draw(self, image_size: Size | None, max_pixels: int, page: int | None) -> DecodedFile:
-        assert image_size is not None
-        canvas = Canvas(image_size, max_pixels)
+    def draw(self, drawing: Drawing) -> DecodedFile:
+        assert drawing.image is not None
+        canvas = Canvas(drawing.image.size, drawing.max_pixels)
         try:
             text = as_text(read_bytes(self.path)) if self.path else ""
         except UnicodeError:
@@ -48,7 +47,7 @@ class YoloFile(Annotation):
                     self._draw(words[0], words[1:], canvas)
                 except BadShapeError as problem:
                     raise bad_annotation(f"line {number}: {problem}", number) from None
-        return dataclasses.replace(canvas.decoded(), overlap=0)
+        return canvas.decoded()
 
     def _draw(self, label: str, coordinates: list[str], canvas: Canvas) -> None:
         known = re.fullmatch(r"(\d{1,9})(\.0*)?", label)

@@ -41,7 +41,10 @@ class SplitOptions:
                 f"--val-fraction is {self.val_fraction}. Give a share between 0 and 1."
             )
         if self.fold is not None and not 1 <= self.part[0] <= self.part[1] > 1:
-            raise UsageError(f"--fold is {self.fold}. Give K/N, such as 2/5, with K from 1 to N.")
+            raise UsageError(
+                f"--fold is {self.fold}. Give K/N, such as 2/5, with K from 1 to N."
+                " To train them all, give train all/N."
+            )
         if self.fold is not None and self.val_fraction is not None:
             raise UsageError("--fold and --val-fraction both say what is held out. Give one.")
         try:

@@ -54,10 +54,6 @@ def with_split_lists(
         folders = [{}]
     if not folders:
         return dataset_files
-    shown = [some_of([data_folders.shown(path) for path in files.values()]) for files in folders]
-    if given is None and data_folders.edition == 1:
-        line = f"Passed over, as when the model was trained: {shown[0]}. --splits DIR uses them"
-        return dataclasses.replace(dataset_files, lines=(*dataset_files.lines, line))
     names = _Names(dataset_files)
     fitting = []
     for files in folders:
@@ -76,7 +72,8 @@ def with_split_lists(
         raise UsageError(
             f"No name in {given} is that of a sample, such as {example}. Check --splits."
         )
-    line = f"Passed over, since no sample has their names: the split lists {shown[0]}"
+    shown = some_of([data_folders.shown(path) for path in folders[0].values()])
+    line = f"Passed over, since no sample has their names: the split lists {shown}"
     return dataclasses.replace(dataset_files, lines=(*dataset_files.lines, line))
 
 

@@ -7,11 +7,13 @@ import statistics
 from collections.abc import Iterator
 
 from tfrobust.faults import Fault, counted
+from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.formats.registry import is_volume
 from tfrobust.segmentation.data.images.resizing import is_scaled
 from tfrobust.segmentation.data.labels.scheme import LabelScheme
-from tfrobust.segmentation.data.reader import as_warnings
+from tfrobust.segmentation.data.reader import as_warnings, fault_of
 from tfrobust.segmentation.data.survey.pair_scan import PairReport
+from tfrobust.segmentation.data.survey.task_hints import hidden_share
 
 _LEAST_SCALING = 0.05  # Masks that are a few pixels off were cropped, not scaled.
 
@@ -41,16 +43,43 @@ def mask_scale(verdicts: list[PairReport]) -> tuple[float | None, list[Fault]]:
     return scale, [warning("mask_scale", fitting[0].mask, f"{message}, and are resized to fit")]
 
 
-def class_overlap(verdicts: list[PairReport]) -> Iterator[Fault]:
-    """Gives the share of the labelled pixels that the masks of several classes claim."""
-    if overlapping := [each for each in verdicts if each.found.overlap]:
-        labelled = sum(n for each in verdicts for index, n in each.class_pixels.items() if index)
-        share = min(sum(each.found.overlap for each in overlapping) / max(labelled, 1), 1)
+def class_overlap(verdicts: list[PairReport], scheme: LabelScheme) -> Iterator[Fault]:
+    """Gives the share of the labelled pixels that the masks of several classes claim.
+
+    Outlines overlap as a matter of course, so only mask files and bands are warned of.
+    """
+    of_files = (v for v in verdicts if v.pair.annotation is None or v.pair.annotation.files)
+    if scheme.task != "multilabel" and (overlapping := [v for v in of_files if v.found.hidden]):
         message = (
-            f"classes overlap in {counted(len(overlapping), 'image')}, on {share * 100:.3g}% of "
-            "the labelled pixels; the smaller region wins"
+            f"classes overlap in {counted(len(overlapping), 'image')}, on "
+            f"{hidden_share(verdicts) * 100:.3g}% of the labelled pixels; the smaller region wins"
         )
         yield warning("class_overlap", overlapping[0].pair.mask, message)
+
+
+def judge_places(volumes: list[PairReport]) -> list[Fault]:
+    """Gives an error to each mask that lies apart from its volume, and returns the warnings.
+
+    Where most do, their tool has not kept the place, and they are paired voxel by voxel.
+    """
+    matches = [(each, each.found.volume) for each in volumes if each.found.volume]
+    apart = [(each, match.offset) for each, match in matches if match.offset]
+    warnings, voxelwise = [], "they are paired voxel by voxel"
+    if len(apart) * 2 > len(matches):
+        message = f"the headers of most masks put them apart from their volumes; {voxelwise}"
+        warnings.append(warning("axes_mismatch", apart[0][0].pair.mask, message))
+        apart = []
+    for each, offset in apart:
+        message = f"the mask lies {offset:,.0f} voxels from its volume in the scanner"
+        bad_file = BadFileError("misaligned", message, "check")
+        each.found.faults += (fault_of(each.pair, each.pair.mask, bad_file),)
+    for each, match in matches:
+        if match.mask_axes:
+            note = f"the volume's axes point {match.image.axes}, and its mask's {match.mask_axes}"
+            warnings += as_warnings(
+                each.pair, each.pair.image, [("axes_mismatch", f"{note}; {voxelwise}")]
+            )
+    return warnings
 
 
 def empty_volumes(verdicts: list[PairReport], scheme: LabelScheme) -> Iterator[Fault]:

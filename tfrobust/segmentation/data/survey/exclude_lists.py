@@ -7,31 +7,37 @@ import itertools
 import operator
 import os
 import re
+from collections.abc import Sequence
 
-from tfrobust.core.storage.sample_lists import read_sample_list
+from tfrobust.core.storage.sample_lists import ListedSample
 from tfrobust.faults import Fault, UsageError, counted, printable, say
 from tfrobust.segmentation.data.files import relative
 from tfrobust.segmentation.data.layouts.folder_names import normal
 from tfrobust.segmentation.data.pairs import DatasetFiles
-from tfrobust.segmentation.data.survey.exclusions import Exclusions
 
 
-def read_listed(path: str, dataset_files: DatasetFiles) -> Exclusions:
-    """Returns the exclusions that a list of samples asks for.
+def listed_errors(
+    rows: Sequence[ListedSample], path: str, dataset_files: DatasetFiles
+) -> dict[tuple[str, int | None], Fault]:
+    """Returns an error for each row of the list `path`, by the real path and the item.
 
-    An image is known by the end of its path, so the data set may have moved.
+    An image or a mask is known by the end of its path, so the data set may have moved.
 
     Raises:
         UsageError: No row names an image of `dataset_files`, or a row could mean several.
     """
     by_name = collections.defaultdict(list)
     for pair in dataset_files.pairs:
-        by_name[_parts_from_end(pair.image)[0]].append(pair.image)
+        for file in pair.files if pair.record is None else (pair.image,):
+            if file not in by_name[name := _parts_from_end(file)[0]][-1:]:
+                by_name[name].append(file)
+    are_images = {pair.image for pair in dataset_files.pairs}
     errors: dict[tuple[str, int | None], Fault] = {}
     unknown = []
-    for line, written, item in read_sample_list(path):
+    for line, written, item in rows:
         parts = _parts_from_end(written)
         images = _best_matches(parts, by_name[parts[0]], dataset_files.root)
+        images = [each for each in images if each in are_images] or images
         if len(images) > 1:
             raise UsageError(
                 f"Line {line} of {path} could mean {images[0]} or {images[1]}. "
@@ -49,9 +55,9 @@ def read_listed(path: str, dataset_files: DatasetFiles) -> Exclusions:
             "of samples.csv to leave out, or the file that tfrobust audit --json wrote."
         )
     if unknown:
-        rows = counted(len(unknown), "row")
-        say(f"warning: the data set has no image for {rows} of {path}, such as {unknown[0]}")
-    return Exclusions(dataset_files.root, errors)
+        count = counted(len(unknown), "row")
+        say(f"warning: the data set has no image for {count} of {path}, such as {unknown[0]}")
+    return errors
 
 
 def _best_matches(parts: list[str], images: list[str], root: str) -> list[str]:

@@ -16,6 +16,7 @@ import numpy as np
 from tfrobust.core.storage.outage import Outages
 from tfrobust.faults import Fault, UsageError, commonest_cause, with_paths
 from tfrobust.segmentation.data.files import relative
+from tfrobust.segmentation.data.geometry import Turn
 from tfrobust.segmentation.data.images.conversion import ImageFormat
 from tfrobust.segmentation.data.images.volume_scaling import moments_of, pooled
 from tfrobust.segmentation.data.labels.scheme import LabelScheme
@@ -26,7 +27,7 @@ from tfrobust.segmentation.data.options import (
     LabelOptions,
     ReadLimits,
 )
-from tfrobust.segmentation.data.pairs import DatasetFiles, Pair
+from tfrobust.segmentation.data.pairs import Block, DatasetFiles, Pair
 from tfrobust.segmentation.data.reader import KeptMask
 from tfrobust.segmentation.data.splits.holdout import (
     DEFAULT_SPLITS,
@@ -40,6 +41,7 @@ from tfrobust.segmentation.data.survey.dataset_scan import scan_dataset
 from tfrobust.segmentation.data.survey.digests import digests_of
 from tfrobust.segmentation.data.survey.exclusions import Exclusions
 from tfrobust.segmentation.data.survey.pair_scanner import ProgressCallback
+from tfrobust.segmentation.data.survey.task_hints import BetterTask
 from tfrobust.segmentation.data.survey.workers import cores
 from tfrobust.segmentation.data.versions import VERSION, check_version
 
@@ -50,12 +52,16 @@ _KEPT_MASK_BYTES = 2**25
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class SurveyedPair:
-    """A pair in which no error was found, with its size and the pixels of each class it holds."""
+    """A pair in which no error was found, with its size and the pixels of each class it holds.
+
+    A slice also has the `spacing` of its stack.
+    """
 
     pair: Pair
     height: int
     width: int
     class_pixels: dict[int, int]
+    spacing: tuple[float, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +71,7 @@ class DatasetSummary:
     Attributes:
         pairs: The pairs with no error so far. Stacks have become slices.
         rejected: Each pair that has an error, in the split that it would have had, with that error.
-        excluded: How many of those `exclude` left out.
+        excluded: How many of those `exclude` left out. They come last.
         scheme: How masks are read.
         image_format: How images are read.
         mean: The mean of each channel of the training images, in their own units.
@@ -73,6 +79,7 @@ class DatasetSummary:
         held_out: Whether the validation split was made by a hash of the names.
         faults: The errors and warnings so far, those of the pairing included.
         lines: The layout, pairing rule, scheme and splits, in words.
+        better_task: The task that would keep what this one loses of the labels, if any.
         masks: Decoded masks by path, which spare the first epoch that work. They are not stored.
     """
 
@@ -86,6 +93,7 @@ class DatasetSummary:
     held_out: bool
     faults: tuple[Fault, ...]
     lines: tuple[str, ...]
+    better_task: BetterTask | None = None
     masks: dict[str, KeptMask] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def split(self, name: Split) -> list[SurveyedPair]:
@@ -100,7 +108,11 @@ class DatasetSummary:
 
         def row(pair: Pair) -> dict[str, Any]:
             files = {"image": shown(pair.image), "mask": shown(pair.mask)}
-            return {"name": pair.name, **files, "split": pair.split, "slice": pair.slice}
+            parts = {"turns": pair.turns} if any(pair.turns) else {}
+            place = {"split": pair.split, "slice": pair.slice, **parts}
+            return {"name": pair.name, **files, **place} | (
+                {"block": pair.block} if pair.block else {}
+            )
 
         return {
             "version": VERSION,
@@ -109,6 +121,7 @@ class DatasetSummary:
                     **row(each.pair),
                     "size": [each.height, each.width],
                     "class_pixels": [list(item) for item in each.class_pixels.items()],
+                    **({"spacing": list(each.spacing)} if each.spacing else {}),
                 }
                 for each in self.pairs
             ],
@@ -124,6 +137,7 @@ class DatasetSummary:
             "held_out": self.held_out,
             "faults": [with_paths(fault, shown).to_dict() for fault in self.faults],
             "lines": list(self.lines),
+            "better_task": self.better_task and list(self.better_task),
         }
 
     @classmethod
@@ -145,8 +159,17 @@ class DatasetSummary:
 
         def pair(row: Mapping[str, Any]) -> Pair:
             name, image = row["name"], full(row["image"])
-            found = known.get((name, image)) or Pair(name, image, full(row["mask"]))
-            return dataclasses.replace(found, split=row["split"], slice=row["slice"])
+            block = Block(*row["block"]) if "block" in row else None
+            whole = name.rpartition("#")[0] if block else name
+            of_image, of_mask = (each and Turn(*each) for each in row.get("turns", (None, None)))
+            return dataclasses.replace(
+                known.get((whole, image)) or Pair(name, image, full(row["mask"])),
+                name=name,
+                split=row["split"],
+                slice=row["slice"],
+                turns=(of_image, of_mask),
+                block=block,
+            )
 
         def error(row: Mapping[str, Any]) -> Fault:  # The first release stored none in the row.
             errors = (each for each in stored["faults"] if each["severity"] == "error")
@@ -157,7 +180,13 @@ class DatasetSummary:
 
         return cls(
             pairs=tuple(
-                SurveyedPair(pair(row), row["size"][0], row["size"][1], dict(row["class_pixels"]))
+                SurveyedPair(
+                    pair(row),
+                    row["size"][0],
+                    row["size"][1],
+                    dict(row["class_pixels"]),
+                    tuple(row.get("spacing", ())),
+                )
                 for row in stored["pairs"]
             ),
             rejected={pair(row): error(row) for row in stored["rejected"]},
@@ -169,6 +198,7 @@ class DatasetSummary:
             held_out=stored["held_out"],
             faults=tuple(with_paths(Fault.from_dict(each), full) for each in stored["faults"]),
             lines=tuple(stored["lines"]),
+            better_task=BetterTask(*hint) if (hint := stored.get("better_task")) else None,
         )
 
 
@@ -179,6 +209,7 @@ def survey_dataset(
     limits: ReadLimits = DEFAULT_LIMITS,
     exclude: Exclusions | None = None,
     validation: bool = True,
+    cuts_scene: bool = True,
     split_options: SplitOptions = DEFAULT_SPLITS,
     scheme: LabelScheme | None = None,
     image_format: ImageFormat | None = None,
@@ -190,11 +221,12 @@ def survey_dataset(
     Where a validation split has to be made, every image is read, to find the copies.
 
     Args:
-        corpus: What `discover` found.
+        dataset_files: What `discover` found.
         labels: The user's word on the classes.
         limits: The most that one file may cost.
         exclude: The pairs to reject unread, with the errors that an audit found.
         validation: Whether to hold out a fifth of the pairs if there is no validation split.
+        cuts_scene: Whether a data set of one large scene is cut into blocks for that.
         split_options: Another share, groups, or a fold.
         scheme: A trained model's scheme, to use instead of inferring one.
         image_format: A trained model's bands and depth, likewise.
@@ -233,11 +265,14 @@ def survey_dataset(
         scheme=scheme,
         image_format=image_format,
         mask_bytes=_KEPT_MASK_BYTES,
+        cuts_scene=validation and cuts_scene,
     )
-    excluded |= excluded_among(v.pair for v in result.verdicts if v.pair.slice is not None)
+    excluded |= excluded_among(v.pair for v in result.verdicts if v.pair.id.item is not None)
     replaced = {fault for v in result.verdicts if v.pair in excluded for fault in v.found.faults}
     faults = (*(fault for fault in result.faults if fault not in replaced), *excluded.values())
-    rejected = {each.pair: error for each in result.verdicts if (error := each.error)} | excluded
+    rejected = {
+        v.pair: e for v in result.verdicts if v.pair not in excluded and (e := v.error)
+    } | excluded
     usable = [each for each in result.verdicts if each.pair not in rejected]
     if not any(each.found.image for each in usable):
         cause = commonest_cause([fault for fault in faults if fault.severity == "error"])
@@ -255,7 +290,9 @@ def survey_dataset(
     mean, std = _statistics(sample, result.image_format, limits, jobs, result.inspector.outages)
     return DatasetSummary(
         pairs=tuple(
-            SurveyedPair(pair, each.found.size[0], each.found.size[1], each.class_pixels)
+            SurveyedPair(
+                pair, each.found.size[0], each.found.size[1], each.class_pixels, each.found.spacing
+            )
             for pair, each in zip(pairs, usable, strict=True)
         ),
         rejected=dict(zip(division.unusable, rejected.values(), strict=True)),
@@ -272,6 +309,7 @@ def survey_dataset(
             *division.lines,
             describe_splits(pairs, held_out=held_out, how=division.how),
         ),
+        better_task=result.better_task,
         masks={each.pair.mask: each.found.kept for each in usable if each.found.kept},
     )
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from tfrobust.core.training import StatefulCallback
-from tfrobust.segmentation.learner.callbacks.schedule import RunClock
+from tfrobust.segmentation.learner.callbacks.run_clock import RunClock
 from tfrobust.segmentation.learner.data import Data
 from tfrobust.segmentation.learner.run_folder import MODEL, RunFolder
 from tfrobust.segmentation.learner.scoring import Scores, TiledScoring
@@ -27,10 +27,12 @@ class BestModel(StatefulCallback):
         best: The scores of the best epoch, if this process computed them.
         best_epoch: That epoch. Without validation data it is the last.
         best_weights: Its weights.
+        encoder_seconds: What a test image costs beyond a validation image, whose features are kept.
 
     Args:
         scoring: What scores the validation data, if there is any.
         every: The epochs between validations. With `None`, they take a small share of the time.
+        network: The part of `model` whose weights change.
         pixels: How many pixels a training sample has, if that is known.
     """
 
@@ -40,6 +42,7 @@ class BestModel(StatefulCallback):
         self,
         *,
         model: keras.Model,
+        network: keras.Model,
         scoring: TiledScoring | None,
         data: Data,
         clock: RunClock,
@@ -51,8 +54,9 @@ class BestModel(StatefulCallback):
         self.latest: Scores | None = None
         self.best: Scores | None = None
         self.best_epoch: int | None = None
+        self.encoder_seconds = 0.0
         self.best_weights: list[np.ndarray] = []
-        self._kept = model
+        self._kept, self._network = model, network
         self._scoring = scoring
         self._data = data
         self._clock = clock
@@ -64,18 +68,19 @@ class BestModel(StatefulCallback):
 
     def __contains__(self, epochs_done: Any) -> bool:
         self._start = self._clock.read_clock()
+        self._keep_time(self._cost or self._estimated_cost())
         is_last = self.model.stop_training or epochs_done == self._clock.epochs
         return is_last or self._is_due(epochs_done)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.latest, score = None, logs.get("val_mean_iou", math.inf)
+        self.latest, score = None, logs.get(f"val_{self._data.task.score}", math.inf)
         if self._scoring is not None and "val_mean_iou" in logs:
             self.latest = self._scoring.scores(self.model.history.counts[-1].validation_dropped)
         elif self._scoring is not None or epoch + 1 not in self:
             return
         if score > self._best_score:
             self.best, self.best_epoch, self._best_score = self.latest, epoch, min(score, 1.0)
-            self.best_weights = self._kept.get_weights()
+            self.best_weights = self._network.get_weights()
             if self._folder is not None:
                 with self._folder.writing(MODEL) as path:
                     save_model(self._kept, path)
@@ -97,6 +102,12 @@ class BestModel(StatefulCallback):
         self.best_weights = list(state["weights"])
         self._last_time, self._cost = state["times"]
 
+    def _keep_time(self, cost: float) -> None:
+        """Reserves the time of the last validation, and of scoring the test split."""
+        validated, tested = (len(self._data.pairs(split)) for split in ("val", "test"))
+        if not self._clock.is_time_up:
+            self._clock.reserve = cost + tested * (cost / max(validated, 1) + self.encoder_seconds)
+
     def _is_due(self, epochs_done: int) -> bool:
         if self._every is not None:
             return epochs_done % self._every == 0
@@ -109,4 +120,5 @@ class BestModel(StatefulCallback):
             return 0.0
         trained = sum(counts.samples for counts in self.model.history.counts) * self._pixels
         predicted = sum(each.height * each.width for each in self._data.pairs("val"))
-        return self._clock.seconds * predicted / (trained * _PREDICTION_SPEED)
+        seconds = self._clock.seconds_per_step * self._clock.steps
+        return seconds * predicted / (max(trained, 1) * _PREDICTION_SPEED)

@@ -15,7 +15,8 @@ from tfrobust.core.storage import write_bytes
 from tfrobust.core.training import StatefulCallback
 from tfrobust.faults import FaultLog
 from tfrobust.segmentation.learner.callbacks.best_model import BestModel
-from tfrobust.segmentation.learner.callbacks.schedule import RunClock
+from tfrobust.segmentation.learner.callbacks.run_clock import RunClock
+from tfrobust.segmentation.learner.callbacks.schedule import Schedule
 from tfrobust.segmentation.learner.run_folder import HISTORY, TENSORBOARD, RunFolder
 
 _MOST_POINTS = 400
@@ -38,6 +39,7 @@ class HistoryWriter(StatefulCallback):
         *,
         clock: RunClock,
         best_model: BestModel,
+        schedule: Schedule | None,
         colours: Sequence[tuple[int, int, int]],
         folder: RunFolder | None,
         log: FaultLog,
@@ -48,10 +50,11 @@ class HistoryWriter(StatefulCallback):
         self.resumes: list[int] = []
         self._clock = clock
         self._best_model = best_model
+        self._schedule = schedule
         self._colours = colours
         self._folder = folder
         self._log = log
-        self._stride = 1
+        self._stride, self._has_rewound = 1, False
         self._counted = [0.0, 0.0]
         self._rewound = 0  # The samples of this epoch that its logs no longer cover.
         self._writer: tf.summary.SummaryWriter | None = None
@@ -61,6 +64,7 @@ class HistoryWriter(StatefulCallback):
             self._counted, self._rewound = [0.0, 0.0], 0
 
     def on_rewind(self) -> None:
+        self._has_rewound = True
         self._counted, self._rewound = [0.0, 0.0], self.model.history.counts[-1].samples
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -70,13 +74,15 @@ class HistoryWriter(StatefulCallback):
         total = float(logs["loss"]) * samples  # Keras logs the mean of the epoch so far.
         loss = (total - self._counted[1]) / (samples - self._counted[0])
         self._counted = [samples, total]
-        self.points.append([self._clock.steps, loss, self._rate()])
+        is_known = self._schedule and not self._has_rewound  # Reading it waits for a GPU.
+        rate = (is_known and self._schedule and self._schedule.rate) or self._rate()
+        self.points.append([self._clock.steps, loss, rate])
         if len(self.points) > _MOST_POINTS:
             self.points, self._stride = self.points[1::2], self._stride * 2
         with self._board() as is_open:
             if is_open:
                 tf.summary.scalar("step/loss", loss)
-                tf.summary.scalar("step/learning_rate", self._rate())
+                tf.summary.scalar("step/learning_rate", rate)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         counts = self.model.history.counts[-1]

@@ -11,10 +11,11 @@ import rich.console
 import rich.progress
 
 from tfrobust.faults import say
-from tfrobust.segmentation.learner.callbacks.schedule import RunClock
+from tfrobust.segmentation.learner.callbacks.run_clock import RunClock
 
 _SECONDS_BETWEEN_LINES = 30.0
-_SHOWN = ("loss", "mean_iou", "val_loss", "val_mean_iou")
+_SHOWN = ("loss", "mean_iou", "val_loss", "val_mean_iou", "val_object_f1")
+_STEPS_MEASURED, _SECONDS_MEASURED = 10, 5
 
 
 class ProgressBar(keras.callbacks.Callback):
@@ -24,7 +25,7 @@ class ProgressBar(keras.callbacks.Callback):
 
     def __init__(self, clock: RunClock) -> None:
         super().__init__()
-        self._clock = clock
+        self._clock, self._has_estimated = clock, not clock.budget
         self._last_line = time.monotonic()
         console = rich.console.Console(stderr=True, soft_wrap=True)
         self._bar = rich.progress.Progress(
@@ -44,6 +45,13 @@ class ProgressBar(keras.callbacks.Callback):
         self._bar.start()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        clock = self._clock
+        is_measured = clock.seconds_per_step * clock.steps > _SECONDS_MEASURED
+        if not self._has_estimated and clock.steps > _STEPS_MEASURED and is_measured:
+            self._has_estimated, steps = True, float(f"{clock.expected_steps:.2g}")
+            self._say(
+                f"A step takes {clock.seconds_per_step:.2g} s, so about {steps:,.0f} will fit"
+            )
         text = f"{self._epoch()}, step {batch + 1:,}: {_scores(logs)}"
         self._bar.update(self._task, completed=self._clock.done, description=text)
         if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
@@ -63,7 +71,7 @@ class ProgressBar(keras.callbacks.Callback):
 
     def _epoch(self) -> str:
         return f"epoch {self._clock.epoch + 1}" + (
-            "" if self._clock.budget else f"/{self._clock.epochs}"
+            f"/{self._clock.epochs}" if self._clock.is_by_epochs else ""
         )
 
     def _say(self, line: str) -> None:

@@ -1,15 +1,18 @@
-"""How far a run has come, and the learning rate that follows from that."""
+"""The learning rate that follows from how far a run has come."""
 
 from __future__ import annotations
 
+import collections
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
+
 from tfrobust.core.training import StatefulCallback
-from tfrobust.core.training.distribute.cluster import Cluster
-from tfrobust.segmentation.learner.config import DEFAULT_EPOCHS, LearnerConfig
+from tfrobust.core.training.rate import rate_variables
+from tfrobust.segmentation.learner.callbacks.run_clock import RunClock
+from tfrobust.segmentation.learner.config import LearnerConfig
 
 Decay = Callable[[float], float]
 
@@ -20,95 +23,19 @@ DECAYS: dict[str, Decay] = {
     "constant": lambda done: 1.0,
 }
 
-_ENDLESS = 10**9
+_STEPS_AHEAD = 64
 _FIRST_FACTOR = 0.02
 
 
-class RunClock(StatefulCallback):
-    """Measures a run by its steps, or by the chief's clock, and ends it when the time is up.
+class Schedule(StatefulCallback):
+    """Warms the learning rate up, then decays it. While it is level, others may change it.
+
+    Copying a number to a GPU waits for all its work. So the rates of the next steps are copied
+    there together, and each is then assigned on the device.
 
     Attributes:
-        epochs: The `epochs` to give to the loop.
-        epoch: The epoch under way.
-        steps: The steps so far, in all epochs.
-        steps_per_epoch: How many an epoch has, once that is known.
-        seconds: The time spent, over all starts, when the clock was last read.
+        rate: The rate of the step under way, if this callback has just set it.
     """
-
-    state_key = "Pace"
-    tolerates_lag = True
-
-    def __init__(self, config: LearnerConfig, cluster: Cluster, steps: int | None) -> None:
-        super().__init__()
-        self.budget = config.minutes and config.minutes * 60
-        self.epochs = _ENDLESS if self.budget else config.epochs or DEFAULT_EPOCHS
-        self.epoch = self.steps = self._step = 0
-        self.steps_per_epoch = steps
-        self.seconds = self._compiling = 0.0
-        self._cluster = cluster
-        self._origin = time.monotonic()
-
-    @property
-    def done(self) -> float:
-        """The share of the run that is over. Under a budget, it starts after the first step."""
-        if self.budget:
-            left = self.budget - self._compiling
-            return min((self.seconds - self._compiling) / left, 1.0) if left > 0 else 1.0
-        within = min(self._step / self.steps_per_epoch, 1.0) if self.steps_per_epoch else 0.5
-        return (self.epoch + within) / self.epochs
-
-    @property
-    def is_time_up(self) -> bool:
-        """Whether a budget has been spent."""
-        return bool(self.budget and self.seconds >= self.budget)
-
-    def read_clock(self) -> float:
-        """Returns the time spent. Every worker must call this at the same points."""
-        self.seconds = time.monotonic() - self._origin
-        if self.budget:
-            self.seconds = self._cluster.gather(round(self.seconds * 1000))[0][0] / 1000
-        return self.seconds
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        self._origin = time.monotonic()
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.epoch = epoch
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._step = batch
-        self.steps += 1
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.read_clock()
-        if self.steps == 1:
-            self._compiling = self.seconds
-        if self.is_time_up:
-            self.model.stop_training = True
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.steps_per_epoch = self.steps_per_epoch or self._step + 1
-
-    def goal(self) -> Any:
-        return self.budget
-
-    def get_state(self) -> dict[str, Any]:
-        return {
-            "steps": self.steps,
-            "steps_per_epoch": self.steps_per_epoch,
-            "seconds": time.monotonic() - self._origin,
-            "compiling": self._compiling,
-        }
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self.steps, self.seconds = state["steps"], state["seconds"]
-        self.steps_per_epoch = self.steps_per_epoch or state["steps_per_epoch"]
-        self._compiling = state["compiling"]
-        self._origin = time.monotonic() - self.seconds
-
-
-class Schedule(StatefulCallback):
-    """Warms the learning rate up, then decays it. While it is level, others may change it."""
 
     state_key = "Schedule"
     tolerates_lag = True
@@ -124,20 +51,50 @@ class Schedule(StatefulCallback):
         self._by_epoch = config.schedule_by == "epoch"
         self._decayed = 0.0
         self._factor: float | None = None
+        self.rate: float | None = None
+        self._ahead: collections.deque[tuple[float, float]] = collections.deque()
+        self._rates = tf.Variable(tf.zeros(_STEPS_AHEAD), trainable=False)
+        self._position = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self._assign_next = tf.function(self._assign, autograph=False)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        done = self._clock.done
-        if batch == 0 or not self._by_epoch:
-            self._decayed = max(done - self._warmup, 0.0) / (1 - self._warmup)
-        factor = float(self._decay(self._decayed))
-        if done < self._warmup:
-            factor *= max(done / self._warmup, _FIRST_FACTOR)
+        if batch == 0 or not self._ahead:
+            self._look_ahead(is_new_epoch=batch == 0)
+        (self._decayed, factor), self.rate = self._ahead.popleft(), None
         if factor != self._factor:
-            self._factor = factor
-            self.model.optimizer.learning_rate = self._peak * factor
+            self._factor, self.rate = factor, self._peak * factor
+            self._assign_next()
+
+    def _look_ahead(self, *, is_new_epoch: bool) -> None:
+        """Works out the next factors. By the clock, the pace so far says when each step will be."""
+        clock, decayed, last = self._clock, self._decayed, self._factor
+        count = _STEPS_AHEAD
+        if clock.budget:
+            count = max(min(count, clock.steps // 2, int(clock.expected_steps / 50)), 1)
+        self._ahead.clear()
+        rates = []
+        for later in range(count):
+            done = clock.done_after(later)
+            if (is_new_epoch and not later) or not self._by_epoch:
+                decayed = max(done - self._warmup, 0.0) / (1 - self._warmup)
+            factor = float(self._decay(decayed))
+            if done < self._warmup:
+                factor *= max(done / self._warmup, _FIRST_FACTOR)
+            self._ahead.append((decayed, factor))
+            rates += [self._peak * factor] * (factor != last)
+            last = factor
+        if rates:
+            self._rates.assign(rates + [0.0] * (_STEPS_AHEAD - len(rates)))
+            self._position.assign(0)
+
+    def _assign(self) -> None:
+        rate = tf.gather(self._rates, self._position.assign_add(1) - 1)
+        for variable in rate_variables(self.model):
+            variable.assign(rate)
 
     def get_state(self) -> dict[str, Any]:
         return {"decayed": self._decayed, "factor": self._factor}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._decayed, self._factor = state["decayed"], state["factor"]
+        self._ahead.clear()

@@ -12,6 +12,7 @@ from tfrobust.core.liveness import watch
 from tfrobust.faults import FaultError
 from tfrobust.segmentation.data import DatasetSummary, ReadLimits, SurveyedPair, read_pair
 from tfrobust.segmentation.inputs import class_pixels, typical_size
+from tfrobust.segmentation.tasks import task_of
 
 _MOST_MASKS, _MOST_PIXELS = 48, 2**26
 _ALIKE = 3
@@ -47,7 +48,8 @@ class DataFacts:
         size: Their median height and width.
         is_one_size: Whether nine in ten are within three times that size, either way.
         bands: The channels of an image.
-        classes: The classes in the sampled masks.
+        classes: The classes in the sampled masks. The border of objects is one too.
+        held_out: How many pairs the other splits have.
     """
 
     samples: int
@@ -56,11 +58,13 @@ class DataFacts:
     is_one_size: bool
     bands: int
     classes: Sequence[ClassFacts]
+    held_out: int = 0
 
 
 def measure_data(survey: DatasetSummary, limits: ReadLimits) -> DataFacts:
     """Returns the facts of the training split. The same files always give the same facts."""
-    pairs, names = survey.split("train"), survey.scheme.names
+    pairs, task = survey.split("train"), task_of(survey.scheme)
+    names = max(survey.scheme.names, task.outputs, key=len)
     size, sizes = typical_size(pairs), np.array([(each.height, each.width) for each in pairs])
     counts = class_pixels(pairs, len(names))
     area, outline, moments = np.zeros(len(names)), np.zeros(len(names)), np.zeros((len(names), 2))
@@ -75,7 +79,11 @@ def measure_data(survey: DatasetSummary, limits: ReadLimits) -> DataFacts:
             for axis, length in enumerate(mask.shape):
                 places = (np.arange(length) + 0.5) / length - 0.5
                 moments[label, axis] += np.count_nonzero(inside, axis=1 - axis) @ places
+    totals = np.where(
+        counts.any(axis=0), counts.sum(axis=0), area / max(area.sum(), 1) * counts.sum()
+    )
     return DataFacts(
+        held_out=len(survey.pairs) - len(pairs),
         samples=len(pairs),
         pixels=int(sizes.prod(axis=1).sum()),
         size=size,
@@ -84,7 +92,7 @@ def measure_data(survey: DatasetSummary, limits: ReadLimits) -> DataFacts:
         classes=[
             ClassFacts(
                 name=names[label],
-                share=float(counts[:, label].sum() / max(counts.sum(), 1)),
+                share=float(totals[label] / max(counts.sum(), 1)),
                 presence=float(holders[label] / masks),
                 width=float(min(2 * area[label] / max(outline[label], 1), *size)),
                 offset=tuple((moments[label] / area[label]).tolist()),
@@ -100,14 +108,14 @@ def _masks(
     """Yields masks that hold more than one class. Training will name a pair that fails here."""
     order = np.random.default_rng(0).permutation(len(pairs)).tolist()
     order.sort(key=lambda number: np.count_nonzero(counts[number]) < 2)
-    pixels = 0
+    pixels, task = 0, task_of(survey.scheme)
     for each in (pairs[number] for number in order[:_MOST_MASKS]):
         if pixels < _MOST_PIXELS:
             pixels += each.height * each.width
             with contextlib.suppress(FaultError):
                 with watch.reading(each.pair.id.files):
                     sample = read_pair(each.pair, survey.scheme, survey.image_format, limits)
-                yield sample.mask
+                yield task.shown(task.target(task.truth(sample)))
 
 
 def _outlines(mask: np.ndarray, classes: int) -> np.ndarray:

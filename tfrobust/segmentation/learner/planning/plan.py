@@ -14,10 +14,10 @@ from tfrobust.segmentation.learner.config import LearnerConfig
 MODEL_KEYS = ("model", "encoder", "filters", "depth", "frozen_levels", "initial_weights")
 AUGMENTATION_KEYS = ("flip_horizontal", "flip_vertical", "rotation", "scale", "colour")
 TOPICS = {
-    "model": ("model", "filters", "depth"),
+    "model": ("model", "filters", "depth", "flat_levels"),
     "encoder": ("encoder", "frozen_levels"),
-    "resolution": ("resize", "resize_from"),
-    "crop": ("crop_size",),
+    "resolution": ("resize", "resize_from", "spacing"),
+    "crop": ("crop_size", "patch_size"),
     "batch": ("batch_size",),
     "augmentation": AUGMENTATION_KEYS,
     "loss": ("loss", "class_balance"),
@@ -26,7 +26,11 @@ TOPICS = {
     "precision": ("precision",),
     "scaling": ("standardize",),
 }
-SURVEYED_KEYS = tuple(key for keys in TOPICS.values() for key in keys if key != "standardize")
+VOLUME_KEYS = ("flat_levels", "spacing", "patch_size")
+SURVEYED_KEYS = tuple(
+    key for keys in TOPICS.values() for key in keys if key not in ("standardize", *VOLUME_KEYS)
+)
+FOUNDATION = "dinov2_small"
 HEADING = "Plan: "
 
 
@@ -87,6 +91,11 @@ class Plan:
 
 def open_keys(config: LearnerConfig) -> tuple[str, ...]:
     """Returns the keys that a plan chooses for a model of the zoo, trained on a folder."""
+    if config.dims == 3:
+        flat = ("encoder", "frozen_levels", "resize", "resize_from", "crop_size")
+        return (*(key for key in SURVEYED_KEYS if key not in flat), *VOLUME_KEYS)
+    if config.encoder == FOUNDATION:  # Its features can be kept only under a plan that suits them.
+        return SURVEYED_KEYS
     return () if config.model_fields_set.intersection(MODEL_KEYS) else SURVEYED_KEYS
 
 

@@ -8,14 +8,16 @@ import tensorflow as tf
 
 from tfrobust.core.liveness import watch
 from tfrobust.faults import say
+from tfrobust.segmentation.inputs.volumes import cases_of
 from tfrobust.segmentation.learner import folders
 from tfrobust.segmentation.learner.config import LearnerConfig
 from tfrobust.segmentation.learner.data import Data
 from tfrobust.segmentation.learner.own_parts import OwnParts
-from tfrobust.segmentation.learner.planning import rules
+from tfrobust.segmentation.learner.planning import rules, volume_rules
 from tfrobust.segmentation.learner.planning.facts import measure_data
 from tfrobust.segmentation.learner.planning.machine import measure_machine
 from tfrobust.segmentation.learner.planning.plan import AUGMENTATION_KEYS, Choice, Plan, open_keys
+from tfrobust.segmentation.networks.encoders.dinov2 import DINOV2
 from tfrobust.segmentation.networks.encoders.pretrained import IMAGENET, download
 from tfrobust.segmentation.networks.encoders.resnet import RESNETS
 from tfrobust.segmentation.networks.scaling import own_scaling
@@ -70,18 +72,23 @@ class Planner:
         assert data.loader is not None
         facts = measure_data(data.loader.survey, folders.limits_of(self.given))
         machine = measure_machine(strategy, is_timed=self.given.minutes is not None)
+        if self.given.dims == 3:
+            return volume_rules.plan(facts, cases_of(data.pairs("train")), machine, self.given)
         return rules.plan(facts, machine, self.given, self._why_no_weights)
 
     def _why_no_weights(self, encoder: str) -> str | None:
         if self.given.encoder_weights == "none":
             return "encoder_weights is none"
+        repository = (RESNETS | DINOV2)[encoder].repository
+        if encoder in DINOV2 and self.given.encoder_weights != IMAGENET:
+            return "encoder_weights is a file"
         if self.given.encoder_weights == IMAGENET:
             try:
                 with watch.may_be_slow():
-                    download(RESNETS[encoder].repository)
+                    download(repository)
             except ValueError:
                 return (
-                    f"there is no network to download {RESNETS[encoder].repository} from (give "
+                    f"there is no network to download {repository} from (give "
                     "its model.safetensors as encoder_weights to use it)"
                 )
         return None

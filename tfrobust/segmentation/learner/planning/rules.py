@@ -11,13 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 from tfrobust.faults import counted
+from tfrobust.segmentation.data.geometry import Size
 from tfrobust.segmentation.data.images.resizing import resized_size
 from tfrobust.segmentation.learner.config import DEFAULT_EPOCHS, LearnerConfig
 from tfrobust.segmentation.learner.planning.facts import ClassFacts, DataFacts
 from tfrobust.segmentation.learner.planning.machine import Machine
-from tfrobust.segmentation.learner.planning.plan import Choice, Plan
-
-Size = tuple[int, int]
+from tfrobust.segmentation.learner.planning.plan import FOUNDATION, Choice, Plan
 
 _ENCODER = "resnet18"
 _SMALL_IMAGE = 96  # Below this side, a pretrained encoder's strides leave too little.
@@ -31,6 +30,13 @@ _FEW_SAMPLES = 200
 _MANY_CLASSES = 6
 _OFF_CENTRE = 0.1
 _WORTHWHILE_GAIN = 1.25
+
+# The foundation encoder gives one token for each square of this side.
+_TOKEN, _USUAL_TOKENS, _TOKENS_AT_ONCE = 16, 884, 48**2
+_ENCODER_SLOWNESS = 1.5  # Attention is slower than the convolution that measures the machine.
+_FEATURE_SHARE = 0.45  # Of the budget.
+_MOST_ZOOM, _LEAST_AREA, _LARGEST_PHOTOGRAPH = 1.5, 256**2, 2048
+_FOUNDATION_CROP, _FOUNDATION_RATE = 160, 0.004
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,11 +87,10 @@ def plan(
 
     `why_no_weights` fetches an encoder's weights, or says why there are none.
     """
-    operations = None
-    if given.minutes and machine.speed:
-        operations = given.minutes * 60 * machine.speed * machine.replicas
-        operations *= math.sqrt(max(machine.bfloat16_gain, 1))  # A step is more than convolutions.
-    is_ample = machine.is_accelerated if operations is None else operations >= _AMPLE_OPERATIONS
+    operations, is_ample = budget_of(machine, given)
+    is_suited = _suits_foundation(data, given, operations, is_ample=is_ample)
+    if given.encoder == FOUNDATION or (is_suited and not why_no_weights(FOUNDATION)):
+        return _foundation_plan(data, machine, given, operations)
     resolution = _resolution(data, given, is_ample=is_ample)
     size = _value(given, resolution, "resize") or data.size
     size = resized_size(data.size, size, given.resize and given.resize_from)
@@ -99,13 +104,100 @@ def plan(
     crop = _crop(network, size, width, pixels / _STEPS, given, machine)
     batch = _batch(data, machine, _value(given, crop, "crop_size"), pixels)
     choices = [model, encoder, resolution, crop, batch, augmentation := _augmentation(data)]
-    choices += [*_loss(data), *_rate(network, given), *_prediction(given, augmentation)]
-    return Plan(_basis(data, machine, given), (*choices, *_precision(machine)))
+    choices += [*_loss(data), *_rate(network.rate, given), *_prediction(given, augmentation)]
+    return Plan(basis_of(data, machine, given), (*choices, *_precision(machine)))
 
 
-def _basis(data: DataFacts, machine: Machine, given: LearnerConfig) -> str:
+def budget_of(machine: Machine, given: LearnerConfig) -> tuple[float | None, bool]:
+    """Returns the operations that `minutes` allow, if those are set, and whether that is ample."""
+    if not (given.minutes and machine.speed):
+        return None, machine.is_accelerated
+    operations = given.minutes * 60 * machine.speed * machine.replicas
+    operations *= math.sqrt(max(machine.bfloat16_gain, 1))  # A step is more than convolutions.
+    return operations, operations >= _AMPLE_OPERATIONS
+
+
+def _encoder_operations(size: Size) -> float:
+    """Returns the time of the foundation encoder for one image, in operations of convolution."""
+    tokens = math.prod(-(-side // _TOKEN) for side in size)
+    return _ENCODER_SLOWNESS * tokens * (4.3e7 + 1.8e4 * min(tokens, _TOKENS_AT_ONCE))
+
+
+def _foundation_size(data: DataFacts, operations: float | None) -> Size:
+    """Returns the largest size, up to the usual, at which all features can be afforded."""
+    zoom = math.sqrt(_USUAL_TOKENS * _TOKEN**2 / math.prod(data.size))
+    while True:
+        height, width = (
+            max(round(side * min(zoom, _MOST_ZOOM) / _TOKEN), 1) * _TOKEN for side in data.size
+        )
+        cost = (data.samples + data.held_out) * _encoder_operations((height, width))
+        if (
+            operations is None
+            or cost <= _FEATURE_SHARE * operations
+            or max(height, width) <= _TOKEN
+        ):
+            return height, width
+        zoom *= 0.97
+
+
+def _suits_foundation(
+    data: DataFacts, given: LearnerConfig, operations: float | None, *, is_ample: bool
+) -> bool:
+    """It wins on photographs of things that are broad at the size that the budget allows."""
+    geometric = {"resize", "crop_size", "scale", "rotation"} & given.model_fields_set
+    if operations is None or is_ample or geometric or data.bands != 3 or not data.is_one_size:
+        return False
+    size = _foundation_size(data, operations)
+    zoom = math.sqrt(math.prod(size) / math.prod(data.size))
+    widths = sorted(each.width * zoom for each in _foreground(data))
+    is_broad = bool(widths) and widths[len(widths) // 2] >= _TOKEN / 2
+    is_whole = max(data.size) <= _LARGEST_PHOTOGRAPH and all(
+        c.name != "border" for c in data.classes
+    )
+    return (
+        is_broad and is_whole and min(data.size) >= _SMALL_IMAGE and math.prod(size) >= _LEAST_AREA
+    )
+
+
+def _foundation_plan(
+    data: DataFacts, machine: Machine, given: LearnerConfig, operations: float | None
+) -> Plan:
+    size, is_kept = _foundation_size(data, operations), max(data.size) > _LARGEST_PHOTOGRAPH
+    resolution = Choice(
+        "resolution", {"resize": size, "resize_from": data.size}, "what the encoder can afford"
+    )
+    if is_kept or "resize" in given.model_fields_set:
+        resolution = Choice("resolution", {"resize": None}, "the images are scenes")
+        size = given.resize or data.size
+    cost = f"{_encoder_operations(size) / _ENCODER_SLOWNESS / 1e9:,.0f} GFLOP"
+    if machine.speed:
+        cost = f"about {_encoder_operations(size) / machine.speed:.1g} s"
+    side = min(_FOUNDATION_CROP, *(max(each // _TOKEN, 1) * _TOKEN for each in size))
+    augmentation = _augmentation(data)
+    choices = [
+        Choice(
+            "model", {"model": "light_unet", "filters": 16, "depth": 4}, "only its decoder learns"
+        ),
+        Choice(
+            "encoder",
+            {"encoder": FOUNDATION, "frozen_levels": 0},
+            f"its features are computed once. Predicting an image will take {cost}",
+        ),
+        resolution,
+        Choice("crop", {"crop_size": (side, side)}, "each feature has seen the whole image"),
+        Choice("batch", {"batch_size": 8 * machine.replicas}, "what suits this decoder"),
+        dataclasses.replace(augmentation, settings={**augmentation.settings, "scale": (1.0, 1.0)}),
+        *_loss(data),
+        *_rate(_FOUNDATION_RATE, given),
+    ]
+    return Plan(basis_of(data, machine, given), tuple(choices))
+
+
+def basis_of(data: DataFacts, machine: Machine, given: LearnerConfig) -> str:
+    """Returns what a plan rests on, in words."""
     budget = counted(given.epochs or DEFAULT_EPOCHS, "epoch")
     device = counted(machine.replicas, "accelerator") if machine.is_accelerated else "the CPU"
+    budget = counted(given.steps, "step") if given.steps else budget
     if given.minutes and machine.speed:
         budget, device = (
             f"{given.minutes:g} min",
@@ -190,10 +282,9 @@ def _batch(data: DataFacts, machine: Machine, crop: Size | None, pixels: float) 
     least, greatest = (8, 32) if machine.is_accelerated else (_LEAST_BATCH, 16)
     wanted = min(max(round(pixels / _STEPS / area), least), greatest)
     each = max(min(wanted, int(fitting)), 1)
-    steps = float(f"{max(pixels / area / each, 1):.2g}")
-    reason = f"about {counted(int(steps), 'step')}"
+    reason = "as many as leave enough steps"
     if each < wanted:
-        reason = f"as many as fit in {machine.memory / 2**30:.0f} GiB; {reason}"
+        reason = f"as many as fit in {machine.memory / 2**30:.0f} GiB"
     return Choice("batch", {"batch_size": each * machine.replicas}, reason)
 
 
@@ -241,10 +332,10 @@ def _prediction(given: LearnerConfig, augmentation: Choice) -> list[Choice]:
     return [Choice("prediction", {"average_flips": True}, "a mirror image is as good a view")]
 
 
-def _rate(network: _Network, given: LearnerConfig) -> list[Choice]:
+def _rate(rate: float, given: LearnerConfig) -> list[Choice]:
     if given.optimizer != "adamw":
         return []
-    return [Choice("rate", {"learning_rate": network.rate}, "what suits this model under AdamW")]
+    return [Choice("rate", {"learning_rate": rate}, "what suits this model under AdamW")]
 
 
 def _precision(machine: Machine) -> list[Choice]:

@@ -5,9 +5,10 @@ decoder takes any encoder.
 """
 
 from tfrobust.segmentation.networks.encoders.applications import APPLICATIONS
+from tfrobust.segmentation.networks.encoders.dinov2 import DINOV2
 from tfrobust.segmentation.networks.encoders.interface import DEEPEST, Encoder, OwnEncoder
 from tfrobust.segmentation.networks.encoders.resnet import RESNETS
 
-ENCODERS: dict[str, Encoder] = {**RESNETS, **APPLICATIONS}
+ENCODERS: dict[str, Encoder] = {**RESNETS, **APPLICATIONS, **DINOV2}
 
 __all__ = ["DEEPEST", "ENCODERS", "Encoder", "OwnEncoder"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Protocol
+from typing import Any, Protocol
 
 import keras
 import numpy as np
@@ -21,8 +21,11 @@ class Encoder(Protocol):
     def rounds_up(self) -> bool:
         """Whether it halves an odd size upwards. If not, images are padded so that none is odd."""
 
-    def build(self, *, in_channels: int, depth: int, weights: Weights, frozen: int) -> keras.Model:
-        """Returns a model named `encoder` with `depth` outputs, the first `frozen` not trained."""
+    def build(self, *, in_channels: int, depth: int, weights: Weights, frozen: int) -> Any:
+        """Returns what gives `depth` levels of features, the first `frozen` of them not trained.
+
+        That is a model named `encoder`, or a function that applies layers.
+        """
 
 
 @dataclasses.dataclass(frozen=True)

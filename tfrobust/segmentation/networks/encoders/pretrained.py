@@ -1,9 +1,10 @@
-"""Finds timm's weights, and copies them into Keras layers."""
+"""Finds pretrained weights, and copies timm's into Keras layers."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import huggingface_hub
@@ -22,15 +23,9 @@ def load_timm_weights(
     layers: Sequence[keras.Layer], weights: str | os.PathLike[str], *, repository: str
 ) -> None:
     """Fills `layers`, which have timm's names, from a file or from the Hub's `repository`."""
-    path = download(repository) if weights == IMAGENET else Path(weights).expanduser()
-    remedy = f"Give the {_FILE} of {repository} as encoder_weights."
-    try:
-        stored = safetensors.numpy.load_file(path / _FILE if path.is_dir() else path)
-    except (OSError, TypeError, safetensors.SafetensorError) as error:
-        raise ValueError(f"Cannot read the encoder weights {path} ({error}). {remedy}") from error
-    for layer in layers:
-        name = layer.name
-        try:
+    with reading_weights(weights, repository) as stored:
+        for layer in layers:
+            name = layer.name
             if isinstance(layer, keras.layers.Conv2D):
                 kernel = stored[f"{name}.weight"].transpose(2, 3, 1, 0)
                 values = [
@@ -39,10 +34,24 @@ def load_timm_weights(
             else:
                 values = [stored[f"{name}.{part}"] for part in _NORMALIZATION_PARTS]
             layer.set_weights(values)
-        except (KeyError, ValueError) as error:
-            raise ValueError(
-                f"{path} holds weights of another network: {name} does not fit. {remedy}"
-            ) from error
+
+
+@contextlib.contextmanager
+def reading_weights(
+    weights: str | os.PathLike[str], repository: str
+) -> Iterator[dict[str, np.ndarray]]:
+    """Yields the arrays of a file or of the Hub's `repository`, and explains a misfit."""
+    path = download(repository) if weights == IMAGENET else Path(weights).expanduser()
+    remedy = f"Give the {_FILE} of {repository} as encoder_weights."
+    try:
+        stored = safetensors.numpy.load_file(path / _FILE if path.is_dir() else path)
+    except (OSError, TypeError, safetensors.SafetensorError) as error:
+        raise ValueError(f"Cannot read the encoder weights {path} ({error}). {remedy}") from error
+    try:
+        yield stored
+    except (KeyError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else "a layer does not fit"
+        raise ValueError(f"{path} holds weights of another network: {cause}. {remedy}") from error
 
 
 def download(repository: str) -> Path:

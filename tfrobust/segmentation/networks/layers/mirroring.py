@@ -13,7 +13,11 @@ class AddMirrorImages(keras.layers.Layer):
     """Doubles a batch: the second half is the first, mirrored left to right."""
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        return inputs if training else tf.concat([inputs, tf.reverse(inputs, [2])], 0)
+        return (
+            inputs
+            if training
+            else tf.concat([inputs, tf.reverse(inputs, [len(inputs.shape) - 2])], 0)
+        )
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
@@ -27,7 +31,7 @@ class AverageMirrorImages(keras.layers.Layer):
         if training:
             return inputs
         plain, mirrored = tf.split(inputs, 2)
-        return (plain + tf.reverse(mirrored, [2])) / 2
+        return (plain + tf.reverse(mirrored, [len(inputs.shape) - 2])) / 2
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

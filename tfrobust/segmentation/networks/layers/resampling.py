@@ -43,7 +43,9 @@ class Upsample(keras.layers.Layer):
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         coarse, like = inputs
-        return _trimmed((_nearest if self.interpolation == "nearest" else _bilinear)(coarse), like)
+        return _trimmed(
+            (doubled_nearest if self.interpolation == "nearest" else _bilinear)(coarse), like
+        )
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         coarse, like = input_shape
@@ -89,12 +91,31 @@ class Trim(keras.layers.Layer):
 
 
 def _doubled(images: tf.Tensor, method: str) -> tf.Tensor:
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        return _doubled_along(_doubled_along(images, 1, method), 2, method)
     known = images.shape[1:3]
     if known.is_fully_defined():
         size = [2 * side for side in known]
     else:
         size = tf.multiply(tf.shape(images)[1:3], 2, name=DOUBLED_SIZE)
     return tf.cast(tf.image.resize(images, size, method), images.dtype)
+
+
+def _doubled_along(images: tf.Tensor, axis: int, method: str) -> tf.Tensor:
+    """Doubles one axis by sums that XLA fuses. Of a resize it makes a gather and a product."""
+    shape = [known or tf.shape(images)[n] for n, known in enumerate(images.shape)]
+    if method == "nearest":
+        twice = [*shape[: axis + 1], 2, *shape[axis + 1 :]]
+        pairs = tf.broadcast_to(tf.expand_dims(images, axis + 1), twice)
+    else:
+        lead = (slice(None),) * axis
+        first, but_last, but_first, last = (
+            images[(*lead, part)] for part in (slice(1), slice(-1), slice(1, None), slice(-1, None))
+        )
+        neighbours = tf.concat([first, but_last], axis), tf.concat([but_first, last], axis)
+        pairs = tf.stack([0.75 * images + 0.25 * each for each in neighbours], axis + 1)
+    shape[axis] *= 2
+    return tf.reshape(pairs, shape)
 
 
 def _trimmed(images: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
@@ -124,7 +145,7 @@ def _max_pool(images: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Te
 
 
 @tf.custom_gradient
-def _nearest(images: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+def doubled_nearest(images: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
     return _doubled(images, "nearest"), _window_sums
 
 
