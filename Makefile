@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 export TFROBUST_DATA ?= $(abspath ../shared/data)
 
-BENCHMARKS = fit_overhead step_speed save_stall unet_step input_speed audit_speed onnx_prediction
+BENCHMARKS = fit_overhead step_speed xla_step two_workers save_stall unet_step input_speed audit_speed onnx_prediction
 LONG_BENCHMARKS = recovery resume_time soak clean_runs audit_scaling coco_index large_image backend_counts accuracy wrong_masks
 
 .PHONY: demo test test-io lint bench bench-long bench-gpu

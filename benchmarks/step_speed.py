@@ -73,15 +73,11 @@ def main() -> None:
     random = np.random.default_rng(0)
     x, y = random.normal(size=(32_000, 32)).astype("float32"), random.integers(10, size=32_000)
 
-    for work, widths, options, rows in (
-        ("A tiny MLP with steps_per_execution=32", [64], {"steps_per_execution": 32}, 32_000),
-        ("A wide MLP under XLA", [1024] * 8, {"jit_compile": True}, 640),
-    ):
-        sides = (
-            functools.partial(fit, mlp(*widths, **options), x[:rows], y[:rows], batch_size=32)
-            for fit in (fit_robust, keras.Model.fit)
-        )
-        measure(work, *sides, rounds)
+    sides = (
+        functools.partial(fit, mlp(64, steps_per_execution=32), x, y, batch_size=32)
+        for fit in (fit_robust, keras.Model.fit)
+    )
+    measure("A tiny MLP with steps_per_execution=32", *sides, rounds)
 
     poisoned, bad = x.copy(), random.choice(len(x), len(x) // 100, replace=False)
     poisoned[bad] = np.nan

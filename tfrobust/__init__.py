@@ -8,7 +8,11 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+from tfrobust.faults.inspectors import INSPECTORS
+
+__version__ = "0.3.0"
+
+INSPECTORS.append(lambda: importlib.import_module("tfrobust.segmentation.data.inspector"))
 
 if TYPE_CHECKING:
     from tfrobust import onnx_backend

@@ -14,7 +14,7 @@ from tfrobust.cli.main import main
 from tfrobust.core.storage import local_copy
 from tfrobust.faults import Fault
 from tfrobust.faults.remedies import REMEDIES
-from tfrobust.segmentation.data import discover, read_exclusions
+from tfrobust.segmentation.data import discover, exclusions_of
 
 REPOSITORY = Path(__file__).parents[2]
 SAMPLE = REPOSITORY / "samples/nuclei"
@@ -108,7 +108,7 @@ def test_a_remote_folder_is_named_by_url_and_can_be_excluded(tmp_path, monkeypat
     fsspec.filesystem("memory").put(str(local), url, recursive=True)
     stored = audit_dataset(url).to_dict()
     assert [each["path"] for each in stored["findings"]] == [f"{url}/masks/00.png"]
-    exclusions = read_exclusions(save(tmp_path / "a.json", json.dumps(stored).encode()))
+    exclusions = exclusions_of(save(tmp_path / "a.json", json.dumps(stored).encode()), None)
     dataset_files = discover(local_copy(url))
     assert [exclusions.covers(pair, dataset_files.root) for pair in dataset_files.pairs] == [
         True,

@@ -14,8 +14,10 @@ from tfrobust.segmentation.data.layouts.folder_names import SPLITS
 _MOST_RELATED = 20
 
 
-def find_duplicates(samples: Iterable[AuditedSample]) -> Iterator[Fault]:
+def find_duplicates(samples: Iterable[AuditedSample], *, has_masks: bool = True) -> Iterator[Fault]:
     """Yields a warning for each copy: `split_leak` if its original is in another split.
+
+    Unless labels are masks, a copy with another label is a `label_conflict`.
 
     Blank images are all alike, and have a warning of their own, so they are left out.
     """
@@ -28,16 +30,20 @@ def find_duplicates(samples: Iterable[AuditedSample]) -> Iterator[Fault]:
         some = [original, *copies[:_MOST_RELATED]]
         for copy in copies:
             leaks = copy.split != original.split
-            message = f"the same pixels as {_name(original)}"
+            message = f"the same {'pixels' if copy.id.path else 'input'} as {_name(original)}"
             message += f", which is in {original.split}" * leaks
             related = dict.fromkeys(e.id.path for e in some if e.id.path != copy.id.path)
-            yield _warning("split_leak" if leaks else "duplicate", copy, related, message)
+            code = "split_leak" if leaks else "duplicate"
+            if not has_masks and copy.labels != original.labels and copy.labels and original.labels:
+                code, labels = "label_conflict", (", ".join(e.labels) for e in (copy, original))
+                message += ". This is labelled {}, and that {}".format(*labels)
+            yield _warning(code, copy, related, message)
 
 
 def find_near_duplicates(samples: Sequence[AuditedSample]) -> Iterator[Fault]:
     """Yields a warning for each picture that is nearly another, and is no exact copy."""
     originals = {each.digest: each for each in reversed(_training_first(samples))}
-    kept = [each for each in samples if originals[each.digest] is each]
+    kept = [each for each in samples if each.sketch and originals[each.digest] is each]
     splits = [each.held_out or each.split for each in kept]
     files = [each.id.path for each in kept]
     for copy, original in near_copies([each.sketch for each in kept], splits, files).items():

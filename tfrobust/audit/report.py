@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import os
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tfrobust.audit.sources.source import ClassCount, Source
@@ -37,7 +37,7 @@ class AuditReport:
 
     Attributes:
         root: The folder that holds the data set.
-        pairs: How many pairs were found. Each slice of a stack is one.
+        pairs: How many pairs or other samples were found. Each slice of a stack is one.
         usable: How many of them have no error.
         classes: The classes, without the ignored label.
         findings: Every error and warning, errors first.
@@ -46,6 +46,7 @@ class AuditReport:
         limits: The limits under which the files were read.
         source: What read the input. The page asks it for pictures.
         examples: A few usable samples, for the page.
+        twins: For each finding about a copy, the sample that it repeats.
         scheme: How the masks were read, if the input is a folder of images.
         image_format: How those images were read.
         samples: Their pairs, or the images alone if there are no masks.
@@ -61,6 +62,7 @@ class AuditReport:
     limits: ReadLimits
     source: Source
     examples: list[SampleId]
+    twins: dict[Fault, SampleId] = dataclasses.field(default_factory=dict)
     scheme: LabelScheme | None = None
     image_format: ImageFormat | None = None
     samples: list[Pair] = dataclasses.field(default_factory=list)
@@ -93,15 +95,11 @@ class AuditReport:
         tally = f"{counted(errors, 'error')}, {counted(warnings, 'warning')}."
         if self.samples and not self.pairs:
             return f"{counted(len(self.samples), 'image')} checked; no masks were found. {tally}"
-        return f"{self.usable:,} of {counted(self.pairs, 'pair')} usable. {tally}"
+        return f"{self.usable:,} of {counted(self.pairs, self.source.noun)} usable. {tally}"
 
     def shorten(self, path: str | None) -> str:
         """Returns a path as seen from the root."""
         return (path or "").removeprefix(os.path.join(self.root, ""))
-
-    def place(self, fault: Fault) -> str:
-        """Returns the file and the item of a finding, as seen from the root."""
-        return str(SampleId(self.shorten(fault.path), fault.item))
 
     def to_dict(self) -> dict[str, Any]:
         """Returns what `--json` writes, and `train --exclude` reads. Remote files have URLs."""
@@ -123,18 +121,30 @@ class AuditReport:
 
     def __str__(self) -> str:
         """Returns one screen of text, however many the classes and the findings."""
-        heading = [f"Data: {original_path(self.root)}", *self.lines]
-        parts = [heading, self._class_lines(), self._finding_lines(), [self.headline]]
+        heading = [*[f"Data: {original_path(self.root)}"] * bool(self.root), *self.lines]
+        parts = [
+            heading,
+            self._class_lines(),
+            finding_lines(self.findings, self.shorten, "--json FILE lists every finding"),
+            [self.headline],
+        ]
         return "\n\n".join("\n".join(map(printable, part)) for part in parts if part)
 
     def _class_lines(self) -> list[str]:
         total = sum(each.pixels for each in self.classes) or 1
         shown = self.classes[: 3 * _CLASS_ROWS]
         names = [_cut(printable(each.name), 24) for each in shown]
-        sources = ["" if isinstance(each.source, str) else str(each.source) for each in shown]
+        sources = [
+            "" if isinstance(e.source, str) or str(e.source) == e.name else str(e.source)
+            for e in shown
+        ]
         cells = [
             f"{source:>{max(map(len, sources))}} {name:<{max(map(len, names))}} "
-            f"{_share(each.pixels / total):>6}"
+            + (
+                f"{_share(each.pixels / total):>6}"
+                if self.source.has_masks
+                else f"{each.pixels:>9,}"
+            )
             for each, name, source in zip(shown, names, sources, strict=True)
         ]
         if not cells:
@@ -145,22 +155,36 @@ class AuditReport:
         lines = ["  " + "    ".join(cells[row::rows]) for row in range(rows)]
         hidden = len(self.classes) - len(cells)
         more = [f"  and {hidden:,} more, which --json lists"] if hidden else []
-        return ["Classes, with their share of the pixels:", *lines, *more]
+        what = "share of the pixels" if self.source.has_masks else f"usable {self.source.noun}s"
+        return [f"Classes, with their {what}:", *lines, *more]
 
-    def _finding_lines(self) -> list[str]:
-        groups = group_findings(self.findings)
-        examples = max(1, min(_MOST_EXAMPLES, _FINDING_ROWS // max(len(groups), 1) - 1))
-        lines = []
-        for group in groups:
-            title = f"{group.severity} {group.code} ({len(group.findings):,}): {group.remedy}"
-            lines += textwrap.wrap(title, _WIDTH + 20, subsequent_indent="    ")
-            lines += [
-                f"  {self.place(fault)}: {_cut(fault.message, 2 * _WIDTH)}"
-                for fault in group.findings[:examples]
-            ]
-        if any(len(group.findings) > examples for group in groups):
-            lines.append("These are examples. --json FILE lists every finding.")
-        return lines
+
+def finding_lines(
+    findings: Iterable[Fault], shorten: Callable[[str | None], str], more: str
+) -> list[str]:
+    """Returns each cause with its remedy and a few examples. `more` says where the rest are."""
+    groups = group_findings(findings)
+    examples = max(1, min(_MOST_EXAMPLES, _FINDING_ROWS // max(len(groups), 1) - 1))
+    lines = []
+    for group in groups:
+        title = f"{group.severity} {group.code} ({len(group.findings):,}): {group.remedy}"
+        lines += textwrap.wrap(title, _WIDTH + 20, subsequent_indent="    ")
+        lines += [
+            "  "
+            + ": ".join(
+                filter(
+                    None,
+                    (
+                        str(SampleId(shorten(fault.path) or None, fault.item)),
+                        _cut(fault.message, 2 * _WIDTH),
+                    ),
+                )
+            )
+            for fault in group.findings[:examples]
+        ]
+    if any(len(group.findings) > examples for group in groups):
+        lines.append(f"These are examples. {more}.")
+    return lines
 
 
 def group_findings(findings: Iterable[Fault]) -> list[FindingGroup]:

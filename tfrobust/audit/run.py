@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+from typing import Any
 
 from tfrobust.audit.duplicates import find_duplicates, find_near_duplicates
 from tfrobust.audit.outliers import find_outliers
@@ -12,6 +13,8 @@ from tfrobust.audit.report import AuditReport
 from tfrobust.audit.sources import source_for
 from tfrobust.audit.sources.source import Request
 from tfrobust.core.storage.excluded import Excluded, read_excluded
+from tfrobust.faults import Fault, SampleId
+from tfrobust.faults.bias import Outcome, biased_losses
 from tfrobust.segmentation.data import (
     DEFAULT_DECODE_TIMEOUT,
     DEFAULT_MAX_PIXELS,
@@ -22,10 +25,11 @@ from tfrobust.segmentation.data import (
 from tfrobust.segmentation.data.layouts.folder_names import SPLITS
 
 _EXAMPLES = 4
+_COPY_CODES = ("duplicate", "near_duplicate", "split_leak", "label_conflict")
 
 
 def audit_dataset(
-    root: PathLike | None = None,
+    root: Any = None,
     *,
     images: PathLike | None = None,
     masks: PathLike | None = None,
@@ -45,7 +49,7 @@ def audit_dataset(
     decode_timeout: float = DEFAULT_DECODE_TIMEOUT,
     jobs: int | None = None,
 ) -> AuditReport:
-    """Decodes every image and mask in full, and reports the classes and all that is wrong.
+    """Reads every sample in full, and reports the classes and all that is wrong.
 
     ```python
     report = audit_dataset("samples/nuclei")
@@ -54,7 +58,8 @@ def audit_dataset(
     ```
 
     Args:
-        root: The data set's folder or URL. Its layout is detected.
+        root: A folder or URL of images with masks, of class folders or of TFRecord files. Or
+            anything that `fit_robust` takes as one argument, or a tuple of arrays.
         images: The folder of images, in place of `root`.
         masks: The folder of masks or an annotation file, or a folder's name in each split.
         classes: A class list. By default, the one at the root, if any.
@@ -94,8 +99,16 @@ def _audit(request: Request) -> AuditReport:
     with progress_bar("Decoding") as progress:
         samples = list(source.read(progress))
     total, usable = source.counts(samples)
-    findings = [*source.faults, *find_duplicates(samples), *find_near_duplicates(samples)]
+    findings = [
+        *source.faults,
+        *find_duplicates(samples, has_masks=source.has_masks),
+        *find_near_duplicates(samples),
+    ]
     findings += find_outliers(samples)
+    outcomes = [Outcome(each.id, not each.usable, each.labels) for each in samples]
+    are_slices = source.noun == "pair" and any(each.id.item is not None for each in samples)
+    noun = "label" if source.noun in ("sample", "record") and not source.has_masks else "class"
+    findings += biased_losses(outcomes, noun=noun, by_file=are_slices)
     splits = collections.Counter(each.held_out or each.split for each in usable)
     good = [each.id for each in samples if each.usable]
     return AuditReport(
@@ -108,6 +121,22 @@ def _audit(request: Request) -> AuditReport:
         lines=tuple(source.lines),
         limits=request.limits,
         source=source,
+        twins=_twins(findings, samples),
         examples=good[:: max(1, len(good) // _EXAMPLES)][:_EXAMPLES],
         **source.details,
     )
+
+
+def _twins(findings: list[Fault], samples: list[AuditedSample]) -> dict[Fault, SampleId]:
+    """Returns, for each copy, a sample that it repeats."""
+    copies = {SampleId(f.path, f.item): f for f in findings if f.code in _COPY_CODES and f.path}
+    own = {SampleId(*each.id[:2]): each.digest for each in samples if copies}
+    originals = {digest: sample for sample, digest in reversed(own.items()) if sample not in copies}
+    return {
+        fault: twin
+        for sample, fault in copies.items()
+        if (
+            twin := originals.get(own.get(sample, b""))
+            or (fault.related and SampleId(fault.related[0]))
+        )
+    }

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
+from tfrobust.faults import SampleId
 from tfrobust.segmentation.data import (
     Crash,
     LabelScheme,
@@ -16,10 +20,16 @@ from tfrobust.segmentation.data import (
     map_isolated,
     read_preview,
 )
+from tfrobust.segmentation.data.errors import BadFileError
+from tfrobust.segmentation.data.formats import decode_file
+from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
+from tfrobust.segmentation.data.formats.registry import is_volume
 from tfrobust.segmentation.data.images import display
+from tfrobust.segmentation.data.images.conversion import clean_image
 from tfrobust.segmentation.data.images.resizing import resize_nearest
 
 _SIDE = 200
+_MOST_LABELS = 64
 _UNKNOWN_COLOUR = (255, 0, 255)
 
 
@@ -42,6 +52,37 @@ def draw_pairs(
     }
 
 
+def draw_files(samples: Iterable[SampleId], limits: ReadLimits) -> dict[SampleId, Thumbnails]:
+    """Draws the first two files of each sample as they are, in a worker process."""
+    todo = [each for each in dict.fromkeys(samples) if each.path and os.path.isfile(each.path)]
+    draw = functools.partial(_draw_files, max_pixels=limits.max_pixels)
+    results = map_isolated(draw, todo, timeout=limits.decode_timeout) if todo else ()
+    return {todo[n]: result for n, result in results if not isinstance(result, Crash)}
+
+
+def thumbnail_of(decoded: DecodedFile) -> np.ndarray:
+    """Returns a small picture. One of a few dark values is a mask, and each gets a colour."""
+    pixels = _small(clean_image(decoded).pixels)
+    values, ranks = np.unique(pixels[..., 0], return_inverse=True)
+    if (
+        pixels.shape[-1] > 1
+        or len(values) > _MOST_LABELS
+        or np.sort(values)[:2][-1] >= _MOST_LABELS
+    ):
+        return display.displayable(pixels)
+    scheme = LabelScheme(names=("",) * _MOST_LABELS, labels=tuple(range(_MOST_LABELS)))
+    return display.coloured(values.astype(int)[ranks].reshape(pixels.shape[:2]), scheme.colours)
+
+
+def _draw_files(sample: SampleId, *, max_pixels: int) -> Thumbnails:
+    pictures = []
+    for path in sample.files[:2]:
+        with contextlib.suppress(BadFileError):
+            page = sample.item if is_volume(path) else None
+            pictures.append(thumbnail_of(decode_file(path, max_pixels=max_pixels, page=page)))
+    return Thumbnails(*pictures)
+
+
 def _draw(pair: Pair, *, scheme: LabelScheme, max_pixels: int) -> Thumbnails:
     """Draws the image, and the mask over it. A mask that does not fit its image stands alone."""
     preview = read_preview(pair, scheme, max_pixels)
@@ -54,7 +95,13 @@ def _draw(pair: Pair, *, scheme: LabelScheme, max_pixels: int) -> Thumbnails:
     else:
         painted = display.coloured(_small(preview.mask), scheme.colours)
     if preview.unknown is not None:
-        painted[_small(preview.unknown)] = _UNKNOWN_COLOUR
+        # A few pixels would vanish from a thumbnail, so each is drawn where it falls, and larger.
+        places = (np.argwhere(preview.unknown) + 0.5) * painted.shape[:2] / preview.unknown.shape
+        marked = np.zeros(painted.shape[:2], np.uint8)
+        marked[tuple(places.astype(int).T)] = 1
+        marked |= _small(preview.unknown)
+        size = 7 if marked.mean() < 0.002 else 1
+        painted[cv2.dilate(marked, np.ones((size, size), np.uint8)) > 0] = _UNKNOWN_COLOUR
     return Thumbnails(picture, painted)
 
 

@@ -20,7 +20,7 @@ from tfrobust.core.liveness import watch
 from tfrobust.core.storage import StorageError
 from tfrobust.faults import TooManyFaults, UsageError, printable
 
-_COMMANDS = ("audit", "train", "evaluate", "predict", "export", "supervise")
+_COMMANDS = ("audit", "train", "evaluate", "predict", "export", "faults", "supervise")
 _VERBOSE_HELP = "Add --verbose to see tracebacks and TensorFlow's own messages."
 _ParserError: Any = typer.BadParameter.__base__  # Typer does not export it under a stable name.
 

@@ -7,10 +7,12 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
+from tfrobust.faults.bias import FEWEST_LOSSES, Census, Outcome, biased_losses
 from tfrobust.faults.errors import TooManyFaults
+from tfrobust.faults.exclusion import IN_VALIDATION, Exclusion
 from tfrobust.faults.identity import SampleId
 from tfrobust.faults.limits import WINDOW, commonest_cause, limit_passed
 from tfrobust.faults.log import FaultLog, as_fault_log
@@ -27,6 +29,7 @@ class Accountant:
         log: Where faults are written. It may hold those of other runs too.
         worker: This worker's index, in a cluster.
         rename: Turns a path into the one that the user knows.
+        exclusion: The samples that the user has left out. Their faults are not recorded or counted.
 
     Attributes:
         epoch: The epoch that new faults are put in.
@@ -39,7 +42,9 @@ class Accountant:
         *,
         worker: int | None = None,
         rename: Callable[[str], str] = str,
+        exclusion: Exclusion | None = None,
     ) -> None:
+        self.exclusion = exclusion or Exclusion()
         self.policy = policy or FaultPolicy()
         self.log = as_fault_log(log)
         self.epoch: int | None = None
@@ -71,6 +76,12 @@ class Accountant:
 
     def record(self, fault: Fault, *, quiet: bool = False) -> None:
         """Records a fault that this worker has just met, and counts it against no limit."""
+        if (
+            fault.path
+            and self.exclusion
+            and self.exclusion.covers(SampleId(fault.path, fault.item))
+        ):
+            return
         fault = dataclasses.replace(
             with_paths(fault, self._rename),
             epoch=self.epoch if fault.epoch is None else fault.epoch,
@@ -175,6 +186,7 @@ class Account:
         noun: What the members are called, where they are not samples.
         dropped: How many samples its input has left out, over all passes.
         has_estimates: Whether that includes losses whose size could not be measured.
+        census: Lists all its samples with their labels, where the input can.
         is_shared: Whether the other workers read parts of the same set.
         is_a_copy: Whether its input meets the same losses as the chief's, which counts them.
     """
@@ -185,6 +197,9 @@ class Account:
         self.noun = "samples"
         self.dropped = 0
         self.has_estimates = self.is_shared = self.is_a_copy = False
+        self.census: Callable[[], Census] = list
+        self._labels: dict[SampleId, Collection[str]] | None = None
+        self._judged = 0
         self._bad: dict[SampleId, Fault] = {}
         self._named: set[tuple[SampleId, str]] = set()  # With the stage at which each failed.
         self._tried = self._in_a_row = 0
@@ -209,16 +224,53 @@ class Account:
             fault: Why. It is given the sample's identity.
             position: Its place in the pass, which tells how many were tried and fail in a row.
         """
+        if self.excludes(sample):
+            return
         fault = fault.of(sample)
-        if fault.path is None and fault.stage != "validation" and self.name == "validation":
-            fault = dataclasses.replace(fault, message=f"in validation, {fault.message}")
+        if fault.path is None and self.name == "validation":
+            fault = dataclasses.replace(fault, message=IN_VALIDATION + fault.message)
         with self._lock:
             if (sample, fault.stage) not in self._named:
-                self.accountant.record(fault)
+                labels = self.labels_of(sample)
+                label = next(iter(labels)) if len(labels) == 1 else None
+                self.accountant.record(dataclasses.replace(fault, label=label))
                 if self.is_shared:
                     bad = [[sample, fault.to_dict()]]
                     self.accountant.tell({"accounts": {self.name: {"bad": bad}}})
             self.count(sample, fault, position)
+
+    def excludes(self, sample: SampleId) -> bool:
+        """Returns whether the user has left a sample out."""
+        exclusion = self.accountant.exclusion
+        return bool(exclusion) and exclusion.covers(sample, self.name)
+
+    def warn_of_bias(self) -> None:
+        """Warns, once for each, of the labels and folders that have lost far more than their share."""
+        with self._lock:
+            lost, before, self._judged = set(map(_key, self._bad)), self._judged, len(self._bad)
+            if len(lost) < FEWEST_LOSSES or len(lost) <= before:
+                return
+            rows = [(s, labels) for s, labels in self._labelled().items() if not self.excludes(s)]
+        has_slices = any(sample.path and sample.item is not None for sample, _ in rows)
+        outcomes = (Outcome(sample, sample in lost, labels) for sample, labels in rows)
+        said = {f.message.partition(" has lost")[0] for f in self.accountant.faults}
+        for fault in biased_losses(outcomes, by_file=has_slices):
+            message = IN_VALIDATION * (self.name == "validation") + fault.message
+            if message.partition(" has lost")[0] not in said:
+                self.accountant.record(dataclasses.replace(fault, message=message))
+
+    def labels_of(self, sample: SampleId) -> Collection[str]:
+        """Returns a sample's label, or the classes in its mask, where the input lists them."""
+        return self._labelled().get(_key(sample), ())
+
+    def losses(self) -> list[tuple[SampleId, Fault]]:
+        """Returns the samples that count as bad, each with its fault."""
+        return list(self._bad.items())
+
+    def _labelled(self) -> dict[SampleId, Collection[str]]:
+        if self._labels is None:
+            self._labels = {_key(sample): labels for sample, labels in self.census()}
+        return self._labels
 
     def withdraw(self, sample: SampleId, fault: Fault) -> None:
         """Undoes `blame`, for a sample that has proved to be sound."""
@@ -235,6 +287,8 @@ class Account:
 
     def count(self, member: SampleId, fault: Fault, position: int | None = None) -> None:
         """Counts a bad member without recording it, and raises `TooManyFaults` past a limit."""
+        if fault.path and self.excludes(SampleId(fault.path, fault.item)):
+            return
         with self._lock:
             self._bad[member] = fault
             self._named.add((member, fault.stage))
@@ -277,3 +331,8 @@ class Account:
             for stored, stage in state.get("named", ()):
                 self._named.add((SampleId.from_json(stored), stage))
             self._tried = max(self._tried, state.get("tried", 0))
+
+
+def _key(sample: SampleId) -> SampleId:
+    """Readers list a sample's files in different orders."""
+    return SampleId(min(sample.files), sample.item) if sample.path else sample

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from tfrobust.faults.identity import SampleId
@@ -18,6 +18,9 @@ _FALSE_ALARMS = 0.001
 # In a large data set even a slight excess is significant, so the odds must also be this high.
 _LEAST_ODDS_RATIO = 3
 FEWEST_LOSSES = 2
+
+Census = Sequence[tuple[SampleId, Collection[str]]]
+"""Every sample of a set, with its label or the classes in its mask, if those are known."""
 
 
 class Outcome(NamedTuple):

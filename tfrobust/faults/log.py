@@ -19,6 +19,7 @@ from tfrobust.faults.record import FORMAT_VERSION, Fault
 from tfrobust.faults.text import say
 
 _SECONDS_BETWEEN_TRIES = 1.0
+_MOST_ALIKE = 5
 
 
 class FaultLog:
@@ -34,7 +35,7 @@ class FaultLog:
 
     Args:
         path: A file that each fault is appended to. The faults already in it are read first.
-        echo: Whether each new fault is also written, in one line, to standard error.
+        echo: Whether new faults are also written to standard error: the first few of each code.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, echo: bool = True) -> None:
@@ -43,6 +44,7 @@ class FaultLog:
         self._lock = threading.RLock()
         self._faults: dict[Hashable, Fault] = {}
         self._unwritten: collections.deque[Callable[[], None]] = collections.deque()
+        self._echoed: collections.Counter[tuple[str, str]] = collections.Counter()
         self._retrier: threading.Thread | None = None
         if self.path is not None:
             self._faults = {identity(fault): fault for fault in _open(self.path)}
@@ -64,8 +66,22 @@ class FaultLog:
                 self._unwritten.append(functools.partial(_append, self.path, fault))
                 self.flush()
         if is_new and self.echo and not quiet:
-            say(f"{'skipped' if fault.severity == 'error' else 'warning'}: {fault}")
+            self._echo(fault)
         return is_new
+
+    def _echo(self, fault: Fault) -> None:
+        """Prints the first few faults of each kind, and then only how many there have been."""
+        word = "skipped" if fault.severity == "error" else "warning"
+        with self._lock:
+            self._echoed[word, fault.code] += 1
+            count = self._echoed[word, fault.code]
+        if count <= _MOST_ALIKE:
+            say(f"{word}: {fault}")
+        elif count == _MOST_ALIKE + 1 or str(count).rstrip("0") == "1":
+            where = f"{self.path} has" if self.path else "the log has"
+            say(
+                f"{word}: {fault.code}, {count:,} so far. They are no longer printed, and {where} each"
+            )
 
     def withdraw(self, fault: Fault) -> None:
         """Removes a fault that has proved to be none, from the file too."""

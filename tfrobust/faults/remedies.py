@@ -49,6 +49,7 @@ REMEDIES = {
     "undeclared_class": "Add the value to the class list, or pass it as --ignore-label.",
     "biased_loss": "Repair or replace these samples, or the model and its scores will slight them.",
     "input_error": "Repair these inputs, or the function that loads them.",
+    "odd_features": "Write the record again, with the features that the others have.",
     "shape_mismatch": "Resize the samples to one shape, or use padded_batch or ragged_batch.",
     "step_error": "Check that the labels and shapes fit the model and its loss.",
     "non_finite": "Check the data for NaN, infinity and labels out of range, "

@@ -58,7 +58,7 @@ def test_script_keeps_its_path_and_sitecustomize(script, tmp_path, monkeypatch, 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     body = "import sitecustomize; print(sitecustomize.MARK, os.environ['PYTHONPATH'])"
     assert supervise(script(body)) == 0
-    assert tuple(capfd.readouterr()) == (f"5 {tmp_path / 'data_folders'}\n", "")
+    assert tuple(capfd.readouterr()) == (f"5 {tmp_path / 'site'}\n", "")
 
 
 def test_new_checkpoints_renew_the_restarts_and_each_is_recorded(script, tmp_path, capfd):
@@ -103,7 +103,7 @@ def test_hang_is_restarted(script, tmp_path, trouble, cause):
 
 
 @pytest.mark.parametrize(
-    "body", ["time.sleep(1.2)", "with watch.watching(), watch.patient(): time.sleep(1.2)"]
+    "body", ["time.sleep(1.2)", "with watch.watching(), watch.may_be_slow(): time.sleep(1.2)"]
 )
 def test_compile_or_plain_script_may_be_silent(script, body):
     assert supervise(script(body), hang_timeout=0.4, max_restarts=0) == 0

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tests.core.training.builders import assert_same_state, errors, rows
 from tfrobust import FaultLog, FaultPolicy, evaluate_robust, fit_robust, predict_robust
+from tfrobust.core.training.distribute.strategies import create_strategy
 
 IN_ORDER = {"batch_size": 8, "shuffle": False, "verbose": 0}
 X = rows(320)[0]
@@ -38,7 +39,7 @@ def as_keras(make, x, y, **options):
 
 
 def mirrored():
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with create_strategy("mirrored").scope():
         return regressor()
 
 

@@ -22,7 +22,7 @@ from tfrobust.faults import UsageError
 from tfrobust.segmentation.data import (
     DatasetSummary,
     discover,
-    read_exclusions,
+    exclusions_of,
     read_pair,
     survey_dataset,
 )
@@ -117,7 +117,7 @@ def test_a_bad_shape_costs_its_image_alone_also_through_an_audit(tmp_path):
         assert fault.path == str(file) and fault.related[0].endswith(f"/{fault.item}.png")
         assert f"annotation {10 * fault.item + 1}" in fault.message
         assert list(BAD)[fault.item] in fault.message
-    exclude = read_exclusions(save(tmp_path / "audit.json", json.dumps(report.to_dict()).encode()))
+    exclude = exclusions_of(report, discover(report.root))
     survey = survey_dataset(discover(tmp_path / "set"), exclude=exclude)
     assert (len(survey.pairs), survey.excluded) == (2, len(BAD))
 

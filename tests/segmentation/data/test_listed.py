@@ -3,7 +3,7 @@ import pytest
 
 from tests.segmentation.data.builders import disc, photo, save
 from tfrobust.faults import UsageError
-from tfrobust.segmentation.data import discover, read_listed, survey_dataset
+from tfrobust.segmentation.data import discover, exclusions_of, survey_dataset
 
 HEADER = "image,mask,item,split,mean_iou,pixel_accuracy,suspicion,labelled,predicted"
 ROW = "/old/Tile 2/images/é.png,/old/Tile 2/masks/é.png,,train,0.5,0.9,0.8,a,b"
@@ -19,7 +19,7 @@ def dataset_files(tmp_path_factory):
 
 
 def excluded(dataset_files, path, text, encoding="utf-8"):
-    listed = read_listed(str(save(path / "rows.csv", text.encode(encoding))), dataset_files)
+    listed = exclusions_of(str(save(path / "rows.csv", text.encode(encoding))), dataset_files)
     return [pair.name for pair in dataset_files.pairs if listed.covers(pair, dataset_files.root)]
 
 
@@ -61,7 +61,7 @@ def test_an_item_costs_only_its_slice(tmp_path):
         discover(tmp_path),
         save(tmp_path / "rows.csv", b"image,item\na.tif,0\na.tif,4.0"),
     )
-    survey = survey_dataset(dataset_files, exclude=read_listed(str(rows), dataset_files))
+    survey = survey_dataset(dataset_files, exclude=exclusions_of(str(rows), dataset_files))
     assert [(f.code, f.item) for f in survey.rejected.values()] == [
         ("excluded", 0),
         ("excluded", 4),

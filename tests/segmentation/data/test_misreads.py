@@ -29,8 +29,10 @@ def tagged(mask, value):
 
 
 def as_released(scheme):
-    added = ("by_index", "despite_tag", "keys", "aliases", "mask_scale", "edition")
-    return LabelScheme.from_dict({k: v for k, v in scheme.to_dict().items() if k not in added})
+    added = ("by_index", "despite_tag", "keys", "aliases", "mask_scale")
+    return LabelScheme.from_dict(
+        {k: v for k, v in scheme.to_dict().items() if k not in added} | {"version": 1}
+    )
 
 
 def large_set(root, masks):

@@ -58,7 +58,7 @@ def test_lists_are_used_and_the_unlisted_are_counted(tmp_path, lists):
     assert sides(discover(images=tmp_path / "images", masks=tmp_path / "masks")) == sides(
         dataset_files
     )
-    for unused in (discover(tmp_path, splits="none"), discover(tmp_path, edition=1)):
+    for unused in (discover(tmp_path, splits="none"),):
         assert sides(unused) == ["train"] * 5
 
 

@@ -17,10 +17,12 @@ from tfrobust.segmentation.data import (
     LabelScheme,
     Pair,
     discover,
-    read_exclusions,
+    exclusions_of,
+    read_image,
     read_pair,
     survey_dataset,
 )
+from tfrobust.segmentation.data.geometry import Geometry
 from tfrobust.segmentation.predict.writers.masks import write_mask
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -68,7 +70,9 @@ def test_an_audit_excludes_its_errors_from_anywhere(tmp_path, monkeypatch):
     shutil.copytree("data", "moved")
     monkeypatch.chdir(tmp_path / "data")
     for root in (".", "../moved"):
-        survey = survey_dataset(discover(root), exclude=read_exclusions("../audit.json"))
+        survey = survey_dataset(
+            discover(root), exclude=exclusions_of("../audit.json", discover(root))
+        )
         assert (len(survey.pairs), survey.excluded, len(survey.rejected)) == (4, 2, 2)
         errors = [fault for fault in survey.faults if fault.severity == "error"]
         assert [(fault.code, fault.item) for fault in errors] == [
@@ -87,7 +91,7 @@ def test_each_bad_slice_has_its_own_fault(tmp_path):
     released = report.to_dict()
     for finding in released["findings"]:
         del finding["item"]
-    exclusions = read_exclusions(save(tmp_path / "audit.json", json.dumps(released).encode()))
+    exclusions = exclusions_of(save(tmp_path / "audit.json", json.dumps(released).encode()), None)
     for exclude in (None, exclusions):
         survey = survey_dataset(discover(tmp_path), exclude=exclude)
         assert [(p.slice, fault.item) for p, fault in survey.rejected.items()] == [(2, 2), (9, 9)]
@@ -102,7 +106,7 @@ def test_a_released_survey_gives_each_rejected_pair_its_fault():
 @pytest.mark.parametrize("content", [b"", b"[]", b'{"version": 1}', b'{"version": 2}'])
 def test_exclusions_need_an_audit(tmp_path, content):
     with pytest.raises(UsageError, match=r"not an audit|newer"):
-        read_exclusions(save(tmp_path / "a.json", content))
+        exclusions_of(save(tmp_path / "a.json", content), None)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +124,7 @@ def test_masks_are_written_as_they_were_read(tmp_path, mask):
     survey = survey_dataset(discover(make_set(tmp_path, [mask] * 2)))
     pair = survey.pairs[0].pair
     indices = read_pair(pair, survey.scheme, survey.image_format).mask
-    path = write_mask(tmp_path / "out/a.1", indices, survey.scheme, like=pair.image)
+    path = write_mask(tmp_path / "out/a.1", indices, survey.scheme, Geometry(indices.shape))
     assert path.name == "a.1.png"
     with Image.open(path) as written, Image.open(pair.mask) as original:
         np.testing.assert_array_equal(written, original)
@@ -134,7 +138,7 @@ def test_dark_values_get_a_palette_and_read_back_the_same(tmp_path, labels, igno
     scheme = LabelScheme(names=tuple(map(str, labels)), labels=labels, ignored=ignored)
     image = str(save(tmp_path / "image.png", photo()))
     for indices in stripes(0, 1), stripes(0, 255):
-        path = write_mask(tmp_path / "mask", indices, scheme)
+        path = write_mask(tmp_path / "mask", indices, scheme, Geometry(indices.shape))
         with Image.open(path) as written:
             values = [labels[0], labels[1] if indices.max() == 1 else ignored[0]]
             np.testing.assert_array_equal(written, stripes(*values))
@@ -154,7 +158,11 @@ def test_a_geotiff_gets_a_tiff_with_its_georeferencing(tmp_path, order):
     extra = [(code, kind, len(value), value, True) for code, (kind, value) in tags.items()]
     scene = save(tmp_path / "scene.tif", photo(), extratags=extra, byteorder=order)
     scheme = LabelScheme(names=("a", "b"), labels=(0, 255))
-    with tifffile.TiffFile(write_mask(tmp_path / "out", disc(1), scheme, like=scene)) as tiff:
+    with tifffile.TiffFile(
+        write_mask(
+            tmp_path / "out", disc(1), scheme, read_image(scene, ImageFormat(channels=3)).geometry
+        )
+    ) as tiff:
         np.testing.assert_array_equal(tiff.asarray(), disc())
         for code, (_, value) in tags.items():
             assert tiff.pages.first.tags[code].value == value

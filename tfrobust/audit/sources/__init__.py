@@ -10,8 +10,8 @@ import importlib
 
 from tfrobust.audit.sources.source import Request, Source
 
-# They are imported and asked in this order.
-SOURCES = ("pairs",)
+# They are asked in this order. The first two load TensorFlow, once an input is theirs.
+SOURCES = ("inputs", "records", "class_folders", "pairs")
 
 
 def source_for(request: Request) -> Source:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Iterable, Sequence
 
 from tfrobust.audit.sources.source import AuditedSample, ClassCount, Request, Source, ValueRange
 from tfrobust.audit.thumbnails import Thumbnails, draw_pairs
@@ -15,6 +16,7 @@ from tfrobust.segmentation.data import (
     PairReport,
     ProgressCallback,
     describe_splits,
+    exclusions_of,
     scan_dataset,
 )
 from tfrobust.segmentation.data.splits.holdout import divide
@@ -29,11 +31,23 @@ def find(request: Request) -> Source | None:
 class PairSource(Source):
     """Reads the files with the reader of training, in worker processes."""
 
+    noun = "pair"
+    has_masks = True
+
     def __init__(self, request: Request, files: DatasetFiles) -> None:
         super().__init__(request, files.root)
-        self._files = files
+        lone = tuple(Pair(path, path, "") for path in files.unlabelled)
+        self._excluded = exclusions_of(
+            request.exclude, dataclasses.replace(files, pairs=files.pairs or lone)
+        )
+        self._files = dataclasses.replace(
+            files,
+            pairs=tuple(filter(self._is_kept, files.pairs)),
+            unlabelled=tuple(each.image for each in lone if self._is_kept(each)),
+            faults=tuple(f for f in files.faults if not self.excludes(SampleId(f.path, f.item))),
+        )
 
-    def read(self, progress: ProgressCallback) -> Iterator[AuditedSample]:
+    def read(self, progress: ProgressCallback) -> Iterable[AuditedSample]:
         request = self.request
         self._scan = scan = scan_dataset(
             self._files,
@@ -43,6 +57,7 @@ class PairSource(Source):
             jobs=request.jobs,
             progress=progress,
         )
+        scan.verdicts[:] = [each for each in scan.verdicts if self._is_kept(each.pair)]
         paired = [each for each in scan.verdicts if each.pair.mask]
         usable = [each for each in paired if each.usable]
         division = divide(
@@ -51,11 +66,17 @@ class PairSource(Source):
             request.options.split,
             lambda: digests_of(usable, scan.inspector, request.limits.max_pixels),
         )
-        self.faults += [*scan.faults, *division.faults]
+        self.faults += [
+            f
+            for f in (*scan.faults, *division.faults)
+            if not (f.path and self.excludes(SampleId(f.path, f.item)))
+        ]
         self.lines += self._files.lines
         if paired:
             sizes = describe_splits(division.usable, held_out=bool(division.how), how=division.how)
             self.lines += [*scan.lines, *division.lines, sizes]
+            if hint := scan.better_task:
+                self.lines.append(f"Note: {hint.evidence}. --task {hint.task} keeps that")
         elif any(each.found.image for each in scan.verdicts):
             self.lines.append(scan.lines[0])
         self.classes = self._count_classes(usable)
@@ -71,6 +92,7 @@ class PairSource(Source):
                 each.found.faults,
                 each.pair.split,
                 held_out=assigned.get(each.pair.id),
+                labels=tuple(scan.scheme.names[index] for index in each.class_pixels),
                 ranges=_ranges(each, scan.image_format),
                 digest=each.found.digest,
                 sketch=each.found.sketch,
@@ -84,7 +106,7 @@ class PairSource(Source):
         known = {
             (
                 path,
-                pair.record if path == pair.mask and pair.record is not None else pair.slice,
+                pair.record if path == pair.mask and pair.record is not None else pair.id.item,
             ): pair
             for pair in (each.pair for each in self._scan.verdicts)
             for path in pair.files
@@ -100,6 +122,9 @@ class PairSource(Source):
                 pairs[sample] = pair
         drawn = draw_pairs(pairs.values(), self._scan.scheme, self.request.limits)
         return {sample: drawn[pair] for sample, pair in pairs.items()}
+
+    def _is_kept(self, pair: Pair) -> bool:
+        return not (self._excluded and self._excluded.covers(pair, self.root))
 
     def _count_classes(self, usable: list[PairReport]) -> list[ClassCount]:
         pixels: collections.Counter[int] = collections.Counter()

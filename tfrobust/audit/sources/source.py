@@ -5,12 +5,13 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfrobust.audit.thumbnails import Thumbnails
 from tfrobust.core.storage.excluded import ExcludeList
 from tfrobust.faults import Fault, SampleId
+from tfrobust.faults.exclusion import Exclusion
 from tfrobust.segmentation.data import (
     DataOptions,
     DatasetFiles,
@@ -41,6 +42,12 @@ class Request:
         """The images and masks in the folder. Raises `UsageError` if its layout is unclear."""
         return self.options.discover()
 
+    @functools.cached_property
+    def exclusion(self) -> Exclusion:
+        """The samples to leave out, as a run knows them."""
+        given = self.exclude or ExcludeList("")
+        return Exclusion(given.errors, (row[1:] for row in given.listed))
+
 
 class ValueRange(NamedTuple):
     """The values in one part of a sample, such as its image or its target.
@@ -65,6 +72,7 @@ class AuditedSample:
     Attributes:
         split: The split that the data set gives it.
         held_out: The split that training would move it to, if any.
+        labels: Its label, or the classes in its mask, where those are known.
         ranges: Its values, where they could be outliers.
         digest: A hash of its input, which its exact copies share.
         sketch: A tiny copy of its picture, by which near copies are found.
@@ -74,6 +82,7 @@ class AuditedSample:
     faults: tuple[Fault, ...] = ()
     split: Split = "train"
     held_out: Split | None = None
+    labels: tuple[str, ...] = ()
     ranges: tuple[ValueRange, ...] = ()
     digest: bytes = b""
     sketch: bytes = b""
@@ -86,7 +95,10 @@ class AuditedSample:
 
 @dataclasses.dataclass(frozen=True)
 class ClassCount:
-    """A class: its name, its mask value, `[r, g, b]` or annotations' id, and its usable pixels."""
+    """A class: its name, its mask value, `[r, g, b]` or annotations' id, and its usable pixels.
+
+    Where each sample has one label, `pixels` counts the samples.
+    """
 
     name: str
     source: int | str | list[int]
@@ -102,7 +114,12 @@ class Source(abc.ABC):
         faults: All that reading it found wrong, the faults of its samples included.
         classes: Its classes.
         details: The fields of the report that only this kind of input has.
+        noun: What a sample is called.
+        has_masks: Whether classes are counted in pixels. If not, a sample has its one label.
     """
+
+    noun = "sample"
+    has_masks = False
 
     def __init__(self, request: Request, root: str) -> None:
         self.request, self.root = request, root
@@ -115,6 +132,10 @@ class Source(abc.ABC):
     def read(self, progress: ProgressCallback) -> Iterable[AuditedSample]:
         """Reads the whole input, and yields each sample once."""
 
+    def excludes(self, sample: SampleId) -> bool:
+        """Returns whether the user has left a sample out."""
+        return self.request.exclusion.covers(sample)
+
     def counts(self, samples: Sequence[AuditedSample]) -> tuple[int, list[AuditedSample]]:
         """Returns how many samples there are to train on, and the usable ones among them."""
         return len(samples), [each for each in samples if each.usable]
@@ -122,3 +143,10 @@ class Source(abc.ABC):
     def thumbnails(self, wanted: Sequence[SampleId]) -> dict[SampleId, Thumbnails]:
         """Reads some samples or files again, and returns small pictures of those that have any."""
         return {}
+
+
+def label_counts(counts: Mapping[str, int]) -> list[ClassCount]:
+    """Returns classes in the order of their names, or of their numbers."""
+    numbers = {name: int(name) for name in counts if name.removeprefix("-").isdecimal()}
+    names = sorted(counts, key=lambda name: (name not in numbers, numbers.get(name, 0), name))
+    return [ClassCount(name, numbers.get(name, name), counts[name]) for name in names]

@@ -22,6 +22,7 @@ from tfrobust.core.guards.load_in_threads import read_ahead
 from tfrobust.core.guards.python_function import try_sample
 from tfrobust.core.guards.tfdata.pipeline_ops import PipelineOp, labelled
 from tfrobust.faults import Fault, FaultLog, FaultPolicy, SampleId, as_fault_log
+from tfrobust.faults.bias import Census
 
 _MOST_THREADS = 8
 # A batch above this size is loaded in parts, to limit the memory that the threads hold.
@@ -74,6 +75,9 @@ class SampleSource(Protocol):
 
     def identify(self, number: int) -> SampleId:
         """Returns the identity of the sample with this number."""
+
+    def census(self) -> Census:
+        """Returns each sample with its labels, by which losses are judged for bias."""
 
     def sample(self, draw: np.ndarray) -> LoadedSample:
         """Loads one draw. Its arrays, unnested, are cast to `spec` afterwards. Thread-safe.

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfrobust.core.guards.causes import cause_of, explained, is_library
 from tfrobust.core.guards.tfdata.keys import files_named
 from tfrobust.faults import Fault, SampleId
+from tfrobust.faults.inspectors import problem_of
 
 _MOST_VALUES_SHOWN = 4
 _PATH = re.compile(r"(?<=')[^']+(?=')|[^\s';]*/[^\s';]+")
@@ -52,15 +53,21 @@ def input_fault(
         or decoding
         or _by_exchange(sample.files, cause, value, function, others)
         or file_in_use(error)
-        or paths[0]
+        or next(filter(problem_of, paths), paths[0])
     )
     return Fault(
         code="input_error",
         stage="decode" if "://" in culprit or os.path.isfile(culprit) else "read",
         path=culprit,
         related=tuple(path for path in paths if path != culprit),
-        message=explained(error),
+        message=with_problem(culprit, explained(error)),
     )
+
+
+def with_problem(path: str | None, cause: str) -> str:
+    """Leads a library's error with what is wrong with its file, where that can be seen."""
+    problem = path and problem_of(path)
+    return f"{problem} ({cause})" if problem else cause
 
 
 def file_in_use(error: BaseException) -> str | None:

@@ -154,7 +154,7 @@ class FaultRelay:
                     account.blame(bad, fault, position + len(dropped))
                     dropped.add(bad)
             finally:
-                for log in self.logs:
+                for log in () if account.excludes(bad) else self.logs:
                     log.record(fault, quiet=True)
                 self._show_once(pending.error)
         return together + len(dropped)

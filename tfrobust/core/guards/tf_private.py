@@ -201,6 +201,16 @@ def strictly_after(operations: Sequence[tf.Operation]) -> Iterator[None]:
             operation._add_control_inputs(operations)
 
 
+def after_all_so_far() -> contextlib.AbstractContextManager[None]:
+    """Makes every operation that is traced in the block wait for each one that acts before it."""
+    operations = tf.compat.v1.get_default_graph().get_operations()
+    acting = [each for each in operations if each._is_stateful or each.type.endswith("Call")]
+    ends = [
+        each for each in operations if each.inputs and not any(t.consumers() for t in each.outputs)
+    ]
+    return strictly_after([tf.group(*acting, *ends)])
+
+
 def local_variable(like: tf.Variable | tf.Tensor) -> tf.Variable:
     """Returns a copy of a variable on the same device. No strategy distributes the copy."""
     with tf.init_scope(), tf.device(like.device):

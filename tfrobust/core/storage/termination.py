@@ -23,13 +23,15 @@ def unwinding_on_sigterm() -> Iterator[None]:
         yield
         return
     received: float | None = None
+    is_open = True
 
     def leave(number: int, _frame: object) -> None:
         nonlocal received
-        if received is None:
+        if is_open and received is None:
             received = time.monotonic()
             raise SystemExit(128 + number)
-        if time.monotonic() > received + ECHO_SECONDS:
+        # After the block, a handler that was installed within it may hand the signal on.
+        if not is_open or time.monotonic() > (received or 0) + ECHO_SECONDS:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
@@ -37,6 +39,7 @@ def unwinding_on_sigterm() -> Iterator[None]:
     try:
         yield
     finally:
+        is_open = False
         if signal.getsignal(signal.SIGTERM) is leave:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if received is not None:

@@ -25,6 +25,8 @@ class Divergence:
         self._spikes = run.trainer.train_step.spikes
         self._is_keeping = bool(checkpointer or self._policy.max_rewinds)
         self._healthy = checkpointer.healthy if checkpointer else None
+        if checkpointer and checkpointer.has_saved and self._healthy is None:
+            self._healthy = run.capture()  # A checkpoint that holds no refuge is one itself.
         self._candidate: State | None = None
         self._next_step = 0
 
@@ -45,7 +47,7 @@ class Divergence:
             return None
         then = self._healthy["own"]["spikes"]["loss"]
         has_risen = self._spikes.loss > _GREATEST_RISE * max(then, 1)
-        return self._healthy if has_risen or self._is_in_trouble() else None
+        return self._healthy if self._run.cluster.any(has_risen or self._is_in_trouble()) else None
 
     def take_state(self) -> None:
         """Judges the last state that was taken, and takes another. All steps must be settled."""

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from tfrobust.core.liveness import watch
+from tfrobust.core.storage.excluded import Excluded
 from tfrobust.core.training.adapters.arguments import either, require_keras_3
 from tfrobust.core.training.adapters.epoch_iterator import EpochIterator
 from tfrobust.core.training.distribute.replicas import Replicas
@@ -71,6 +72,7 @@ def evaluate_robust(
     compute_metrics: Callable[[Iterable[SampleResult]], Mapping[str, Any]] | None = None,
     policy: FaultPolicy | None = None,
     fault_log: FaultLog | str | os.PathLike[str] | None = None,
+    exclude: Excluded = None,
     x: Any = None,
     batch_size: int | None = None,
     verbose: int | str = "auto",
@@ -96,6 +98,8 @@ def evaluate_robust(
             and returns a dict that is merged into the metrics.
         policy: The limits on faults.
         fault_log: A `FaultLog`, or the path of a JSON Lines file.
+        exclude: A fault log, an audit, the file of either, or paths. Those samples are left out,
+            and count toward no limit.
         x, batch_size, verbose, sample_weight, steps, callbacks: As for `Model.evaluate`.
 
     Raises:
@@ -107,7 +111,7 @@ def evaluate_robust(
     if not scores and compute_metrics is None:
         raise UsageError("There is nothing to score. Compile the model, or pass compute_metrics.")
     replicas = Replicas(model)
-    accountant = replicas.cluster.accountant(policy, fault_log)
+    accountant = replicas.cluster.accountant(policy, fault_log, exclude)
     data = either(dataset, x), y, sample_weight
     batches = batches_of(data, accountant.account("evaluation"), batch_size=batch_size, steps=steps)
     predicts = compute_metrics is not None

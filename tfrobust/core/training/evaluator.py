@@ -14,6 +14,7 @@ from tfrobust.core.training.adapters.epoch_iterator import EpochIterator
 from tfrobust.core.training.batches import Batch
 from tfrobust.core.training.distribute.cluster import Cluster
 from tfrobust.core.training.read_ahead import ReadAhead
+from tfrobust.core.training.step.bad_labels import with_bad_label
 from tfrobust.core.training.step.evaluation_step import BROKEN_OUTPUTS, EvaluationStep
 from tfrobust.core.training.step.failure import StepFailed
 from tfrobust.core.training.step.step_counter import StepInput
@@ -77,6 +78,7 @@ class Evaluator:
         if not (interrupted and interrupted()):  # Else the input may still be stuck in a read.
             self.batches.end_epoch()
         self.dropped += self._account.dropped
+        self._account.warn_of_bias()
 
     def finish(self, *, may_be_empty: bool = False) -> dict[str, Any]:
         """Joins the workers' counts and faults, and returns the scores."""
@@ -167,6 +169,7 @@ class Evaluator:
             self.dropped += 1
             return
         fault = Fault(code=failure.code, stage="validation", message=failure.message, step=number)
+        fault = with_bad_label(fault, sample.samples[0], sample.data)
         self._account.drop(sample.samples[0], fault, sample.start)
 
     def _warn_of_misses(self, cause: str, samples: list[SampleId]) -> None:

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from tfrobust.core.guards.tfdata.inspection import share_a_reshuffled_source
+from tfrobust.core.storage.excluded import Excluded
 from tfrobust.core.training.adapters.arguments import either, require_keras_3, split_arrays
 from tfrobust.core.training.distribute.replicas import Replicas
 from tfrobust.core.training.evaluator import Evaluator
@@ -26,6 +27,7 @@ def fit_robust(
     *,
     policy: FaultPolicy | None = None,
     fault_log: FaultLog | str | os.PathLike[str] | None = None,
+    exclude: Excluded = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     x: Any = None,
@@ -61,6 +63,8 @@ def fit_robust(
         y: The targets, for arrays.
         policy: The limits on faults.
         fault_log: A `FaultLog`, or the path of a JSON Lines file.
+        exclude: A fault log, an audit, the file of either, or paths. Those samples are left out,
+            and count toward no limit.
         checkpoint_dir: A local or remote folder. A run that finds checkpoints there goes on from
             the last saved step.
         checkpoint_every: The number of steps between saves. By default, one is made about every
@@ -84,7 +88,7 @@ def fit_robust(
     if validation_split and validation_data is None:
         training, validation_data = split_arrays(training, validation_split)
     replicas = Replicas(model)
-    accountant = replicas.cluster.accountant(policy, fault_log)
+    accountant = replicas.cluster.accountant(policy, fault_log, exclude)
     group = model.steps_per_execution
     batches = batches_of(
         training,

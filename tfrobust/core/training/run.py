@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from tfrobust.core.liveness import watch
-from tfrobust.core.training.adapters.arguments import adapter_for, class_weighting
+from tfrobust.core.training.adapters.arguments import adapter_for
 from tfrobust.core.training.adapters.epoch_iterator import EpochIterator
 from tfrobust.core.training.checkpoint.checkpointer import Checkpointer, shared_seed
 from tfrobust.core.training.checkpoint.state import RunState
@@ -99,9 +99,8 @@ def train(
             epochs=epochs,
             steps=steps_per_epoch or batches.length,
         )
-        weigh = class_weighting(class_weight) if class_weight else lambda data: data
         may_run_ahead = all(map(tolerates_lag, hooks.callbacks))
-        train_step = TrainStep(replicas, batches.adapter, weigh, may_run_ahead=may_run_ahead)
+        train_step = TrainStep(replicas, batches.adapter, class_weight, may_run_ahead=may_run_ahead)
         run = RunState(
             model=model,
             cluster=cluster,

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from tfrobust.faults import Fault, SampleId
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
-from tfrobust.segmentation.data.geometry import Geometry, Turn
-from tfrobust.segmentation.data.images.resizing import Size
+from tfrobust.segmentation.data.geometry import Geometry, Size, Turn
 from tfrobust.segmentation.data.labels.class_list import ClassList
 from tfrobust.segmentation.data.layouts.folder_names import Split
 

@@ -18,8 +18,9 @@ from tfrobust.segmentation.data import (
     SplitOptions,
     survey_dataset,
 )
+from tfrobust.segmentation.data.geometry import Size
 from tfrobust.segmentation.data.survey.exclusions import exclusions_of
-from tfrobust.segmentation.inputs.augmentation import Augmentation, Size
+from tfrobust.segmentation.inputs.augmentation import Augmentation
 from tfrobust.segmentation.inputs.cache import PixelCache
 from tfrobust.segmentation.inputs.loader import Loader, as_given, rejections, typical_size
 from tfrobust.segmentation.inputs.source import Recipe, WindowSource

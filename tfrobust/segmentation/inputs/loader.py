@@ -11,6 +11,7 @@ import numpy as np
 from tfrobust.core.storage import original_path
 from tfrobust.core.storage.known_good import KnownGood
 from tfrobust.faults import Fault, FaultError, with_paths
+from tfrobust.faults.bias import Census
 from tfrobust.segmentation.data import (
     DatasetSummary,
     Pair,
@@ -19,10 +20,10 @@ from tfrobust.segmentation.data import (
     SurveyedPair,
     read_pair,
 )
+from tfrobust.segmentation.data.geometry import Size
 from tfrobust.segmentation.data.images.resizing import resize_nearest, resize_smoothly
 from tfrobust.segmentation.data.layouts.folder_names import SPLITS
 from tfrobust.segmentation.data.reader import UnlabelledImage, read_unlabelled, read_volume
-from tfrobust.segmentation.inputs.augmentation import Size
 from tfrobust.segmentation.inputs.cache import PixelCache
 from tfrobust.segmentation.tasks import task_of
 
@@ -71,6 +72,13 @@ class Loader:
             ).geometry.shape[0]
             parts = [dataclasses.replace(whole, slice=index) for index in range(count)]
             return read_volume(parts, self.survey.image_format, self._limits)
+
+    def census(self, pairs: Sequence[Pair]) -> Census:
+        """Returns each of `pairs` with the classes that the survey found in its mask."""
+        survey = self.survey
+        held = {each.pair.id: tuple(each.class_pixels) for each in survey.pairs}
+        held |= {pair.id: classes for pair, classes in survey.rejected_classes.items()}
+        return [(p.id, [survey.scheme.names[n] for n in held.get(p.id, ())]) for p in pairs]
 
     def for_training(self, sample: Sample, size: Size | None) -> Sample:
         """Returns a sample at `size`, with the task's target as its mask."""

@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from tfrobust.core.guards import LoadedSample
 from tfrobust.faults import Fault, FaultError, SampleId
+from tfrobust.faults.bias import Census
 from tfrobust.segmentation.data import Pair, SurveyedPair
+from tfrobust.segmentation.data.geometry import Size
 from tfrobust.segmentation.data.images.resizing import resized_size
-from tfrobust.segmentation.inputs.augmentation import Augmentation, Size, Wanted, cut_window
+from tfrobust.segmentation.inputs.augmentation import Augmentation, Wanted, cut_window
 from tfrobust.segmentation.inputs.loader import Loader, as_given, class_pixels
 from tfrobust.segmentation.inputs.own_augmentation import Augment, augmented
 from tfrobust.segmentation.inputs.sampling import ANY_CLASS, Sampler
@@ -121,6 +123,10 @@ class WindowSource:
     def identify(self, number: int) -> SampleId:
         """Returns the identity of a pair, by the number with which its draws begin."""
         return self._pairs[number].id
+
+    def census(self) -> Census:
+        """Returns each pair with the classes in its mask, where that could be read."""
+        return self._loader.census(self._pairs)
 
     def have_failed(self, draws: np.ndarray) -> np.ndarray:
         """Returns which draws read a pair that is known to be bad."""

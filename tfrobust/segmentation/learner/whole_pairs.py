@@ -34,6 +34,7 @@ class WholePairs(Adapter):
         self._pairs = pairs
         self._rejected = {p: f for p, f in data.rejected.items() if split in ("all", p.split)}
         self.length = len(self._pairs)
+        account.census = lambda: self._loader.census([*pairs, *self._rejected])
         account.total = len(self._pairs) + len(self._rejected)
 
     def opened(self, *, seed: int | None, share: WorkerShard | None) -> contextlib.closing[Outages]:

@@ -14,6 +14,7 @@ import numpy as np
 from tfrobust.faults import Fault, FaultError, UsageError
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
+from tfrobust.segmentation.data.geometry import Size
 from tfrobust.segmentation.data.images.conversion import (
     CleanImage,
     ImageFormat,
@@ -21,7 +22,7 @@ from tfrobust.segmentation.data.images.conversion import (
     clean_image,
     convert,
 )
-from tfrobust.segmentation.data.images.resizing import Size, resize_smoothly, resized_size
+from tfrobust.segmentation.data.images.resizing import resize_smoothly, resized_size
 from tfrobust.segmentation.data.images.volume_scaling import moments, pooled
 
 if TYPE_CHECKING:

@@ -112,7 +112,7 @@ def sample_sources(dataset: Dataset) -> list[SampleSource]:
 def files_in(dataset: Dataset) -> list[str]:
     """Returns the files that a pipeline lists."""
     files = [path for source in sample_sources(dataset) for path in source.files]
-    for array in _arrays_in(dataset, only_strings=True):
+    for array in arrays_in(dataset, only_strings=True):
         if array.size and _is_file_name(array.flat[0]):
             files += [os.fsdecode(name) for name in array.flat]
     return list(dict.fromkeys(files))
@@ -121,7 +121,7 @@ def files_in(dataset: Dataset) -> list[str]:
 def digest_of(dataset: Dataset, *, file_names: bool) -> str:
     """Returns a digest of what a pipeline holds in memory, with or without its files' paths."""
     digest = hashlib.sha256()
-    for array in _arrays_in(dataset):
+    for array in arrays_in(dataset):
         if array.dtype != object:
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         elif array.size and (file_names or not _is_file_name(array.flat[0])):
@@ -150,7 +150,8 @@ def _cut_shuffles(dataset: Dataset) -> dict[int, set[tuple[str, int]]]:
     return cuts
 
 
-def _arrays_in(dataset: Dataset, *, only_strings: bool = False) -> Iterator[np.ndarray]:
+def arrays_in(dataset: Dataset, *, only_strings: bool = False) -> Iterator[np.ndarray]:
+    """Yields the tensors that a pipeline holds in memory."""
     for tensor in itertools.chain(*settings_in(dataset, "tensors")):
         if tensor.dtype == tf.string:
             yield np.asarray(tensor.numpy(), dtype=object)

@@ -45,9 +45,9 @@ _DROPPING = {"guard", "loader", "ignore_errors"}
 def standalone_guard(
     dataset: Dataset, function: Traced | PythonFunction, relay: FaultRelay
 ) -> Dataset:
-    """Returns `dataset` mapped with a guard. Errors of earlier operations are not caught."""
+    """Returns `dataset` mapped with a guard, and with the guards of earlier operations."""
     rewriter = PipelineRewriter(relay)
-    keyed = rewriter.as_built(dataset) if can_fail(dataset) else rewriter.build(dataset)
+    keyed = rewriter.build(dataset)
     relay.account.total = keyed.total
     relay.outages.watch(files_in(dataset))
     return _guarded(keyed.replace(zips=ZipWatch(relay)), function).boxed().values().elements

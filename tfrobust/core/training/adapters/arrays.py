@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfrobust.core.guards.tfdata.keyed_dataset import length_of
 from tfrobust.core.training import keras_private
 from tfrobust.core.training.adapters.adapter import Adapter
+from tfrobust.core.training.adapters.census import census_of_columns
 from tfrobust.core.training.adapters.dataset import elements_or_errors, without_absent
 from tfrobust.core.training.batches import Batch
 from tfrobust.faults import Account
@@ -29,6 +30,9 @@ class ArrayAdapter(Adapter):
         account.total = count = self._arrays[0].shape[0]
         x, y, sample_weight = arrays
         self._batches = keras_private.adapt((x, np.arange(count)), y, sample_weight, **batching)
+        account.census = lambda: census_of_columns(
+            [np.arange(count), *keras.tree.flatten(y)[:1] * (y is not None)]
+        )
         self._is_x_alone = y is None
         self.spec = self._apart(without_absent(self._batches.element_spec))[0]
         self._has_absent_parts = any(leaf is None for leaf in tf.nest.flatten(self.spec))

@@ -25,10 +25,12 @@ from tfrobust.core.guards.tfdata.zips import ZIP_ADVICE
 from tfrobust.core.liveness import watch
 from tfrobust.core.storage import fingerprint_files
 from tfrobust.core.training.adapters.adapter import Adapter
+from tfrobust.core.training.adapters.census import census_of_columns
 from tfrobust.core.training.adapters.pass_losses import PassLosses
 from tfrobust.core.training.adapters.recurrence import Recurrence
 from tfrobust.core.training.batches import Batch, size_of
 from tfrobust.faults import Account, UsageError
+from tfrobust.faults.bias import Census
 
 Dataset: TypeAlias = tf.data.Dataset
 
@@ -49,6 +51,7 @@ class DatasetAdapter(Adapter):
         self._states = inspection.states_in(dataset)
         self._recurrence: Recurrence | None = None
         self._sources = inspection.sample_sources(dataset)
+        account.census = self._census
 
     @contextlib.contextmanager
     def opened(self, *, seed: int | None, share: WorkerShard | None) -> Iterator[None]:
@@ -161,6 +164,16 @@ class DatasetAdapter(Adapter):
         # Each new iterator advances a seeded shuffle, so make as many as `Model.fit` does.
         if "shuffle" in self._kinds and length_of(self._dataset):
             iter(self._keyed.elements)
+
+    def _census(self) -> Census:
+        """Sets that are joined end to end, and the records of files, are not listed in one table."""
+        if self._sources:
+            return [row for source in self._sources for row in source.census()]
+        if self._kinds & {"reader", "flat_map", "choose", "concatenate"}:
+            return []
+        return census_of_columns(
+            [each for each in inspection.arrays_in(self._dataset) if each.ndim]
+        )
 
     def _rewritten(
         self, seed: int | None, share: WorkerShard | None

@@ -95,6 +95,7 @@ class EpochIterator:
 
     def end_epoch(self) -> None:
         """Ends an epoch."""
+        self.adapter.account.warn_of_bias()
         if self._epochs[-1].ended and self._steps is None:
             self.adapter.abandon_pass()
         self.adapter.end_epoch()
@@ -106,7 +107,7 @@ class EpochIterator:
             return None
         batch = None if self._batches is None else next(self._batches, None)
         if batch is None and epoch.batches == 0:
-            self._batches = self.adapter.read(self.passes)
+            self._batches = self._read(self.passes)
             self.passes, self._delivered = self.passes + 1, 0
             batch = next(self._batches, None)
         if batch is None:
@@ -126,6 +127,33 @@ class EpochIterator:
         return batch.take(
             range(-(-batch.size * index // count), -(-batch.size * (index + 1) // count))
         )
+
+    def _read(self, number: int) -> Iterator[Batch]:
+        batches = self.adapter.read(number)
+        return (
+            self._without_excluded(batches)
+            if self.adapter.account.accountant.exclusion
+            else batches
+        )
+
+    def _without_excluded(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        adapter, account = self.adapter, self.adapter.account
+        for batch in batches:
+            if not adapter.has_stable_ids and account.accountant.exclusion.has_positions(
+                account.name
+            ):
+                account.accountant.say_once(
+                    "exclude names samples by position, and in this input a position may hold "
+                    "another sample each time. They are left out only once they fail again."
+                )
+            is_known = (adapter.has_stable_ids or sample.path for sample in batch.samples)
+            rows = enumerate(zip(batch.samples, is_known, strict=True))
+            kept = [
+                row for row, (sample, known) in rows if not (known and account.excludes(sample))
+            ]
+            account.leave_out(batch.size - len(kept))
+            if kept:
+                yield batch if len(kept) == batch.size else batch.take(kept)
 
     def _end_early(self, batches: int, steps: int) -> None:
         """Handles data that ends before `steps`. If it raised, the missing steps count as lost."""
@@ -169,7 +197,7 @@ class EpochIterator:
             return is_exact
         self._epochs = [_Epoch(*epoch) for epoch in position["epochs"]]
         self._first_digest, self._place = position["first_digest"], place
-        self._batches = self.adapter.read(self.passes)
+        self._batches = self._read(self.passes)
         self.passes += 1
         return is_exact
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfrobust.core.guards.batch_loader import BatchLoader, WorkerShard
 from tfrobust.core.storage import fingerprint_files
 from tfrobust.core.training.adapters.adapter import Adapter
-from tfrobust.core.training.batches import Batch, as_tensors
+from tfrobust.core.training.batches import Batch
 from tfrobust.faults import Account
 
 
@@ -26,7 +26,7 @@ class LoaderAdapter(Adapter):
         self.spec, self.length, self.batch_size = loader.spec, loader.length, loader.size
         self._whole = self._loader = loader
         self._source = loader.source
-        account.total = loader.source.total
+        account.total, account.census = loader.source.total, loader.source.census
 
     def opened(
         self, *, seed: int | None, share: WorkerShard | None
@@ -41,13 +41,12 @@ class LoaderAdapter(Adapter):
     def read(self, number: int) -> Iterator[Batch]:
         self._source.epoch = number
         for numbers, *arrays in self._loader.batches():
-            yield Batch(tuple(map(_without_copy, arrays)), numbers, self._loader.identify)
+            data = tf.nest.pack_sequence_as(self.spec, list(map(_without_copy, arrays)))
+            yield Batch(data, numbers, self._loader.identify)
 
     def example(self) -> Batch:
-        zeros = [
-            np.zeros((1, *each.shape), each.dtype.as_numpy_dtype) for each in self._source.spec
-        ]
-        return Batch(as_tensors(zeros), range(1))
+        zeros = tf.nest.map_structure(lambda e: tf.zeros((1, *e.shape), e.dtype), self._source.spec)
+        return Batch(zeros, range(1))
 
     def identity(self) -> str:
         return hashlib.sha256(repr(sorted(self._source.files)).encode()).hexdigest()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import random
 import threading
@@ -15,18 +16,20 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.core.guards.batch_loader import WorkerShard
-from tfrobust.core.guards.blame import file_in_use
+from tfrobust.core.guards.blame import file_in_use, with_problem
 from tfrobust.core.guards.causes import explained, is_bug
 from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
 from tfrobust.core.guards.load_in_threads import read_ahead
 from tfrobust.core.liveness import watch
 from tfrobust.core.training.adapters.adapter import Adapter
+from tfrobust.core.training.adapters.census import census_of_attributes
 from tfrobust.core.training.adapters.generator import first_batches, spec_of_most
 from tfrobust.core.training.adapters.single_rows import (
     files_shown,
     is_flow,
     read_singly,
     row_readers,
+    shapes_of,
 )
 from tfrobust.core.training.batches import Batch, as_tensors, size_of
 from tfrobust.core.training.step.diagnosis import holds_non_finite
@@ -152,6 +155,9 @@ class PyDatasetAdapter(PythonBatches):
         super().__init__(account, files_shown(dataset))
         self._dataset, self._shuffle = dataset, shuffle
         self._turn = threading.Lock()
+        self._has_excluded = any(account.excludes(SampleId(path)) for path in self._files)
+        self._usual: Any = None
+        account.census = functools.partial(census_of_attributes, dataset)
         self.length = dataset.num_batches
         if self.length == 0:
             raise UsageError("The PyDataset has no batches. Check that it finds its files.")
@@ -227,10 +233,17 @@ class PyDatasetAdapter(PythonBatches):
                     raise
                 return None, error
 
+        data, failure, rows = None, None, list[Any]()
+        if self._has_excluded and seen is None:  # Only reading a sample shows which files it has.
+            rows, faults = read_singly(dataset, index, self._usual, self.account.excludes)
+        if faults:
+            return Loaded(_stacked(rows), faults)
         data, failure = attempt()
-        if failure is not None:
+        if failure is None:
+            self._usual = shapes_of(data)
+        else:
             which = f"batch {index} of the PyDataset"
-            rows, faults = read_singly(dataset, index)
+            rows, faults = read_singly(dataset, index, self._usual, self.account.excludes)
             # Where no sample fails alone, the error may have passed.
             data = _stacked(rows) if faults else attempt()[0]
             if data is None and (rows or not faults):
@@ -249,8 +262,9 @@ class PyDatasetAdapter(PythonBatches):
 
 def lost_batch(which: str, error: Exception) -> PendingFault:
     """Returns the fault of a batch that is lost whole."""
-    message = f"{which} is lost: {explained(error)}"
-    fault = Fault(code="input_error", stage="batch", path=file_in_use(error), message=message)
+    path = file_in_use(error)
+    message = f"{which} is lost: {with_problem(path, explained(error))}"
+    fault = Fault(code="input_error", stage="batch", path=path, message=message)
     return PendingFault(fault, error=error)
 
 

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfrobust.core.guards.blame import file_in_use, input_fault
 from tfrobust.core.guards.causes import is_bug
@@ -33,24 +34,54 @@ def is_flow(source: Any) -> bool:
 
 def files_shown(dataset: Any) -> list[str]:
     """Returns the files that a data set lists in its attributes."""
-    return [os.fspath(path) for paths in _file_lists(dataset).values() for path in paths]
+    lists = (paths for each in holders_in(dataset) for paths in file_lists(each).values())
+    return [os.fspath(path) for paths in lists for path in paths]
 
 
-def read_singly(dataset: Any, index: int) -> tuple[list[Any], dict[Any, PendingFault]]:
+def shapes_of(batch: Any) -> tuple[Any, ...]:
+    """Returns the shape of one sample in each part of a batch."""
+    return tuple(tuple(leaf.shape[1:]) for leaf in tf.nest.flatten(batch) if leaf is not None)
+
+
+def read_singly(
+    dataset: Any,
+    index: int,
+    usual: Any = None,
+    excludes: Callable[[SampleId], bool] = lambda _: False,
+) -> tuple[list[Any], dict[Any, PendingFault]]:
     """Returns a batch of one for each good sample of a batch, and the fault of each bad row.
 
     Both are empty if the data set cannot be read in this way.
+
+    Args:
+        usual: The `shapes_of` an earlier batch, which settle which shapes are the odd ones.
+        excludes: Whether the user has left a sample out.
     """
-    rows, faults = [], {}
+    rows, faults = {}, {}
     for row, (number, read) in enumerate(row_readers(dataset, index)):
         taken: list[str] = []
         try:
-            rows.append(read(taken))
+            rows[row] = read(taken), _sample_of(taken, number)
         except Exception as error:
             if is_bug(error):
                 raise
             faults[row] = fault_of_row(error, taken, number)
-    return (rows, faults) if all(size_of(each) == 1 for each in rows) else ([], {})
+    if any(size_of(each) != 1 for each, _ in rows.values()):
+        return [], {}
+    shapes = [shapes_of(each) for each, sample in rows.values() if not excludes(sample)]
+    usual = usual if usual in shapes else max(shapes, key=shapes.count, default=None)
+    for row, (each, sample) in list(rows.items()):
+        if excludes(sample) or shapes_of(each) != usual:
+            message = f"the sample has the shapes {shapes_of(each)}, and the others have {usual}"
+            fault = Fault(code="shape_mismatch", stage="batch", message=message)
+            faults[row] = PendingFault(fault, sample if sample.path else None)
+            del rows[row]
+    return [each for each, _ in rows.values()], faults
+
+
+def _sample_of(files: list[str], number: int) -> SampleId:
+    first, *related = dict.fromkeys(filter(os.path.isfile, files)) or [""]
+    return SampleId(first, None, (*related,)) if first else SampleId(None, number)
 
 
 def row_readers(dataset: Any, index: int) -> list[tuple[int, Callable[[list[str]], Any]]]:
@@ -65,15 +96,14 @@ def row_readers(dataset: Any, index: int) -> list[tuple[int, Callable[[list[str]
     }
     if len(set(sizes.values())) != 1 or (size := max(sizes.values())) < 1:
         return []
-    single, lists = copy.copy(dataset), _file_lists(dataset)
+    taken: list[str] = []
+    single = _noting_copy(dataset, taken)
     vars(single).update(dict.fromkeys(sizes, 1))
     end = (index + 1) * size
     if dataset.num_batches is not None:
         if not dataset.num_batches <= -(-single.num_batches // size) <= dataset.num_batches + 1:
             return []
         end = min(end, single.num_batches)
-    taken: list[str] = []
-    vars(single).update({name: _noting(paths, taken) for name, paths in lists.items()})
 
     def read(number: int, files: list[str]) -> Any:
         taken.clear()
@@ -94,7 +124,30 @@ def fault_of_row(error: Exception, files: list[str], number: int) -> PendingFaul
     return PendingFault(fault, sample if first else None, error=error)
 
 
-def _file_lists(dataset: Any) -> dict[str, Any]:
+def holders_in(dataset: Any) -> list[Any]:
+    """Returns a data set, and the inner ones from which it takes its samples."""
+    return [dataset, *_inner(dataset).values()]
+
+
+def _inner(dataset: Any) -> dict[str, Any]:
+    indexed = {name: each for name, each in vars(dataset).items() if hasattr(each, "__getitem__")}
+    return {
+        name: each
+        for name, each in indexed.items()
+        if hasattr(each, "__dict__") and file_lists(each)
+    }
+
+
+def _noting_copy(dataset: Any, taken: list[str], *, is_inner: bool = False) -> Any:
+    """Returns a shallow copy that appends to `taken` each file that it takes from a list."""
+    twin, inner = copy.copy(dataset), {} if is_inner else _inner(dataset)
+    vars(twin).update({name: _noting(paths, taken) for name, paths in file_lists(dataset).items()})
+    vars(twin).update({name: _noting_copy(e, taken, is_inner=True) for name, e in inner.items()})
+    return twin
+
+
+def file_lists(dataset: Any) -> dict[str, Any]:
+    """Returns the attributes that are lists of files."""
     return {
         name: value
         for name, value in vars(dataset).items()

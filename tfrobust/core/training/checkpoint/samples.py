@@ -185,7 +185,9 @@ def _held_by(source: Any) -> dict[str, Rows | Files]:
         held = vars(flows[0]) if (flows := flows_in(source)) else {}
     else:
         held = vars(source)
-    tables = {name: value for name, value in held.items() if _is_array(value) or _is_list(value)}
+    tables: dict[str, Any] = {
+        name: value for name, value in held.items() if _is_array(value) or _is_list(value)
+    }
     # Beside other tables, a column of fractions may be weights, which one more sample changes.
     tables = {name: each for name, each in tables.items() if not _is_fractions(each)} or tables
     # Much shorter ones are settings, such as the weights of classes.
@@ -254,4 +256,4 @@ def _as_number(cell: Any) -> float:
     if isinstance(cell, str | bytes | os.PathLike):
         text = cell.encode(errors="replace") if isinstance(cell, str) else os.fsencode(cell)
         return zlib.crc32(os.path.basename(text))
-    return cell if isinstance(cell, int | float | np.number) else 0
+    return float(cell) if isinstance(cell, int | float | np.number) else 0

@@ -11,8 +11,10 @@ import tensorflow as tf
 
 from tfrobust.core.liveness import watch
 from tfrobust.core.storage import original_path
+from tfrobust.core.storage.excluded import Excluded, read_excluded
 from tfrobust.core.training.distribute.strategies import worker_index
 from tfrobust.faults import Accountant, FaultLog, FaultPolicy, TooManyFaults
+from tfrobust.faults.exclusion import Exclusion
 
 _SMALLEST_MESSAGE = 64
 _LARGEST_MESSAGE = 64 * 16**4
@@ -67,12 +69,21 @@ class Cluster:
         return [joined[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
     def accountant(
-        self, policy: FaultPolicy | None, log: FaultLog | str | os.PathLike[str] | None
+        self,
+        policy: FaultPolicy | None,
+        log: FaultLog | str | os.PathLike[str] | None,
+        exclude: Excluded = None,
     ) -> Accountant:
         """Returns the accountant of a run. Every worker learns all faults, and the chief writes."""
-        worker = self.index if self.size > 1 else None
+        worker, excluded = self.index if self.size > 1 else None, read_excluded(exclude)
         return Accountant(
-            policy, log if self.is_chief else None, worker=worker, rename=original_path
+            policy,
+            log if self.is_chief else None,
+            worker=worker,
+            rename=original_path,
+            exclusion=Exclusion(excluded.errors, (row[1:] for row in excluded.listed))
+            if excluded
+            else None,
         )
 
     def share_faults(self, accountant: Accountant, stop: TooManyFaults | None = None) -> None:

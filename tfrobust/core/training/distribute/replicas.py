@@ -7,10 +7,11 @@ of another's, with weight zero, and its metrics are put back.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -21,10 +22,12 @@ from tfrobust.core.training.batches import Batch, tensors_of
 from tfrobust.core.training.distribute.cluster import Cluster
 from tfrobust.core.training.variables import distinct, moving_statistics
 
+_TPU_STRATEGIES = (tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy)
+
 
 def needs_static_shapes(strategy: tf.distribute.Strategy) -> bool:
     """Returns whether all replicas run one program, compiled for one shape, as on a TPU."""
-    return isinstance(strategy, tf.distribute.TPUStrategy)
+    return isinstance(strategy, _TPU_STRATEGIES)
 
 
 def works_apart_from_host(device: str) -> bool:
@@ -64,7 +67,7 @@ class Replicas:
         self.total = self.strategy.num_replicas_in_sync
         self.count = self.total // self.cluster.size
         self.static = needs_static_shapes(self.strategy)
-        self.is_tpu = isinstance(self.strategy, tf.distribute.TPUStrategy)
+        self.is_tpu = isinstance(self.strategy, _TPU_STRATEGIES)
         try:
             self.devices = list(self.strategy.extended.worker_devices)
         except RuntimeError:  # The default strategy leaves it to TensorFlow.
@@ -90,7 +93,8 @@ class Replicas:
         parts, sizes = [batch.data], [batch.size]
         if self.count > 1:
             spans = np.array_split(range(batch.size), self.count)
-            parts = [batch.take(span.tolist() or [0]).data for span in spans]
+            with tf.device("CPU:0"):  # Or the whole batch would go to the first GPU, to be cut.
+                parts = [batch.take(span.tolist() or [0]).data for span in spans]
             sizes = list(map(len, spans))
         if self.is_accelerated:
             parts = [
@@ -127,20 +131,18 @@ class Replicas:
             self.strategy.run(replica_step, distributed)
         )
 
-    def weighted(
-        self, step: Callable[[Any], Any], data: Any, weight: tf.Tensor, *, learns: bool
-    ) -> Any:
-        """Calls a model's `step` on one replica, and weights its metrics and moving statistics."""
-        if self.total == 1:
-            return step(data)
-        metrics = distinct(self.model.metrics_variables)
+    @contextlib.contextmanager
+    def weighted(self, weight: tf.Tensor, *, learns: bool) -> Iterator[Callable[[], None]]:
+        """Weights what the block does to one replica's metrics.
+
+        Yields a function to call after the block, which averages the workers' moving statistics.
+        """
+        metrics = distinct(self.model.metrics_variables) if self.total > 1 else []
         statistics = moving_statistics(self.model) if learns and self.cluster.size > 1 else []
         before = [tf.identity(variable) for variable in [*metrics, *statistics]]
-        outputs = step(data)
+        yield lambda: _average_changes(statistics, before[len(metrics) :], weight, self.total)
         for variable, value in zip(metrics, before, strict=False):
             variable.assign(tf.where(weight > 0, variable, value))
-        _average_changes(statistics, before[len(metrics) :], weight / self.total)
-        return outputs
 
     def on_all(self, flag: tf.Tensor) -> tf.Tensor:
         """Returns, on each replica, whether `flag` is true on every one."""
@@ -158,11 +160,13 @@ class Replicas:
 
 
 def _average_changes(
-    variables: list[tf.Variable], before: list[tf.Tensor], share: tf.Tensor
+    variables: list[tf.Variable], before: list[tf.Tensor], weight: tf.Tensor, total: int
 ) -> None:
     if not variables:
         return
-    changes = [scaled(new - old, share) for new, old in zip(variables, before, strict=True)]
+    changes = [
+        scaled(new - old, weight / total) for new, old in zip(variables, before, strict=True)
+    ]
     summed = tf.distribute.get_replica_context().all_reduce("SUM", changes)
     for variable, old, change in zip(variables, before, summed, strict=True):
         variable.assign(old + change)

@@ -7,14 +7,15 @@ import json
 from collections.abc import Mapping, Sequence
 
 from tfrobust.core.training.adapters.adapter import Adapter
-from tfrobust.core.training.distribute.cluster import Cluster
+from tfrobust.core.training.distribute.replicas import Replicas
+from tfrobust.core.training.step.bad_labels import with_bad_label
 from tfrobust.core.training.step.diagnosis import holds_non_finite
 from tfrobust.core.training.step.failure import StepFailed
 from tfrobust.core.training.step.outliers import Outlier
 from tfrobust.core.training.step.quarantine import Quarantine, QuarantinedSample
 from tfrobust.core.training.step.step_counter import StepCounter, StepInput
 from tfrobust.core.training.step.train_step import PeerFailed
-from tfrobust.faults import Fault, TooManyFaults, files_of
+from tfrobust.faults import Fault, SampleId, TooManyFaults, files_of
 
 _NAN_LOSS = "the loss is nan, but the gradients are finite, so training goes on as in Model.fit"
 _METRIC_RAISED = "a metric raised an error, so some batches are trained on and miss the metrics"
@@ -28,11 +29,16 @@ class Blame:
         has_warned_of_spike: Whether the run has had its one warning of a spike that is trained on.
     """
 
-    def __init__(self, adapter: Adapter, cluster: Cluster, step_counter: StepCounter) -> None:
+    def __init__(self, adapter: Adapter, replicas: Replicas, step_counter: StepCounter) -> None:
+        self._model = replicas.model
         self.quarantine = Quarantine(has_stable_ids=adapter.has_stable_ids)
         self.has_warned_of_spike = False
         self._account, self._accountant = adapter.account, adapter.account.accountant
-        self._locate, self._cluster, self._step_counter = adapter.locate, cluster, step_counter
+        self._locate, self._cluster, self._step_counter = (
+            adapter.locate,
+            replicas.cluster,
+            step_counter,
+        )
 
     def screen(self, work: StepInput) -> StepInput:
         """Returns `work` without the samples in quarantine, and blames new copies of them."""
@@ -65,6 +71,9 @@ class Blame:
             message=failure.message,
             step=work.step,
         )
+        sample = work.batch.samples[0] if path else SampleId()
+        if (reworded := with_bad_label(fault, sample, work.batch.data, self._model)) is not fault:
+            fault = reworded.of(sample)
         if not isinstance(failure, PeerFailed):
             self._accountant.record(fault)
         self._cluster.share_faults(self._accountant)
@@ -107,6 +116,7 @@ class Blame:
                 name = self._locate(culprit.sample, work.batch.take([row]))
                 culprits.append(culprit._replace(name=name))
                 fault = dataclasses.replace(culprit.fault, step=work.step)
+                fault = with_bad_label(fault, name, work.batch.take([row]).data, self._model)
                 self._account.blame(name, fault, work.batch.start + row)
         except TooManyFaults as error:
             stop = error

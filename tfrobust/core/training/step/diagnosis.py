@@ -17,6 +17,9 @@ from tfrobust.faults import UsageError
 
 _STEP_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError, tf.errors.DataLossError)
 _MEMORY_ERRORS = (tf.errors.ResourceExhaustedError, MemoryError)
+# cuDNN's tuning reports a lack of memory as these.
+_TUNING_ERRORS = (tf.errors.UnknownError, tf.errors.NotFoundError, tf.errors.InternalError)
+_TUNING_RAN_OUT = re.compile(r"(?s)(algorithm|[Aa]utotun).*(RESOURCE_EXHAUSTED|[Oo]ut of memory)")
 # TensorFlow gives these the class of a bad label, so only its words tell them apart.
 _NOT_COMPILABLE = re.compile(
     "unsupported operations when trying to compile|compile-time constant|XLA compilation requires"
@@ -30,7 +33,8 @@ def failure_of_error(error: BaseException, *, is_usual_batch: bool) -> StepFaile
     Raises:
         UsageError: If XLA cannot compile the step.
     """
-    if isinstance(error, _MEMORY_ERRORS):
+    is_tuning = isinstance(error, _TUNING_ERRORS) and _TUNING_RAN_OUT.search(error.message)
+    if isinstance(error, _MEMORY_ERRORS) or is_tuning:
         return StepFailed("out_of_memory", cause_of(error), is_of_whole_batch=True)
     if is_bug(error) or python_error_name(error) == "TypeError":
         return None

@@ -15,7 +15,7 @@ from tfrobust.core.training.batches import Batch, has_rows
 from tfrobust.core.training.distribute.replicas import Replicas
 from tfrobust.core.training.step.diagnosis import are_broken, holds_non_finite, made_finite
 from tfrobust.core.training.step.failure import StepFailed
-from tfrobust.core.training.step.guarded import GuardedStep
+from tfrobust.core.training.step.guarded import GuardedStep, kept_with
 from tfrobust.core.training.step.logs import final_logs, warn_of_metrics
 from tfrobust.core.training.step.measures import FINITE, is_float, total_of
 from tfrobust.core.training.step.step_counter import StepInput
@@ -109,7 +109,8 @@ class KerasEvaluationStep(EvaluationStep):
     def _build(self) -> None:
         model, replicas, spec = self._model, self._replicas, self._adapter.spec
         self._is_stateful = is_stateful(model)
-        self._test = GuardedStep(replicas, StepDefinition(function=model.test_step), spec)
+        test = StepDefinition(function=model.test_step)
+        self._test = kept_with(model.test_function, spec, lambda: GuardedStep(replicas, test, spec))
         self._predict = GuardedStep(
             replicas, StepDefinition(function=model.predict_step, gives_logs=False), spec
         )

@@ -6,7 +6,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -23,6 +23,8 @@ from tfrobust.core.training.step.programs import Programs
 from tfrobust.core.training.step.snapshot import Snapshot
 from tfrobust.core.training.step.tracing import Program, Tracer
 from tfrobust.core.training.step.transaction import StepDefinition, Transaction
+
+Steps = TypeVar("Steps")
 
 
 @dataclasses.dataclass
@@ -200,6 +202,17 @@ class GuardedStep:
         program.layout = self.transaction.layout(self.transaction.variables)
         state = self.transaction.measure(program.snapshot, program.layout)
         return outputs, tf.concat([rows, state], 1), commit
+
+
+def kept_with(keras_function: Any, key: Any, make: Callable[[], Steps]) -> Steps:
+    """Returns the steps of an earlier call that had the same `key`, or else makes them.
+
+    They last as long as the function that Keras keeps for the model, which `compile` replaces.
+    """
+    attributes = vars(keras_function) if keras_function else {}
+    if "tfrobust_steps" not in attributes or attributes["tfrobust_steps"][0] != key:
+        attributes["tfrobust_steps"] = key, make()
+    return attributes["tfrobust_steps"][1]
 
 
 def _on_host(outputs: Any, rows: tf.Tensor) -> tuple[Any, np.ndarray]:

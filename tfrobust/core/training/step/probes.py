@@ -42,6 +42,7 @@ class ProbeResults:
         bad_inputs: For each first layer with a kernel, whether it was given NaN or infinity.
         covered: The operations whose values `bad_inputs` has dealt with.
         hides_overflow: Whether a loss scale keeps bad gradients from showing.
+        deferred: The optimizer that has been held back until the step is judged, and its update.
     """
 
     weight: tf.Tensor
@@ -54,6 +55,7 @@ class ProbeResults:
     bad_inputs: list[tf.Tensor] = dataclasses.field(default_factory=list)
     covered: set[tf.Operation] = dataclasses.field(default_factory=set)
     hides_overflow: bool = False
+    deferred: tuple[Any, Callable[[], None]] | None = None
 
     @property
     def is_in_reach(self) -> bool:
@@ -71,6 +73,8 @@ class Probes:
         measures_gradients: Whether the norm of the gradients is taken.
         updates_metrics: Whether the metrics other than the losses are updated.
         is_compiled: Whether the step runs under XLA.
+        holds_back: Whether every update is left in `deferred`. Otherwise only one is whose
+            gradients vouch for its result, and only with one replica.
     """
 
     def __init__(
@@ -82,11 +86,12 @@ class Probes:
         measures_gradients: bool,
         updates_metrics: bool,
         is_compiled: bool,
+        holds_back: bool,
     ) -> None:
         self._replicas, self._model = replicas, replicas.model
         self._applies, self._measures_gradients = applies, measures_gradients
         self._trains, self._is_compiled = trains, is_compiled
-        self._updates_metrics = updates_metrics
+        self._updates_metrics, self._holds_back = updates_metrics, holds_back
         self._replica = threading.local()
 
     @contextlib.contextmanager
@@ -168,19 +173,29 @@ class Probes:
     ) -> None:
         findings, grads = self._replica.findings, list(grads)
         findings.hides_overflow |= _scales_loss(optimizer)
-        is_shared = self._applies and self._replicas.total > 1
+        if self._applies and not optimizer.built and trainable_variables is not None:
+            with keras.name_scope(optimizer.name, caller=optimizer):  # As `apply` would.
+                optimizer.build(list(trainable_variables))
+            optimizer.built = True
         if self._measures_gradients and findings.is_in_reach:
             self._measure(optimizer, grads, trainable_variables, findings)
-        if is_shared:
-            weight = findings.weight
+        update = functools.partial(self._update, optimizer, apply, grads, trainable_variables)
+        is_vouched_for = findings.known_finite and self._replicas.total == 1
+        if self._applies and (self._holds_back or is_vouched_for):
+            findings.deferred = optimizer, update
+        elif self._applies:
+            update()
+
+    def _update(self, optimizer: Any, apply: Callable[..., None], grads: Any, weights: Any) -> None:
+        if self._replicas.total > 1:
+            weight = self._replica.findings.weight
             if _scales_loss(optimizer):
                 # Keras decides on each replica alone, so an overflow on one is shown to all.
                 own = tf.math.multiply_no_nan(_norm(grads, optimizer), weight)
                 total = tf.distribute.get_replica_context().all_reduce("SUM", own)
                 weight = tf.where(total < np.inf, weight, np.nan)
             grads = [scaled(gradient, weight) for gradient in grads]
-        if self._applies:
-            apply(grads, trainable_variables)
+        apply(grads, weights)
 
     def _measure(
         self, optimizer: Any, grads: list[Any], weights: Any, findings: ProbeResults

@@ -31,8 +31,8 @@ class QuarantinedSample(NamedTuple):
     @classmethod
     def from_json(cls, stored: list[Any]) -> QuarantinedSample:
         """Reads what `to_json` returned."""
-        sample, digest, fault, held_nan, *name = stored
-        sample, name = (SampleId.from_json(each) for each in (sample, *(name or [sample])))
+        sample, digest, fault, held_nan, *named = stored
+        sample, name = (SampleId.from_json(each) for each in (sample, *(named or [sample])))
         return cls(sample, digest, Fault.from_dict(fault), held_nan, name)
 
 

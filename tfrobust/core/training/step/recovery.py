@@ -34,7 +34,7 @@ class Recovery:
         self._train_step, self._step_counter = train_step, step_counter
         self._outliers = train_step.outliers
         self._accountant, self._cluster = adapter.account.accountant, train_step.replicas.cluster
-        self._blame = Blame(adapter, self._cluster, step_counter)
+        self._blame = Blame(adapter, train_step.replicas, step_counter)
         self._held: list[StepInput] = []
         self._spikes_in_a_row = 0
 

@@ -16,6 +16,8 @@ from tfrobust.core.training.step.snapshot import Snapshot
 from tfrobust.core.training.step.transaction import Transaction
 
 _CONTROLS = [tf.TensorSpec([None], tf.float32), tf.TensorSpec([], tf.bool)]
+# A GPU has no lists of short integers, and floats hold them exactly.
+_HELD_AS = {tf.uint8: tf.float16, tf.int8: tf.float16, tf.uint16: tf.float32, tf.int16: tf.float32}
 
 
 @dataclasses.dataclass(eq=False)
@@ -118,14 +120,17 @@ def _in_a_loop(step: Any, size: int, limits: tf.Tensor, commit: tf.Tensor, *inpu
     *tensors, count = inputs
     width, columns = len(tensors) // size, []
     for first, tensor in enumerate(tensors[:width]):
-        column = tf.TensorArray(tensor.dtype, size, element_shape=tensor.shape)
+        column = tf.TensorArray(
+            _HELD_AS.get(tensor.dtype, tensor.dtype), size, element_shape=tensor.shape
+        )
         for number, each in enumerate(tensors[first::width]):
-            column = column.write(number, each)
+            column = column.write(number, tf.cast(each, column.dtype))
         columns.append(column)
     structure, row, _ = step.structured_outputs
 
     def body(number: tf.Tensor, commit: tf.Tensor, rows: Any, _: Any) -> tuple[Any, ...]:
-        outputs, row, commit = step(limits, commit, *(each.read(number) for each in columns))
+        batch = (tf.cast(c.read(number), t.dtype) for c, t in zip(columns, tensors, strict=False))
+        outputs, row, commit = step(limits, commit, *batch)
         return number + 1, commit, rows.write(number, row), tensors_of(outputs)
 
     results, scalar = tensors_of(structure), tf.TensorShape([])

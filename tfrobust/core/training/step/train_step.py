@@ -7,16 +7,17 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tfrobust.core.training.adapters.adapter import Adapter
+from tfrobust.core.training.adapters.arguments import class_weighting
 from tfrobust.core.training.batches import Batch
 from tfrobust.core.training.distribute.replicas import Replicas, Shards
 from tfrobust.core.training.step.failure import StepFailed
-from tfrobust.core.training.step.guarded import GuardedStep, Outcome
+from tfrobust.core.training.step.guarded import GuardedStep, Outcome, kept_with
 from tfrobust.core.training.step.measures import StepMeasures
 from tfrobust.core.training.step.outliers import Outliers
 from tfrobust.core.training.step.probes import tracks_loss
@@ -36,13 +37,14 @@ class PeerFailed(StepFailed):
 class TrainStep:
     """Runs `model.train_step` on a batch.
 
-    A worker that raised inside the gradient collective would hang the others. So in a cluster
-    each first rehearses its batch with the optimizers switched off, and all vote on going on.
+    A worker that raises before the gradients are exchanged leaves the others waiting. So it joins
+    them with a sample of weight zero, and then all vote to roll back. Where a step could raise
+    during the exchange, each worker first rehearses its batch with the optimizers switched off.
 
     Args:
         replicas: The replicas of a compiled model.
         adapter: The input, which gives the spec of a batch.
-        weigh: Adds sample weights to a batch.
+        class_weight: The weight of each class, if any.
         may_run_ahead: Whether the callbacks can do with hearing of a step some steps late.
 
     Attributes:
@@ -55,7 +57,7 @@ class TrainStep:
         self,
         replicas: Replicas,
         adapter: Adapter,
-        weigh: Callable[[Any], Any],
+        class_weight: Mapping[int, float] | None,
         *,
         may_run_ahead: bool,
     ) -> None:
@@ -64,8 +66,13 @@ class TrainStep:
         self.spikes = SpikeWatch(factor)
         self.outliers = Outliers(factor or math.inf, self._cluster, has_stable_ids=is_stable)
         self.needs_full_batches = False
-        self._adapter, self._weigh, self._may_run_ahead = adapter, weigh, may_run_ahead
+        self._adapter, self._may_run_ahead = adapter, may_run_ahead
+        self._class_weight = dict(class_weight or {})
         self._filler: Batch | None = None
+        self._is_filler_sound = False
+        self._step: GuardedStep
+        self._rehearsal: GuardedStep
+        self._without_metrics: list[GuardedStep]
         self._build()
 
     @property
@@ -123,12 +130,15 @@ class TrainStep:
         Returns the logs, and the number of samples on all workers. With none, nothing is done.
         If `lenient`, the step is taken whatever its loss is, and raises the limits for good.
         """
-        samples = sum(size for (size,) in self._cluster.gather(work.batch.size))
+        sizes, fillers = zip(
+            *self._cluster.gather(work.batch.size, self._is_filler_sound), strict=True
+        )
+        samples = sum(sizes)
         if not samples:
             return {}, 0
         with in_place(self._model, work.batch, work.places, work.slots) as batch:
             if self._cluster.size > 1:
-                outcome = self._commit_together(work, batch, samples, lenient)
+                outcome = self._commit_together(work, batch, samples, lenient, all(fillers))
             else:
                 shards = self.shards_of(batch, work.slots)
                 outcome = self.step(shards, self.spikes.limits, lenient=lenient)
@@ -197,41 +207,54 @@ class TrainStep:
         model, replicas, spec = self._model, self.replicas, self._adapter.spec
         model.make_train_function()
         self._keras_function = model.train_function
-        rehearsal = StepDefinition(function=model.train_step, prepare=self._weigh, trains=True)
+        weights = self._class_weight
+        weigh = class_weighting(weights) if weights else lambda data: data
+        rehearsal = StepDefinition(function=model.train_step, prepare=weigh, trains=True)
         probe = dataclasses.replace(rehearsal, measures_gradients=True)
-        is_alone = self._cluster.size == 1
+        task, is_alone = dataclasses.replace(probe, applies=True), self._cluster.size == 1
         can_run_ahead = is_alone and replicas.is_accelerated and not model.run_eagerly
         self.runs_ahead = can_run_ahead and self._may_run_ahead
-        task = dataclasses.replace(probe, applies=True)
-        self._step = self._probe = GuardedStep(replicas, task, spec, runs_ahead=self.runs_ahead)
-        if not is_alone:
-            self._probe = GuardedStep(replicas, probe, spec)
-        self._rehearsal = GuardedStep(replicas, rehearsal, spec)
-        self._without_metrics = [  # A step is traced only once it is used.
-            GuardedStep(replicas, dataclasses.replace(each, updates_metrics=False), spec)
-            for each in (task, rehearsal)
-        ]
+        bare = [dataclasses.replace(each, updates_metrics=False) for each in (task, rehearsal)]
+
+        def make() -> list[GuardedStep]:  # A step is traced only once it is used.
+            step = GuardedStep(replicas, task, spec, runs_ahead=self.runs_ahead)
+            return [
+                step,
+                *(GuardedStep(replicas, each, spec) for each in (probe, rehearsal, *bare)),
+            ]
+
+        steps = kept_with(model.train_function, (spec, weights, self.runs_ahead), make)
+        self._step, alone, self._rehearsal, *self._without_metrics = steps
+        self._probe = self._step if is_alone else alone
 
     def _commit_together(
-        self, work: StepInput, batch: Batch, samples: int, lenient: bool
+        self, work: StepInput, batch: Batch, samples: int, lenient: bool, all_can_idle: bool
     ) -> Outcome:
         step, limits, failure = self.step, self.spikes.limits, None
         own = batch if batch.size else self._idle_batch()
         shards = self.shards_of(own, work.slots, share=work.batch.size / samples)
+        rehearses = not (all_can_idle and step.transaction.talks_last and step.programs.shapes())
         try:
             program = step.programs.for_batch(shards.parts)
-            if batch.size:
+            if batch.size and rehearses:
                 self._rehearsal(shards, limits, commit=False, lenient=lenient)
-                self._filler = batch.take([0])
+                self._filler, self._is_filler_sound = batch.take([0]), True
         except StepFailed as error:
             failure = error
-        self._vote(failure)
-        call = step.launch(program, [shards], limits if batch.size else None, lenient=lenient)
+        if rehearses:
+            self._vote(failure)
+        if failure is None:
+            call = step.launch(program, [shards], limits if batch.size else None, lenient=lenient)
+            failure = None if rehearses else call.failure
+        if failure is not None:
+            idle = self.shards_of(self._idle_batch(), share=0)
+            call = step.launch(program := step.programs.for_batch(idle.parts), [idle], None)
         outcome = step.settle(call)
         try:
-            self._vote(outcome.failure)
-        except PeerFailed:
-            step.roll_back(program)
+            self._vote(failure or outcome.failure)
+        except StepFailed:
+            if outcome.failure is None:
+                step.roll_back(program)
             raise
         return outcome
 

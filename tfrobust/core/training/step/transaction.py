@@ -1,22 +1,27 @@
 """Traces a model's step as a transaction, which commits or leaves no trace.
 
 There are two ways back. A step that *selects* tests itself and keeps each variable's old or new
-value, all inside one compiled function, so the host need not wait for it. A step that can raise
-half-way, as one outside XLA can, begins with a `Snapshot`, which the host can restore.
+value, all inside one compiled function, so the host need not wait for it. Where it can, it
+decides before the optimizer acts. A step that can raise half-way, as one outside XLA can, begins
+with a `Snapshot`, which the host can restore.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tfrobust.core.guards import tf_private
+from tfrobust.core.training import keras_private
 from tfrobust.core.training import variables as model_variables
 from tfrobust.core.training.distribute.replicas import Replicas
 from tfrobust.core.training.step import measures
+from tfrobust.core.training.step.gate import gated
 from tfrobust.core.training.step.logs import merge_logs
 from tfrobust.core.training.step.measures import MeasuredVariables
 from tfrobust.core.training.step.probes import Probes
@@ -52,6 +57,7 @@ class Transaction:
     Attributes:
         is_compiled: Whether the step runs under XLA, where it cannot raise half-way.
         selects: Whether it commits or rolls back by itself.
+        talks_last: Whether all that can raise comes before the first exchange with other workers.
         captured: The variables that it uses, which Keras may not know of.
         selected: The variables between whose values the last trace selects.
     """
@@ -64,6 +70,7 @@ class Transaction:
         self.is_compiled = self.uses_jit or replicas.is_tpu
         # A cluster's workers vote on the host, so each must be able to undo a step that it passed.
         self.selects = (self.is_compiled or runs_ahead) and replicas.cluster.size == 1
+        self.talks_last = task.applies and replicas.cluster.size > 1 and _can_talk_last(replicas)
         self.captured: list[tf.Variable] = []
         self.selected: list[tf.Variable] = []
         self._is_summed: dict[int, bool] = {}
@@ -74,6 +81,7 @@ class Transaction:
             measures_gradients=task.measures_gradients,
             updates_metrics=task.updates_metrics,
             is_compiled=self.is_compiled,
+            holds_back=self.talks_last,
         )
 
     @property
@@ -109,27 +117,34 @@ class Transaction:
         def replica_step(data: Any, weight: tf.Tensor, is_first: bool) -> tuple[Any, ...]:
             before = {id(each): measures.read(each) for each in guarded}
             data, findings = task.prepare(data), self._probes.begin(weight)
-            outputs = replicas.weighted(task.function, data, weight, learns=task.applies)
+            with replicas.weighted(weight, learns=task.applies) as average_statistics:
+                outputs = task.function(data)
+            with tf_private.after_all_so_far() if self.talks_last else contextlib.nullcontext():
+                average_statistics()
+                if self.talks_last and findings.deferred:
+                    findings.deferred[1]()
             losses = measures.losses_in(outputs, model) if task.gives_logs else {}
             numbers = measures.trace_step(data, losses, findings)
             if layout is None:
                 return outputs, tf.stack([1.0, *numbers]), commit
-            after = {id(each): measures.read(each) for each in guarded}
-            state = layout.trace(
-                lambda v: before[id(v)], lambda v: after[id(v)], findings.known_finite
-            )
+            state = layout.trace(lambda v: before[id(v)], measures.read, findings.known_finite)
             row = tf.concat([tf.stack(numbers), state], 0)
             passes = tf.reduce_all(tf.abs(row) <= tf.reshape(limits, [1 + row.shape[0]])[1:])
-            passes = commit & replicas.on_all(passes)
-            for each in guarded:
+            passes, settled = commit & replicas.on_all(passes), set[int]()
+            if findings.deferred:
+                optimizer, update = findings.deferred
+                with gated(getattr(optimizer, "inner_optimizer", optimizer), passes) as settled:
+                    update()
+            for each in (each for each in guarded if id(each) not in settled):
                 if is_first or isinstance(each, tf.distribute.DistributedValues):
-                    _select(each, passes, after[id(each)], before[id(each)])
+                    _select(each, passes, measures.read(each), before[id(each)])
             return outputs, tf.concat([[tf.cast(passes, tf.float32)], row], 0), passes
 
         with self._probes.installed():
             outputs, rows, commits = zip(*replicas.run(replica_step, parts, weights), strict=True)
         if task.gives_logs:
-            outputs = merge_logs(model, replicas, outputs, weights, across_workers=task.applies)
+            with tf_private.after_all_so_far() if self.talks_last else contextlib.nullcontext():
+                outputs = merge_logs(model, replicas, outputs, weights, across_workers=task.applies)
         return outputs, tf.stack(rows), commits[0]
 
     def behind_snapshot(
@@ -154,6 +169,14 @@ class Transaction:
                 return layout.trace(lambda each: snapshot.value_of(part(each)), part)
 
         return tf.stack([row(replica) for replica in range(self._replicas.count)])
+
+
+def _can_talk_last(replicas: Replicas) -> bool:
+    """Keras's own step uses nothing that its one update changes, so the update can wait."""
+    model = replicas.model
+    is_synchronized = any(getattr(e, "synchronized", 0) for e in keras_private.layers_in(model))
+    is_plain = type(model).train_step is keras.Model.train_step and not model.run_eagerly
+    return is_plain and replicas.count == 1 and not (is_synchronized or model.jit_compile)
 
 
 def _select(variable: tf.Variable, passes: tf.Tensor, new: tf.Tensor, old: tf.Tensor) -> None:

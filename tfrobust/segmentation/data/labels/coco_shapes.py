@@ -12,7 +12,7 @@ import numpy as np
 
 from tfrobust.segmentation.data.errors import bad_annotation
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
-from tfrobust.segmentation.data.images.resizing import Size
+from tfrobust.segmentation.data.geometry import Size
 from tfrobust.segmentation.data.labels.shapes import IGNORED, BadShapeError, Canvas, as_points
 from tfrobust.segmentation.data.pairs import Annotation, Drawing
 

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, Region, check_size
-from tfrobust.segmentation.data.images.resizing import Size
+from tfrobust.segmentation.data.geometry import Size
 from tfrobust.segmentation.data.labels.class_list import BACKGROUND
 
 MOST_POINTS = 100_000

@@ -17,7 +17,7 @@ from tfrobust.segmentation.data.errors import BadFileError, bad_annotation
 from tfrobust.segmentation.data.files import both_ends, parse_json, read_bytes, relative
 from tfrobust.segmentation.data.formats import decode_stream
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
-from tfrobust.segmentation.data.images.resizing import Size
+from tfrobust.segmentation.data.geometry import Size
 from tfrobust.segmentation.data.labels.class_list import ClassList, Entry
 from tfrobust.segmentation.data.labels.shapes import (
     IGNORED,

@@ -11,8 +11,8 @@ from tfrobust.faults import Fault, UsageError, remedy_for
 from tfrobust.segmentation.data.alignment import check_sizes
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.files import relative
+from tfrobust.segmentation.data.geometry import Size
 from tfrobust.segmentation.data.images.conversion import ImageFormat, check_format, majority_format
-from tfrobust.segmentation.data.images.resizing import Size
 from tfrobust.segmentation.data.images.volume_scaling import differ_widely
 from tfrobust.segmentation.data.labels.bands import band_classes
 from tfrobust.segmentation.data.labels.class_list import ClassList, read_class_list

@@ -26,7 +26,7 @@ def listed_errors(
     Raises:
         UsageError: No row names an image of `dataset_files`, or a row could mean several.
     """
-    by_name = collections.defaultdict(list)
+    by_name: dict[str, list[str]] = collections.defaultdict(list)
     for pair in dataset_files.pairs:
         for file in pair.files if pair.record is None else (pair.image,):
             if file not in by_name[name := _parts_from_end(file)[0]][-1:]:

@@ -62,7 +62,7 @@ def exclusions_of(given: Excluded, dataset_files: DatasetFiles) -> Exclusions | 
     """Returns the pairs that a fault log, an audit or a list of paths leaves out."""
     if (excluded := read_excluded(given)) is None:
         return None
-    errors = listed_errors(excluded.listed, excluded.name, dataset_files)
+    errors = listed_errors(excluded.listed, excluded.name, dataset_files) if excluded.listed else {}
     for fault in excluded.errors:
         errors.setdefault((os.path.realpath(fault.path or ""), fault.item), fault)
     return Exclusions(dataset_files.root if excluded.listed else excluded.root, errors)

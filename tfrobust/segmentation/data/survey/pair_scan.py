@@ -16,6 +16,7 @@ from tfrobust.segmentation.data.files import file_stamp
 from tfrobust.segmentation.data.formats import decode_file
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, geometry_of
 from tfrobust.segmentation.data.formats.registry import is_volume
+from tfrobust.segmentation.data.geometry import Size
 from tfrobust.segmentation.data.images.conversion import (
     CleanImage,
     ImageFacts,
@@ -23,7 +24,7 @@ from tfrobust.segmentation.data.images.conversion import (
     with_moments,
 )
 from tfrobust.segmentation.data.images.near_duplicates import sketch_of
-from tfrobust.segmentation.data.images.resizing import Size, is_scaled, resize_nearest
+from tfrobust.segmentation.data.images.resizing import is_scaled, resize_nearest
 from tfrobust.segmentation.data.labels.masks import Mask, MaskSummary
 from tfrobust.segmentation.data.labels.shapes import hidden_pixels, touching_objects
 from tfrobust.segmentation.data.pairs import Pair

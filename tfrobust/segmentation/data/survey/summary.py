@@ -80,6 +80,7 @@ class DatasetSummary:
         faults: The errors and warnings so far, those of the pairing included.
         lines: The layout, pairing rule, scheme and splits, in words.
         better_task: The task that would keep what this one loses of the labels, if any.
+        rejected_classes: The classes in the masks of the rejected pairs, where those were read.
         masks: Decoded masks by path, which spare the first epoch that work. They are not stored.
     """
 
@@ -94,6 +95,7 @@ class DatasetSummary:
     faults: tuple[Fault, ...]
     lines: tuple[str, ...]
     better_task: BetterTask | None = None
+    rejected_classes: dict[Pair, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     masks: dict[str, KeptMask] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def split(self, name: Split) -> list[SurveyedPair]:
@@ -126,7 +128,11 @@ class DatasetSummary:
                 for each in self.pairs
             ],
             "rejected": [
-                {**row(pair), "fault": with_paths(fault, shown).to_dict()}
+                {
+                    **row(pair),
+                    "fault": with_paths(fault, shown).to_dict(),
+                    "classes": list(self.rejected_classes.get(pair, ())),
+                }
                 for pair, fault in self.rejected.items()
             ],
             "excluded": self.excluded,
@@ -190,6 +196,9 @@ class DatasetSummary:
                 for row in stored["pairs"]
             ),
             rejected={pair(row): error(row) for row in stored["rejected"]},
+            rejected_classes={
+                pair(r): tuple(r["classes"]) for r in stored["rejected"] if r.get("classes")
+            },
             excluded=stored["excluded"],
             scheme=LabelScheme.from_dict(stored["scheme"]),
             image_format=ImageFormat(**stored["image_format"]),
@@ -310,6 +319,7 @@ def survey_dataset(
             describe_splits(pairs, held_out=held_out, how=division.how),
         ),
         better_task=result.better_task,
+        rejected_classes={pair: held[pair.id] for pair in division.unusable if held.get(pair.id)},
         masks={each.pair.mask: each.found.kept for each in usable if each.found.kept},
     )
 
