@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from tfrobust.audit.report import finding_lines
+from tfrobust.audit.sources.source import common_folder
 from tfrobust.core.storage.excluded import blaming, read_findings
 from tfrobust.faults import UsageError, counted, printable
 from tfrobust.segmentation.data import ReadLimits
@@ -27,9 +28,9 @@ class FaultSummary:
         if (found := read_findings(location)) is None:
             raise UsageError(f"{location} is not a fault log, a run folder or an audit's JSON.")
         self.location, self.faults = location, [f for f in found.faults if f.code != "excluded"]
-        folders = [os.path.join(os.path.dirname(f.path), "") for f in self.faults if f.path]
-        shared = os.path.dirname(os.path.commonprefix(folders))
-        self.root = os.path.dirname(shared) if len(set(folders)) == 1 else shared
+        shared = common_folder(fault.path for fault in self.faults)
+        is_flat = all(os.path.dirname(fault.path or "") in ("", shared) for fault in self.faults)
+        self.root = os.path.dirname(shared) if is_flat else shared
 
     @property
     def bad_files(self) -> list[str]:

@@ -11,7 +11,7 @@ from tfrobust.audit.outliers import find_outliers
 from tfrobust.audit.progress import progress_bar
 from tfrobust.audit.report import AuditReport
 from tfrobust.audit.sources import source_for
-from tfrobust.audit.sources.source import Request
+from tfrobust.audit.sources.source import AuditedSample, Request
 from tfrobust.core.storage.excluded import Excluded, read_excluded
 from tfrobust.faults import Fault, SampleId
 from tfrobust.faults.bias import Outcome, biased_losses

@@ -8,8 +8,8 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import cv2
 import numpy as np
+from PIL import Image, ImageFilter
 
 from tfrobust.faults import SampleId
 from tfrobust.segmentation.data import (
@@ -100,8 +100,9 @@ def _draw(pair: Pair, *, scheme: LabelScheme, max_pixels: int) -> Thumbnails:
         marked = np.zeros(painted.shape[:2], np.uint8)
         marked[tuple(places.astype(int).T)] = 1
         marked |= _small(preview.unknown)
-        size = 7 if marked.mean() < 0.002 else 1
-        painted[cv2.dilate(marked, np.ones((size, size), np.uint8)) > 0] = _UNKNOWN_COLOUR
+        if marked.mean() < 0.002:
+            marked = np.asarray(Image.fromarray(marked).filter(ImageFilter.MaxFilter(7)))
+        painted[marked > 0] = _UNKNOWN_COLOUR
     return Thumbnails(picture, painted)
 
 

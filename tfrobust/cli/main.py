@@ -21,6 +21,7 @@ from tfrobust.core.storage import StorageError
 from tfrobust.faults import TooManyFaults, UsageError, printable
 
 _COMMANDS = ("audit", "train", "evaluate", "predict", "export", "faults", "supervise")
+_NOT_IN_LITE = ("tensorflow", "keras", "cv2", "matplotlib", "tf2onnx")
 _VERBOSE_HELP = "Add --verbose to see tracebacks and TensorFlow's own messages."
 _ParserError: Any = typer.BadParameter.__base__  # Typer does not export it under a stable name.
 
@@ -38,6 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(_run(words or ["--help"]))
     except (UsageError, StorageError) as error:
         _fail(f"Error: {error}", 2)
+    except ModuleNotFoundError as error:
+        if error.name not in _NOT_IN_LITE:
+            raise
+        _fail(f"Error: this needs {error.name}, which the lite install lacks: pip install .", 2)
     except TooManyFaults as error:
         _fail(str(error), 1)
     except KeyboardInterrupt:

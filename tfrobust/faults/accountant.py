@@ -245,7 +245,7 @@ class Account:
         return bool(exclusion) and exclusion.covers(sample, self.name)
 
     def warn_of_bias(self) -> None:
-        """Warns, once for each, of the labels and folders that have lost far more than their share."""
+        """Warns once of each label and folder that has lost far more than its share."""
         with self._lock:
             lost, before, self._judged = set(map(_key, self._bad)), self._judged, len(self._bad)
             if len(lost) < FEWEST_LOSSES or len(lost) <= before:

@@ -79,9 +79,7 @@ class FaultLog:
             say(f"{word}: {fault}")
         elif count == _MOST_ALIKE + 1 or str(count).rstrip("0") == "1":
             where = f"{self.path} has" if self.path else "the log has"
-            say(
-                f"{word}: {fault.code}, {count:,} so far. They are no longer printed, and {where} each"
-            )
+            say(f"{word}: {fault.code}, {count:,} so far. No more are printed: {where} each")
 
     def withdraw(self, fault: Fault) -> None:
         """Removes a fault that has proved to be none, from the file too."""

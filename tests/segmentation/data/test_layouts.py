@@ -183,7 +183,7 @@ def test_mask_suffix_chooses_one_kind(tmp_path):
     [
         ("images/a.json", b'{"regions": []}', "JSON"),
         ("annotations/coco.json", b'{"annotations": [{"segmentation": []}]}', "JSON"),
-        ("labels/a.nrrd", b"", "NRRD"),
+        ("labels/a.h5", b"", "HDF5"),
         ("labels/b.txt", b"0 0.1 0.2 0.3 0.4 0.5 0.6", "text files"),
     ],
 )

@@ -72,7 +72,8 @@ def test_sibling_folders_are_classes_if_the_user_says_so(tmp_path):
 def test_instances_alone_are_asked_about(tmp_path):
     write(tmp_path, "images/{}.png", {"instances/{}.png": stripes(0, 1, 2)})
     with pytest.raises(UsageError, match="--binary"):
-        audit(tmp_path)
+        audit(tmp_path, task="semantic")
+    assert audit(tmp_path).scheme.task == "objects"
 
 
 def test_batches_of_masks_are_not_classes(tmp_path):

@@ -100,10 +100,11 @@ def test_ignore_label_overrides(tmp_path):
     np.testing.assert_array_equal(read(report).mask, stripes(255, 0, 1))
 
 
-def test_numbered_objects_need_binary(tmp_path):
+def test_numbered_objects_are_no_classes(tmp_path):
     make_set(tmp_path, [stripes(*range(count + 1)) for count in (3, 9, 14, 23, 6)])
     with pytest.raises(UsageError, match="--binary"):
-        audit(tmp_path)
+        audit(tmp_path, task="semantic")
+    assert (audit(tmp_path).scheme.task, audit(tmp_path).scheme.numbered) == ("objects", True)
     report = audit(tmp_path, binary=True)
     assert (len(report.classes), report.usable) == (2, 5)
     np.testing.assert_array_equal(read(report).mask, stripes(0, 1, 1, 1))
@@ -254,9 +255,11 @@ def test_background_only_and_ignored_only(tmp_path):
     assert sources(report) == [0, 1, 2]
 
 
-def test_a_band_for_each_class_is_named_once(tmp_path):
+def test_bands_are_classes_only_if_each_is_on_or_off(tmp_path):
     make_set(tmp_path, [np.eye(5, dtype=np.uint8)[VALUES]] * 3, mask_extension=".npy")
-    with pytest.raises(UsageError, match="a band for each class"):
+    np.testing.assert_array_equal(read(audit(tmp_path)).mask, VALUES)
+    make_set(tmp_path, [photo(5)] * 3, mask_extension=".npy")
+    with pytest.raises(UsageError, match="for each class"):
         audit(tmp_path)
 
 

@@ -73,7 +73,7 @@ def test_a_tag_holds_for_its_own_file_and_yields_to_a_class_list(tmp_path):
     assert read(audit(tmp_path)).mask[0, 0] == 0
 
 
-def test_a_released_scheme_reads_as_it_did(tmp_path):
+def test_a_scheme_of_the_first_release_keeps_a_tagged_value_as_its_class(tmp_path):
     large_set(tmp_path, [disc(1, LARGE)] * 4)
     stray = disc(1, LARGE)
     stray[0, :3] = 97
@@ -81,8 +81,8 @@ def test_a_released_scheme_reads_as_it_did(tmp_path):
     save(tmp_path / "masks/01.png", tagged(disc(15, LARGE), 15))
     scheme = as_released(LabelScheme(names=("a", "b", "c"), labels=(0, 1, 15)))
     survey = survey_dataset(discover(tmp_path), scheme=scheme)
-    assert [fault.code for fault in survey.rejected.values()] == ["label_out_of_range"]
-    assert read_pair(survey.pairs[0].pair, survey.scheme, survey.image_format).mask.max() == 2
+    assert not survey.rejected
+    assert read_pair(survey.pairs[1].pair, survey.scheme, survey.image_format).mask.max() == 2
 
 
 def test_indices_that_recur_under_other_colours(tmp_path):
@@ -107,7 +107,10 @@ def test_ids_that_hold_a_class_and_a_count(tmp_path, base):
         stripes(7 * base, *range(26 * base, 26 * base + n), dtype=np.uint16) for n in (2, 3, 5)
     ]
     with pytest.raises(UsageError, match=r"number each object.*--binary"):
-        audit(make_set(tmp_path, masks))
+        audit(make_set(tmp_path, masks), task="semantic")
+    report = audit(tmp_path)
+    assert [each.name for each in report.classes] == ["background", "class 7", "class 26"]
+    assert (report.usable, report.scheme.id_base) == (3, base)
 
 
 def test_values_that_only_tell_touching_objects_apart(tmp_path):

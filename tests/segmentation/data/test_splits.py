@@ -58,8 +58,7 @@ def test_lists_are_used_and_the_unlisted_are_counted(tmp_path, lists):
     assert sides(discover(images=tmp_path / "images", masks=tmp_path / "masks")) == sides(
         dataset_files
     )
-    for unused in (discover(tmp_path, splits="none"),):
-        assert sides(unused) == ["train"] * 5
+    assert sides(discover(tmp_path, splits="none")) == ["train"] * 5
 
 
 def test_a_list_may_name_the_part_that_image_and_mask_share(tmp_path):

@@ -35,7 +35,7 @@ def test_the_survey_outlives_json(tmp_path):
     stored = json.loads(json.dumps(survey.to_dict()))
     assert DatasetSummary.from_dict(stored) == survey
     with pytest.raises(UsageError, match="newer"):
-        LabelScheme.from_dict(stored["scheme"] | {"version": 2})
+        LabelScheme.from_dict(stored["scheme"] | {"version": 3})
 
 
 def test_statistics_come_from_the_training_images(tmp_path):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.segmentation.data.builders import audit, encoded, names, photo, read, save, stripes
 from tests.segmentation.data.medical import dicom_bytes
-from tfrobust.segmentation.data import SplitOptions, discover, survey_dataset
+from tfrobust.segmentation.data import SplitOptions, discover, spill, survey_dataset
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.formats import decode_file, nifti, stacks, tiff
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
@@ -93,7 +93,7 @@ def test_damaged_and_unfit_volumes(tmp_path):
     volume(tmp_path / "labelsTr/case_5.nii.gz", 0 * LABELS)
     assert [(fault.code, fault.item) for fault in audit(tmp_path).findings] == [
         *[("truncated", None), ("corrupt", None), ("multi_page", None), ("no_valid_pixels", 1)],
-        *[("axes_mismatch", 0), ("empty_mask", None)],
+        *[("axes_mismatch", None), ("empty_mask", None)],
     ]
 
 
@@ -111,7 +111,7 @@ def counting(monkeypatch, module, name):
 def test_a_stack_is_walked_once_until_it_changes(tmp_path, monkeypatch):
     walks, unpackings = (
         counting(monkeypatch, tiff, "_slices"),
-        counting(monkeypatch, nifti, "_unpack"),
+        counting(monkeypatch, nifti, "unpack"),
     )
     for length in (6, 7):
         pages = np.stack([photo(1) for _ in range(length)])
@@ -128,7 +128,7 @@ def test_a_stack_is_walked_once_until_it_changes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("has_room", [True, False])
 def test_volumes_that_outgrow_the_memory_are_mapped_from_disk(tmp_path, monkeypatch, has_room):
-    monkeypatch.setattr(stacks, "_DISK_LEFT_FREE", 0 if has_room else 2**80)
+    monkeypatch.setattr(spill, "_DISK_LEFT_FREE", 0 if has_room else 2**80)
     cache, decoded = stacks.StackCache(memory_bytes=1), []
     voxels = np.arange(120, dtype=np.int16).reshape(1, 3, 2, 20).T
 
@@ -139,13 +139,12 @@ def test_volumes_that_outgrow_the_memory_are_mapped_from_disk(tmp_path, monkeypa
     paths = [save(tmp_path / name, b"") for name in "abc"]
     for index in range(20):
         for number, path in enumerate(paths):
-            with path.open("rb") as file:
-                stack = cache.get(file, lambda number=number: unpack(number))
+            stack = cache.get(path, lambda number=number: unpack(number))
             page = stack.page(index, 100).pixels
             np.testing.assert_array_equal(page, voxels[index] + 1000 * number, strict=True)
             assert page.flags.writeable
             is_mapped = has_room and index > 1 and number < 2  # The last stays in memory.
-            assert isinstance(stack.whole.pixels, np.memmap) == is_mapped
+            assert isinstance(stack.whole.pixels.base, np.memmap) == is_mapped
     assert len(decoded) == (5 if has_room else 60)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import os
 from collections.abc import Sequence
 
@@ -44,7 +45,7 @@ def find(request: Request) -> Source | None:
 
 
 class ClassFolderSource(PairSource):
-    """A file that TensorFlow cannot decode is an error here, unless most files are of its format."""
+    """A file that TensorFlow cannot decode is an error, unless most are of its format."""
 
     noun = "image"
     has_masks = False
@@ -65,7 +66,9 @@ class ClassFolderSource(PairSource):
             sample.split, name = self._places[sample.id.files[0]]
             sample.labels = (name,)
             if sample.usable and formats[sample.id] not in (*_OF_TENSORFLOW, *usual):
-                message = f"the file holds {formats[sample.id]} data, and decode_image reads {', '.join(_OF_TENSORFLOW)}"
+                message = (
+                    f"the file holds {formats[sample.id]} data, which TensorFlow cannot decode"
+                )
                 sample.faults += (
                     Fault(code="input_error", stage="decode", message=message).of(sample.id),
                 )
@@ -97,5 +100,6 @@ def _places(files: list[str], top: str) -> dict[str, tuple[Split, str]]:
         names = [f for f in folders if not (meaning_of(f).split and len(meaning_of(f).rest) < 2)]
         if names:
             rows[path] = splits[-1] if splits else "train", names
-    shared = len(os.path.commonprefix([names for _, names in rows.values()]))
+    levels = zip(*(names for _, names in rows.values()), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     return {path: (split, names[shared]) for path, (split, names) in rows.items() if names[shared:]}

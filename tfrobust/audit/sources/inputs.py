@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from tfrobust.audit.sources.reading import OnePass
 from tfrobust.audit.sources.rows import arrays_in, row_digests, row_labels, row_ranges
-from tfrobust.audit.sources.source import AuditedSample, Request, Source, label_counts
+from tfrobust.audit.sources.source import (
+    AuditedSample,
+    Request,
+    Source,
+    common_folder,
+    label_counts,
+)
 from tfrobust.audit.thumbnails import Thumbnails, draw_files
 from tfrobust.faults import Fault, SampleId
 from tfrobust.segmentation.data import ProgressCallback
@@ -36,7 +42,10 @@ class InputSource(Source):
     """Needs no model. What fails to load is what a run would leave out."""
 
     def read(self, progress: ProgressCallback) -> list[AuditedSample]:
-        one_pass, samples = OnePass(self.request.data, self.request.exclusion), []
+        one_pass, samples = (
+            OnePass(self.request.data, self.request.exclusion),
+            list[AuditedSample](),
+        )
         self._counts: list[dict[str, int]] = []
         self._shapes: list[tuple[Any, ...]] = []
         self._known: dict[Any, Any] = {}
@@ -50,7 +59,7 @@ class InputSource(Source):
             account.bad_samples()
         )
         self.faults = [*account.accountant.faults, *(f for each in samples for f in each.faults)]
-        self.root = _common_folder([each.id.path for each in samples])
+        self.root = common_folder(each.id.path for each in samples)
         shapes = collections.Counter(self._shapes).most_common(1)
         usual = ", ".join(map(str, shapes[0][0])) if shapes else "nothing could be read"
         self.lines = [
@@ -109,7 +118,7 @@ class InputSource(Source):
             if counts[part] <= max(_USUAL_SHARE * len(samples), 1):
                 _add(sample, "non_finite", "error", f"{part} holds NaN or infinity")
             elif sample is next(first for first, own in broken if own == part):
-                message = f"{part} holds NaN or infinity in {counts[part]:,} samples, so the model must expect it"
+                message = f"{part} holds NaN or infinity in {counts[part]:,} samples, as if meant"
                 _add(sample, "non_finite", "warning", message)
         shapes = collections.Counter(self._shapes)
         usual = max(shapes, key=shapes.__getitem__, default=())
@@ -140,8 +149,3 @@ def _add(sample: AuditedSample, code: str, severity: Any, message: str) -> None:
     fault = Fault(code=code, severity=severity, stage="check", message=message).of(sample.id)
     label = sample.labels[0] if len(sample.labels) == 1 else None
     sample.faults += (dataclasses.replace(fault, label=label),)
-
-
-def _common_folder(paths: list[str | None]) -> str:
-    folders = {os.path.dirname(path) for path in paths if path}
-    return os.path.dirname(os.path.commonprefix([os.path.join(each, "") for each in folders]))

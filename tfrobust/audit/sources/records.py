@@ -38,7 +38,7 @@ class _Record(NamedTuple):
     """What is kept of an example.
 
     Attributes:
-        features: The kind and the length of each, by name. It is `None` if the record does not parse.
+        features: The kind and the length of each, by name, or `None` if it does not parse.
         images: Each feature that holds an image, with its fault if it does not decode.
         others: What each other feature of bytes would be called, if an image were due there.
     """
@@ -171,7 +171,7 @@ class RecordSource(Source):
         )
         self.lines = [
             f"Layout: {counted(len(self._shards), 'TFRecord file')}, {packing}",
-            f"Features: {', '.join(described) if are_examples else 'none; the records are no examples'}",
+            f"Features: {', '.join(described) if are_examples else 'none that parse'}",
         ]
         for sample, record in found.items():
             own = record.features or {}

@@ -27,7 +27,7 @@ def row_digests(nested: Any, size: int) -> list[bytes]:
     hashes, arrays = [xxhash.xxh3_128() for _ in range(size)], arrays_in(nested, size)
     for array in arrays:
         for digest, row in zip(hashes, np.ascontiguousarray(array).reshape(size, -1), strict=True):
-            digest.update(b"\0".join(row) if array.dtype == object else row.view(np.uint8))
+            digest.update(b"\0".join(row) if array.dtype == object else row.view(np.uint8).data)
     return [digest.digest() if arrays else b"" for digest in hashes]
 
 
@@ -56,7 +56,7 @@ def row_labels(target: np.ndarray) -> list[dict[str, int]] | None:
         counts = target.reshape(len(target), -1, target.shape[-1]).sum(axis=1, dtype=np.float64)
         if not (counts % 1).any():  # One-hot.
             return [{str(n): int(row[n]) for n in np.flatnonzero(row)} for row in counts]
-    found = []
+    found: list[dict[str, int]] = []
     for row in target.reshape(len(target), -1):
         ends = np.append(np.flatnonzero(row[1:] != row[:-1]), len(row) - 1)  # A mask has long runs.
         values = row[ends].astype(np.float64)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -150,3 +151,11 @@ def label_counts(counts: Mapping[str, int]) -> list[ClassCount]:
     numbers = {name: int(name) for name in counts if name.removeprefix("-").isdecimal()}
     names = sorted(counts, key=lambda name: (name not in numbers, numbers.get(name, 0), name))
     return [ClassCount(name, numbers.get(name, name), counts[name]) for name in names]
+
+
+def common_folder(paths: Iterable[str | None]) -> str:
+    """Returns the folder that holds all these files, or "" if there is none."""
+    try:
+        return os.path.commonpath([os.path.dirname(p) for p in paths if p and "://" not in p])
+    except ValueError:
+        return ""

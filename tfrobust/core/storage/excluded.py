@@ -63,7 +63,7 @@ def read_excluded(given: Excluded) -> ExcludeList | None:
             return ExcludeList(name, listed=tuple(read_sample_list(str(local_copy(name)))))
         return ExcludeList(name, blaming(found.faults), found.root)
     try:
-        entries = list(getattr(given, "findings", given))
+        entries = list(given.findings if hasattr(given, "findings") else given)
         paths = [os.fsdecode(each) for each in entries if not isinstance(each, Fault)]
     except TypeError:
         raise UsageError(

@@ -74,7 +74,7 @@ def export_onnx(
         if class_names is not None:
             entries["class_names"] = json.dumps(list(class_names))
         onnx.helper.set_model_props(converted, entries)
-        trials = _trials(model, forward, specs)
+        trials = keras_trials(model, forward, specs)
         shapes = [([x.shape for x in xs], [y.shape for y in ys.values()]) for xs, ys in trials]
         name_axes(converted.graph, shapes)
         _verify(converted, trials, tolerance)
@@ -139,7 +139,7 @@ def _forward(model: keras.Model, nested: Any) -> Forward:
     return forward
 
 
-def _trials(
+def keras_trials(
     model: keras.Model, forward: Forward, specs: list[tf.TensorSpec]
 ) -> list[tuple[list[np.ndarray], dict[str, np.ndarray]]]:
     """Returns inputs at the first two sizes that the model accepts, each with Keras's outputs."""
@@ -187,7 +187,7 @@ def _verify(
         ) from error
     for (inputs, expected), result in zip(trials, results, strict=True):
         for (name, wanted), got in zip(expected.items(), result, strict=True):
-            if problem := _difference(wanted, got, tolerance):
+            if problem := difference(wanted, got, tolerance):
                 sizes = ", ".join(str(each.shape) for each in inputs)
                 raise ExportError(
                     f"The converted model fails verification, so nothing was written: "
@@ -195,7 +195,8 @@ def _verify(
                 )
 
 
-def _difference(wanted: np.ndarray, got: np.ndarray, tolerance: float) -> str | None:
+def difference(wanted: np.ndarray, got: np.ndarray, tolerance: float) -> str | None:
+    """Returns how an output differs from Keras's, if it does by more than `tolerance`."""
     if wanted.shape != got.shape:
         return f"has the shape {got.shape}, and {wanted.shape} in Keras"
     if wanted.dtype.kind != "f":

@@ -50,6 +50,17 @@ def split(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Preparation]:
     return network, Preparation.from_dict(json.loads(metadata[METADATA_KEY]))
 
 
+def rejoin(network: onnx.GraphProto, whole: onnx.GraphProto) -> None:
+    """Puts the outer steps of `whole` around a network that `split` took from it."""
+    before = [node for node in whole.node if node.name.startswith(f"{_OUTER}0/")]
+    for position, node in enumerate(before):
+        network.node.insert(position, node)
+    network.node.extend(node for node in whole.node if node.name.startswith(f"{_OUTER}1/"))
+    network.initializer.extend(each for each in whole.initializer if each.name.startswith(_OUTER))
+    network.input[0].CopyFrom(whole.input[0])
+    network.output[0].CopyFrom(whole.output[0])
+
+
 def _is_as_joined(graph: onnx.GraphProto) -> bool:
     """Another tool may have rewritten the graph, and kept the metadata."""
     outer = [node for node in graph.node if node.name.startswith(_OUTER)]

@@ -8,7 +8,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-import cv2
 import numpy as np
 from scipy import ndimage
 
@@ -19,7 +18,7 @@ from tfrobust.segmentation.scores.objects import ObjectScorer
 from tfrobust.segmentation.scores.pixels import PixelScorer
 from tfrobust.segmentation.tasks.semantic import Task, pixel_counts, strips
 
-_BORDER = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (5, 5))  # It reaches two pixels.
+_BORDER = (np.hypot(*np.mgrid[-2:3, -2:3]) < 2.1).astype(np.uint8)  # It reaches two pixels.
 _BORDER_SHARE = 0.25  # Of the foreground, for the weights of the loss.
 _INSIDE_ODDS = 1.0  # How many times as likely as the border a pixel must be to count as inside.
 _LEAST_INSIDE, _LEAST_OBJECT = 4, 4
@@ -67,6 +66,8 @@ class Objects(Task):
         return Labels(mask, (values if is_numbered else label(values)).astype(np.int32))
 
     def target(self, truth: Labels) -> np.ndarray:
+        import cv2
+
         assert truth.detail is not None
         numbers, target = truth.detail.astype(np.float32), truth.classes.astype(self.dtype)
         is_border = cv2.erode(numbers, _BORDER) != cv2.dilate(numbers, _BORDER)

@@ -55,6 +55,7 @@ def labels_in(column: np.ndarray) -> list[tuple[str, ...]] | None:
     if column.ndim == 2:
         is_hot = column.dtype.kind in "biuf" and np.isin(column, (0, 1)).all()
         return [tuple(map(str, np.flatnonzero(row))) for row in column] if is_hot else None
+    names: list[tuple[str, ...]]
     if column.dtype.kind in "biuf":
         known = np.isfinite(column)
         if (column[known] % 1).any():

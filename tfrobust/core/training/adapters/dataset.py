@@ -166,7 +166,7 @@ class DatasetAdapter(Adapter):
             iter(self._keyed.elements)
 
     def _census(self) -> Census:
-        """Sets that are joined end to end, and the records of files, are not listed in one table."""
+        """Sets that are joined end to end, and the records of files, have no one table."""
         if self._sources:
             return [row for source in self._sources for row in source.census()]
         if self._kinds & {"reader", "flat_map", "choose", "concatenate"}:

@@ -22,7 +22,7 @@ from tfrobust.core.guards.causes import is_bug
 from tfrobust.core.guards.fault_relay import PendingFault
 from tfrobust.core.guards.tfdata.keys import is_path
 from tfrobust.core.training.batches import as_tensors, size_of
-from tfrobust.faults import SampleId
+from tfrobust.faults import Fault, SampleId
 
 _BATCH_SIZE = re.compile(r"_*(batch_?(size|sz)?|bs)", re.IGNORECASE)
 

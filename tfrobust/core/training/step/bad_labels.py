@@ -35,9 +35,9 @@ def with_bad_label(fault: Fault, sample: SampleId, data: Any, model: Any = None)
 
 
 def _stray_label(data: Any, model: Any) -> tuple[int, int] | None:
-    loss = getattr(model, "loss", None)
+    loss: Any = getattr(model, "loss", None)
     name = loss if isinstance(loss, str) else getattr(loss, "name", getattr(loss, "__name__", ""))
-    outputs = getattr(model, "outputs", None) or ()
+    outputs: Any = getattr(model, "outputs", None) or ()
     if "sparse" not in name or len(outputs) != 1 or not isinstance(data, tuple) or len(data) < 2:
         return None
     if not isinstance(data[1], tf.Tensor) or not (classes := outputs[0].shape[-1]):

@@ -33,7 +33,7 @@ from tfrobust.segmentation.data.survey.task_hints import BetterTask, better_task
 from tfrobust.segmentation.data.survey.volumes import usual_axes
 
 _INSTANCES = re.compile(r"instance|segmentationobject", re.IGNORECASE)
-_LEAST_BLOCK, _MOST_BLOCKS_ACROSS = 192, 6
+_LEAST_SCENE, _LEAST_BLOCK, _MOST_BLOCKS_ACROSS = 512, 170, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +140,7 @@ def _parts_of(whole: PairReport, axes: str) -> list[Pair]:
 
 def _blocks_of(scene: PairReport) -> list[Pair]:
     across = min(min(scene.found.size) // _LEAST_BLOCK, _MOST_BLOCKS_ACROSS)
-    if across < 2 or not scene.usable:
+    if min(scene.found.size) < _LEAST_SCENE or not scene.usable:
         return []
     return [
         dataclasses.replace(scene.pair, name=f"{scene.pair.name}#{n:02}", block=Block(n, across))

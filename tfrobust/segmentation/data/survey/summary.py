@@ -297,6 +297,7 @@ def survey_dataset(
     decoded = [pair for pair in decoded if pair.split == "train"] or decoded
     sample = decoded[:: 1 + len(decoded) // (2 * _SAMPLED_IMAGES)]
     mean, std = _statistics(sample, result.image_format, limits, jobs, result.inspector.outages)
+    held = {each.pair.id: tuple(each.class_pixels) for each in result.verdicts if not each.usable}
     return DatasetSummary(
         pairs=tuple(
             SurveyedPair(

@@ -35,3 +35,18 @@ class AverageMirrorImages(keras.layers.Layer):
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
+
+
+def without_mirroring(model: keras.Model) -> keras.Model:
+    """Returns a twin of `model`, with the same weights, that predicts each image only as it is."""
+
+    def kept(layer: keras.Layer) -> keras.Layer:
+        if isinstance(layer, AddMirrorImages | AverageMirrorImages):
+            return keras.layers.Identity(name=layer.name)
+        return without_mirroring(layer) if _mirrors(layer) else layer
+
+    return keras.models.clone_model(model, clone_function=kept)
+
+
+def _mirrors(layer: keras.Layer) -> bool:
+    return isinstance(layer, AddMirrorImages) or any(map(_mirrors, getattr(layer, "layers", ())))
