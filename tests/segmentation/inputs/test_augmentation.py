@@ -16,7 +16,7 @@ def cut(image, mask, size, seed, wanted_class=None, **changes):
         size=size,
         augmentation=Augmentation(**changes),
         random=np.random.default_rng(seed),
-        wanted_class=wanted_class,
+        is_wanted=None if wanted_class is None else lambda part: part == wanted_class,
     )
 
 

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from tfrobust.segmentation.data import Sample
+from tfrobust.segmentation.data.geometry import Geometry
 from tfrobust.segmentation.inputs.cache import PixelCache
 
 
 def sample_of(key):
     """Ten bytes, all of which tell the key."""
-    return Sample(
-        np.full((1, 1, 2), ord(key), np.float32), np.full((1, 1), ord(key), np.uint16), ()
-    )
+    image, mask = np.full((1, 1, 2), ord(key), np.float32), np.full((1, 1), ord(key), np.uint16)
+    return Sample(image, mask, (), Geometry((1, 1)))
 
 
 @pytest.mark.parametrize(

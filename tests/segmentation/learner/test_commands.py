@@ -24,8 +24,8 @@ def status_of(*words):
 
 
 def test_export_refuses_the_extension_of_another_format(trained, tmp_path, capsys):
-    assert status_of("export", trained.out, "--out", tmp_path / "model.tflite") == 2
-    assert "not .tflite" in capsys.readouterr().err and not list(tmp_path.iterdir())
+    assert status_of("export", trained.out, "--out", tmp_path / "model.pb") == 2
+    assert "cannot write .pb" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
 def test_train_saves_on_sigterm_and_the_same_command_finishes(trained, tmp_path):

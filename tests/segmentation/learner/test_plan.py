@@ -51,10 +51,21 @@ POLYPS = facts((1024, 1280), 150)
 SLICES = facts((50, 35), (5, (0, -0.2)), (4, (0, 0.2)), samples=6000, bands=1)
 
 
-def planned(data, device=CPU, no_weights=None, **settings):
+def planned(data, device=CPU, no_weights=None, foundation=False, **settings):
     given = LearnerConfig(**{"minutes": 3} | settings)
     device = device if given.minutes else dataclasses.replace(device, speed=None)
-    return rules.plan(data, device, given, lambda _: no_weights).applied_to(given)
+    missing = {"resnet18": no_weights, "dinov2_small": None if foundation else "no weights"}
+    return rules.plan(data, device, given, missing.get).applied_to(given)
+
+
+def test_the_foundation_encoder_is_for_photographs_of_broad_things_that_it_can_afford():
+    def encoder(data, **settings):
+        return planned(data, foundation=True, **settings).encoder
+
+    assert encoder(STREETS, minutes=10) == encoder(POLYPS) == "dinov2_small"
+    assert encoder(STREETS, minutes=1) == encoder(VESSELS) == "resnet18"
+    assert encoder(dataclasses.replace(POLYPS, bands=1)) == "resnet18"
+    assert encoder(POLYPS, rotation=10) == encoder(POLYPS, minutes=None) == "resnet18"
 
 
 def test_a_short_budget_gets_a_light_pretrained_model_and_an_ample_one_a_full_one():

@@ -72,12 +72,12 @@ def test_a_run_opens_with_its_findings(trained):
     findings = {finding.code: finding for finding in trained.learner.findings}
     assert findings["many_dropped"].title == "2 of 16 samples (12%) were left out."
     page = (trained.out / "report.html").read_text()
-    assert 0 < page.index(findings["small_validation"].evidence) < page.index("<h2>")
+    assert 0 < page.index(findings["small_validation"].evidence) < page.index("<h2")
 
 
 def test_without_time_for_every_sample_each_split_gets_some_and_the_share_is_stated(trained):
     learner = trained.learner
-    reviewing = Reviewing(learner.model, learner._predictor("keras"), learner._data)
+    reviewing = Reviewing(learner._predictor("keras"), learner._data)
     reviewing.go_over(("val", "train"), Accountant(), seconds=0)
     assert sorted(row.split for row in reviewing.reviewer.review().rows) == ["train", "val"]
     assert "2 of 14 samples (14%)" in reviewing.coverage(2)

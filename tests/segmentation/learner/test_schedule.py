@@ -1,26 +1,31 @@
 import types
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from tfrobust import LearnerConfig
 from tfrobust.core.training.distribute.cluster import Cluster
+from tfrobust.segmentation.learner.callbacks import run_clock as clocks
 from tfrobust.segmentation.learner.callbacks import schedule
 
 
 @pytest.fixture
 def clock(monkeypatch):
     now = types.SimpleNamespace(seconds=0.0)
-    monkeypatch.setattr(schedule, "time", types.SimpleNamespace(monotonic=lambda: now.seconds))
+    stand_in = types.SimpleNamespace(monotonic=lambda: now.seconds, time=lambda: now.seconds)
+    monkeypatch.setattr(clocks, "time", stand_in)
     return now
 
 
-def run(config, clock, *, steps, state=None):
+def run(config, clock, *, steps, state=None, began=None):
     """Returns the rate of each step, in epochs of ten steps of a second each."""
-    run_clock = schedule.RunClock(config, Cluster(tf.distribute.get_strategy()), 10)
+    run_clock = clocks.RunClock(config, Cluster(tf.distribute.get_strategy()), 10, began)
     hooks, rates = (run_clock, schedule.Schedule(config, run_clock, 1.0, None)), []
-    model = types.SimpleNamespace(optimizer=types.SimpleNamespace(), stop_training=False)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.stop_training = False
     for hook in hooks:
         hook.set_model(model)
     run_clock.on_train_begin()
@@ -31,13 +36,13 @@ def run(config, clock, *, steps, state=None):
         run_clock.on_epoch_begin(epoch)
         for hook in hooks:
             hook.on_train_batch_begin(step)
-        rates.append(model.optimizer.learning_rate)
+        rates.append(float(model.optimizer.learning_rate))
         clock.seconds += 1
         run_clock.on_train_batch_end(step)
     return rates, run_clock
 
 
-@pytest.mark.parametrize("length", [{"epochs": 6}, {"minutes": 1}])
+@pytest.mark.parametrize("length", [{"epochs": 6}, {"minutes": 1}, {"steps": 60}])
 def test_the_rate_warms_up_and_decays_until_the_run_ends(clock, length):
     rates, _ = run(LearnerConfig(warmup=0.1, **length), clock, steps=60)
     peak = int(np.argmax(rates))
@@ -56,3 +61,11 @@ def test_the_time_spent_outlasts_a_restart_and_the_pause_does_not_count(clock):
     state = run(config, clock, steps=45)[1].get_state()
     clock.seconds += 1000
     assert len(run(config, clock, steps=99, state=state)[0]) == 15
+
+
+@pytest.mark.parametrize(("minutes", "start_up", "steps"), [(1, 30, 60), (2, 30, 90), (2, 200, 31)])
+def test_from_two_minutes_up_the_start_counts_but_leaves_time_to_train(
+    clock, minutes, start_up, steps
+):
+    clock.seconds = 1 + start_up
+    assert len(run(LearnerConfig(minutes=minutes), clock, steps=999, began=1)[0]) == steps

@@ -13,7 +13,6 @@ from tests.segmentation.inputs.folders import truncate, write_folder, write_pair
 from tests.segmentation.learner.runs import tiny_config
 from tfrobust import FaultLog, Learner, LearnerConfig, TooManyFaults, UsageError, load_model
 from tfrobust.cli.main import main
-from tfrobust.segmentation.learner import folders
 
 
 class CtrlC(keras.callbacks.Callback):
@@ -31,7 +30,10 @@ def test_an_interrupted_run_ends_as_an_undisturbed_one(trained, tmp_path, monkey
     config = tiny_config(trained.data, tmp_path)
     with pytest.raises(KeyboardInterrupt):
         Learner(config, callbacks=[CtrlC(after=9)]).train()
-    monkeypatch.setattr(folders, "run_survey", lambda *_, **__: pytest.fail("surveyed again"))
+    monkeypatch.setattr(
+        "tfrobust.segmentation.learner.data.survey_dataset",
+        lambda *_, **__: pytest.fail("surveyed again"),
+    )
     Learner(config).train()
     for name in "history.csv", "metrics.json":
         assert (tmp_path / name).read_text() == (trained.out / name).read_text()
@@ -49,14 +51,15 @@ def test_more_epochs_extend_a_run_whose_data_has_changed(tmp_path, capsys):
     assert [(each.dropped_samples or each.validation_dropped) for each in history.counts] == [1, 0]
 
 
-def test_rejected_and_excluded_pairs_count_toward_the_limit(tmp_path):
+def test_rejected_pairs_count_toward_the_limit_unless_they_are_excluded(tmp_path):
     data = write_folder(tmp_path / "data", 20)
     bad = {truncate(data / f"masks/{number:03}.png") for number in range(6)}
     with pytest.raises(SystemExit):
         main(["audit", str(data), "--json", str(tmp_path / "audit.json")])
     bad |= {truncate(data / f"masks/{number:03}.png") for number in range(6, 10)}
     with pytest.raises(TooManyFaults, match="10 of 20"):
-        Learner(tiny_config(data, tmp_path / "run", exclude=tmp_path / "audit.json")).train()
+        Learner(tiny_config(data, tmp_path / "all")).train()
+    Learner(tiny_config(data, tmp_path / "run", epochs=1, exclude=tmp_path / "audit.json")).train()
     assert {fault.path for fault in FaultLog(tmp_path / "run/faults.jsonl")} == bad
 
 

@@ -185,14 +185,14 @@ def test_storage_that_goes_away_between_images_and_slices_is_waited_for(tmp_path
     tifffile.imwrite(images / "c.tif", np.stack([IMAGE, 255 - IMAGE]))
     predict(images, tmp_path / "expected")
     back_once_missed(monkeypatch, away, images)
-    classes, turns = FilePredictor._classes, iter([True, True, True, True])
+    classes, turns = FilePredictor._decided, iter([True, True, True, True])
 
     def leave(*arguments):  # It is called after each image or slice has been read.
         if next(turns, False):
             images.rename(away)
         return classes(*arguments)
 
-    monkeypatch.setattr(FilePredictor, "_classes", leave)
+    monkeypatch.setattr(FilePredictor, "_decided", leave)
     result = predict(images, tmp_path / "out")
     assert {(fault.code, fault.severity) for fault in result.faults} == {("outage", "warning")}
     assert contents(tmp_path / "expected").items() <= contents(tmp_path / "out").items()

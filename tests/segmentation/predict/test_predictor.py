@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from tests.segmentation.predict.builders import noise, predictor_of, threshold
 from tfrobust import UsageError, create_model
 from tfrobust.faults import FaultError
-from tfrobust.segmentation.predict.predictor import softmax
 from tfrobust.serving import Predictor
 
 sizes = st.tuples(st.integers(1, 70), st.integers(1, 70))
@@ -24,7 +23,7 @@ def test_tiles_give_what_the_whole_image_gives(size, output, tile, fixed):
 
     image = noise(*size, 1)
     predictor = predictor_of(run, size=(tile, tile) if fixed else (None, None), tile_size=tile)
-    wanted = softmax(tf.image.resize(threshold(image), output or size).numpy())
+    wanted = tf.nn.softmax(tf.image.resize(threshold(image), output or size)).numpy()
     got = predictor.predict(image, probabilities=True, output_size=output)
     np.testing.assert_allclose(got, wanted, atol=1e-4)
 

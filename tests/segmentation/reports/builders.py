@@ -40,12 +40,15 @@ def run_of(samples=None, *, names=NAMES, splits=("train",) * 30 + ("val",) * 12,
         sample = SampleId(f"/{split}/{number}.png", None, (f"/masks/{number}.png",))
         example = Example.of(sample.path, image, mask, seen)
         reviewer.add(sample, split, image, example, own.latest, disputes)
+    scheme = LabelScheme(names=names, labels=tuple(range(len(names))))
     facts = {
         "name": "run",
         "config": "",
         "measured_in": "minutes",
         "lines": [],
-        "colours": LabelScheme(names=names, labels=tuple(range(len(names)))).colours,
+        "names": list(names),
+        "colours": scheme.colours,
+        "tints": scheme.tints,
         "class_pixels": [9000, 900, 100, *[0] * (len(names) - 3)],
         "usable": len(splits),
         "metrics": {**matrix.to_metrics(), "split": "val", "best_epoch": 5},

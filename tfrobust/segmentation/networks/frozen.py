@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 
@@ -28,12 +28,19 @@ def halves_of(model: keras.Model) -> Halves | None:
     layers = network_of(model).layers
     scaling = next((each for each in layers if isinstance(each, InputScaling)), None)
     network = next((each for each in layers if isinstance(each, keras.Function)), None)
-    frozen = [
-        each for each in getattr(network, "layers", ()) if isinstance(each, VisionTransformer)
-    ]
-    if scaling is None or network is None or not frozen:
+    if scaling is None or VisionTransformer not in map(type, getattr(network, "layers", ())):
         return None
-    tokens = frozen[0].output
+    outputs = {}
+
+    def call(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        outputs[type(layer)] = layer(*args, **kwargs)
+        return outputs[type(layer)]
+
+    # Keras rewires a graph that is entered in its middle, so a copy with the same layers is cut.
+    network = keras.models.clone_model(
+        network, clone_function=lambda each: each, call_function=call
+    )
+    tokens = outputs[VisionTransformer]
     images, features = keras.Input(network.input.shape[1:]), keras.Input(tokens.shape[1:])
     scaled = InputScaling(mean=scaling.mean, std=scaling.std, dtype="float32")(images)
     first = keras.Model(network.input, tokens, trainable=None)

@@ -72,7 +72,7 @@ class PrepareImages(keras.layers.Layer):
         return {**super().get_config(), **self.settings}
 
     def _in_range(self, images: tf.Tensor) -> tf.Tensor:
-        images = tf.where(images == images, images, _FILL_VALUES)  # TFLite has no is_nan.
+        images = tf.where(images != images, _FILL_VALUES, images)  # TFLite has no is_nan.
         images = tf.clip_by_value(images, -_FILL_VALUES, _FILL_VALUES)
         measured = tf.reduce_min(_one_if(tf.abs(images) < _FILL_VALUES), -1, keepdims=True)
         images, rank = images * measured, len(images.shape)

@@ -103,10 +103,10 @@ class LabelScheme:
     def tints(self) -> list[Colour]:
         """The colours to lay over an image, where black leaves it as it is.
 
-        The first class is tinted too if it has a name of its own, which is not a background's.
+        The first of three or more classes is tinted too, unless it has a background's name.
         """
         colours = self.colours
-        if colours and not any(colours[0]) and not _NO_CLASS.search(self.names[0]):
+        if len(colours) > 2 and not any(colours[0]) and not _NO_CLASS.search(self.names[0]):
             colours[0] = FIRST_TINT
         return colours
 
