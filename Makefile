@@ -3,17 +3,22 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 export TFROBUST_DATA ?= $(abspath ../shared/data)
 
-BENCHMARKS = fit_overhead step_speed xla_step two_workers save_stall unet_step input_speed audit_speed onnx_prediction
-LONG_BENCHMARKS = recovery resume_time soak clean_runs audit_scaling coco_index large_image backend_counts accuracy wrong_masks
+BENCHMARKS = fit_overhead step_speed xla_step two_workers save_stall unet_step input_speed audit_speed audit_inputs onnx_prediction
+LONG_BENCHMARKS = recovery resume_time soak clean_runs audit_scaling coco_index large_image large_tasks backend_counts accuracy wrong_masks
 
-.PHONY: demo test test-io lint bench bench-long bench-gpu
+.PHONY: demo test test-slow test-all test-io lint bench bench-long bench-gpu
 
 demo: $(VENV)/.installed
 	rm -rf runs/demo
 	$(BIN)/tfrobust train samples/nuclei --out runs/demo --minutes 2
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow
+
+test-all: test test-slow
 
 # The core and the DICOM and OpenEXR readers, on the TensorFlow that tensorflow-io loads beside.
 # oneDNN is on here, as it is by default on some processors only.
@@ -34,7 +39,7 @@ bench: $(VENV)/.installed
 bench-long: $(VENV)/.installed
 	$(BIN)/pip install --quiet -e ".[bench]"
 	for name in $(LONG_BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
-	TFROBUST_FULL_GRID=1 $(BIN)/python -m pytest tests/models/test_contract.py
+	TFROBUST_FULL_GRID=1 $(BIN)/python -m pytest tests/segmentation/networks/test_contract.py
 
 # PyTorch brings a CUDA of its own, which would take the place of TensorFlow's.
 bench-gpu: $(VENV)/.installed .venv-torch/.installed

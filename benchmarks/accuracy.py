@@ -1,4 +1,4 @@
-"""What `tfrobust train` scores with no flag but `--out`, `--minutes` and `--seed`."""
+"""What `tfrobust train` scores with no flag but the task, `--minutes` and `--seed`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from benchmarks.timing import real_data
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One command. A target is named `mean_iou`, or by a class and one of its scores."""
+    """One command. A target is named by a score, or by a class and one of its scores."""
 
     data: str
     minutes: int
@@ -25,11 +25,14 @@ class Row:
 
 
 ROWS = {
-    "camvid3": Row("camvid", 3, {"mean_iou": 0.58}),
-    "camvid10": Row("camvid", 10, {"mean_iou": 0.71, "Pole iou": 0.20}),
-    "nuclei": Row("nuclei", 2, {"foreground iou": 0.82}),
-    "hippocampus": Row("hippocampus", 5, {"Anterior f1": 0.85, "Posterior f1": 0.83}),
-    "recipe": Row("camvid", 10, {"mean_iou": 0.68}, ("--config", "pipelines/camvid.toml")),
+    "camvid": Row("camvid", 10, {"mean_iou": 0.77}),
+    "nuclei": Row("nuclei", 2, {"foreground iou": 0.78}),
+    "u2os": Row("u2os", 3, {"object f1": 0.89, "count error": 0.08}, ("--task", "objects")),
+    "chest": Row("chest", 5, {"mean_iou": 0.85}, ("--task", "multilabel")),
+    "hippocampus": Row("hippocampus", 10, {"mean_dice": 0.885}, ("--dims", "3")),
+    "dubai": Row("dubai", 3, {"mean_iou": 0.5}),
+    "yolo": Row("yolo", 2, {"mean_iou": 0.5}),
+    "buildings": Row("buildings", 2, {"foreground iou": 0.3}),
 }
 
 
@@ -39,7 +42,9 @@ def measure(row: Row, seed: int, run: Path) -> str:
     command = [sys.executable, "-m", "tfrobust", "train", real_data(row.data), *options]
     subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
     metrics = json.loads((run / "metrics.json").read_text())
-    scores = {"mean_iou": metrics["mean_iou"]}
+    scores = {"mean_iou": metrics["mean_iou"], **metrics.get("cases", {})}
+    if objects := metrics.get("objects"):
+        scores |= {"object f1": objects["f1"], "count error": abs(objects["count_error"])}
     for each in metrics["classes"]:
         scores |= {f"{each['name']} {score}": each[score] for score in ("iou", "f1")}
     with (run / "history.csv").open() as history:

@@ -6,11 +6,16 @@ import cv2
 import numpy as np
 
 KINDS = ("another's mask", "flip", "shift", "swap", "erased")
+SUBTLE_KINDS = ("one relabelled", "grown", "boxed", "unfinished", "zoomed")
 _LEAST_SHARE = 0.005  # A class is swapped or erased only where it covers this much of the mask.
 
 
 def plant(
-    masks: list[np.ndarray], classes: list[int], count: int, seed: int
+    masks: list[np.ndarray],
+    classes: list[int],
+    count: int,
+    seed: int,
+    kinds: tuple[str, ...] = KINDS,
 ) -> dict[int, tuple[str, np.ndarray]]:
     """Returns the kind of fault and the spoiled mask for `count` positions, each kind in turn."""
     random = np.random.default_rng(seed)
@@ -18,7 +23,7 @@ def plant(
     small = [label for label in classes if totals[label] * len(classes) < sum(totals.values())]
     planted: dict[int, tuple[str, np.ndarray]] = {}
     for position in random.permutation(len(masks)).tolist():
-        mask, kind = masks[position], KINDS[len(planted) % len(KINDS)]
+        mask, kind = masks[position], kinds[len(planted) % len(kinds)]
         present = [label for label in classes if (mask == label).mean() >= _LEAST_SHARE]
         erasable = [label for label in present if label in small]
         if kind == "another's mask":
@@ -32,6 +37,19 @@ def plant(
             spoiled = np.where(mask == one, other, np.where(mask == other, one, mask))
         elif kind == "erased" and erasable:
             spoiled = _erased(mask, mask == random.choice(erasable), np.isin(mask, classes))
+        elif kind in ("one relabelled", "grown", "boxed") and erasable:
+            label = random.choice(erasable)
+            region = _REGIONS[kind](mask == label)
+            others = [each for each in classes if each != label]
+            spoiled = np.where(
+                region, random.choice(others) if kind == "one relabelled" else label, mask
+            )
+        elif kind == "unfinished":
+            spoiled, (height, width) = mask.copy(), np.floor_divide(mask.shape, 3)
+            top, left = random.integers(2 * height), random.integers(2 * width)
+            spoiled[top : top + height, left : left + width] = max(totals, key=totals.__getitem__)
+        elif kind == "zoomed":
+            spoiled = mask[np.ix_(*((np.arange(side) * 0.9).astype(int) for side in mask.shape))]
         else:
             continue
         if (spoiled != mask).any():
@@ -39,6 +57,23 @@ def plant(
         if len(planted) == count:
             break
     return planted
+
+
+def _largest(area: np.ndarray) -> np.ndarray:
+    numbers = cv2.connectedComponents(area.astype(np.uint8))[1]
+    return numbers == 1 + np.bincount(numbers[area])[1:].argmax()
+
+
+def _grown(area: np.ndarray) -> np.ndarray:
+    return cv2.dilate(area.astype(np.uint8), np.ones((1 + area.shape[1] // 20,) * 2, np.uint8)) > 0
+
+
+def _box(area: np.ndarray) -> np.ndarray:
+    largest = _largest(area)
+    return largest.any(axis=1, keepdims=True) & largest.any(axis=0)
+
+
+_REGIONS = {"one relabelled": _largest, "grown": _grown, "boxed": _box}
 
 
 def _shifted(mask: np.ndarray, share: float, angle: float) -> np.ndarray:

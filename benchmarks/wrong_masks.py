@@ -1,6 +1,6 @@
 """Plants wrong masks, trains on them, and ranks the masks by suspicion and by cleanlab's score.
 
-python -m benchmarks.wrong_masks [camvid|nuclei] [--seed N] [--minutes M] [--keep DIR]
+python -m benchmarks.wrong_masks [camvid|nuclei] [--subtle] [--seed N] [--minutes M] [--keep DIR]
 """
 
 from __future__ import annotations
@@ -19,24 +19,25 @@ import numpy as np
 from cleanlab.segmentation.rank import get_label_quality_scores
 from PIL import Image
 
-from benchmarks.planting import KINDS, plant
+from benchmarks.planting import KINDS, SUBTLE_KINDS, plant
 from benchmarks.timing import real_data
 from tfrobust.segmentation.data import discover, read_pair, survey_dataset
 from tfrobust.segmentation.reports.suspicion import SUSPECT
 from tfrobust.serving import read_bundle
 
-PIPELINES = Path(__file__).parent.parent / "pipelines"
 # How many masks are spoiled, how many of the first ranks are looked at, and the minutes to train.
-SETS = {"camvid": (40, 50, 3.0), "nuclei": (5, 6, 2.0)}
+SETS = {"camvid": (40, 50, 10.0), "nuclei": (5, 6, 2.0)}
 
 
-def spoil(source: Path, data: Path, count: int, seed: int) -> dict[str, str]:
+def spoil(
+    source: Path, data: Path, count: int, seed: int, kinds: tuple[str, ...]
+) -> dict[str, str]:
     """Copies a data set, and returns the kind of fault in each training mask that it spoils."""
     shutil.copytree(source, data, copy_function=shutil.copyfile)
     survey = survey_dataset(discover(data))
     paths = [each.pair.mask for each in survey.split("train")]
     masks = [np.asarray(Image.open(path)) for path in paths]
-    planted = plant(masks, list(survey.scheme.labels), count, seed)
+    planted = plant(masks, list(survey.scheme.labels), count, seed, kinds)
     for position, (_, mask) in planted.items():
         Image.fromarray(mask).save(paths[position])
     return {paths[position]: kind for position, (kind, _) in planted.items()}
@@ -73,13 +74,14 @@ def report(name: str, scores: dict[str, float], planted: dict[str, str], first: 
     top = sorted(scores, key=scores.__getitem__, reverse=True)[:first]
     found = collections.Counter(planted[path] for path in top if path in planted)
     totals = collections.Counter(planted.values())
-    kinds = ", ".join(f"{kind} {found[kind]}/{totals[kind]}" for kind in KINDS)
+    kinds = ", ".join(f"{kind} {found[kind]}/{totals[kind]}" for kind in sorted(totals))
     print(f"{name}: AUROC {auroc:.3f}, {found.total()} of {len(planted)} in {first}: {kinds}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", nargs="?", default="camvid", choices=SETS)
+    parser.add_argument("--subtle", action="store_true", help="Plant the subtler kinds.")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--minutes", type=float)
     parser.add_argument("--keep", type=Path, help="A new folder, to keep the data and the run in.")
@@ -87,9 +89,17 @@ def main() -> None:
     count, first, minutes = SETS[options.name]
     with tempfile.TemporaryDirectory() as scratch:
         data, run = ((options.keep or Path(scratch)).absolute() / name for name in ("data", "run"))
-        planted = spoil(real_data(options.name), data, count, options.seed)
-        words = [data, "--out", run, "--config", PIPELINES / f"{options.name}.toml"]
-        words += ["--minutes", options.minutes or minutes, "--seed", options.seed]
+        kinds = SUBTLE_KINDS if options.subtle else KINDS
+        planted = spoil(real_data(options.name), data, count, options.seed, kinds)
+        words = [
+            data,
+            "--out",
+            run,
+            "--minutes",
+            options.minutes or minutes,
+            "--seed",
+            options.seed,
+        ]
         run_command("train", *words)
         seconds = time.time() - (run / "bundle.zip").stat().st_mtime
         scored = len(read_rows(run / "samples.csv"))

@@ -6,6 +6,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Two workers share two cores, and tiny tensors gain nothing from more threads.
+for variable in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS":
+    os.environ.setdefault(variable, "1")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Tests compare bits and start several processes, so they run on the CPU. Those of `test_gpu.py`
 # start a process that sees the GPUs again.
@@ -29,3 +32,10 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the real data sets are absent: set TFROBUST_DATA to their folder")
     return folder.resolve()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared_data" in item.fixturenames:
+            item.add_marker("slow")

@@ -18,12 +18,14 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import REPOSITORY
+from tests.segmentation.datasets import write_buildings, write_chest, write_volumes
 from tfrobust import LearnerConfig
 from tfrobust.cli.main import main
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 FIRST_COMMAND = "tfrobust train samples/nuclei --out runs/nuclei --minutes 2"
-TINY = "filters = 2\ndepth = 1\ncrop_size = 32\ncrops_per_image = 1\nepochs = 1\n"
+TINY = "filters = 2\ndepth = 1\ncrops_per_image = 1\nepochs = 1\n"
+OWN_DATA = {"chest": write_chest, "buildings": write_buildings, "Task04_Hippocampus": write_volumes}
 SETTING_UP = ("pip", "make", "export")
 # These need a bucket, a TPU or the reader's own data, so only their options are checked.
 ELSEWHERE = re.compile(r"s3://|DATA\b")
@@ -57,7 +59,8 @@ class Terminal:
         elif words[0] == "train":
             self.train(words)
         else:  # The sample has damaged files, which is status 1 for these two.
-            assert self.status_of(words) == (words[0] in ("audit", "predict")), line
+            reads_all = any(re.fullmatch("samples/nuclei(/images)?", word) for word in words)
+            assert self.status_of(words) == (words[0] in ("audit", "predict") and reads_all), line
 
     def train(self, words):
         options = dict(zip(words[2::2], words[3::2], strict=True))
@@ -69,6 +72,8 @@ class Terminal:
         if earlier != out:
             shutil.copytree(earlier, out)
         else:
+            kept = [word.replace("all/5", "all/2") for word in kept]
+            kept += [] if "--dims" in options else ["--crop-size=32"]
             assert self.status_of([*words[:2], *kept, f"--out={out}", f"--config={self.tiny}"]) == 0
 
     def status_of(self, words):
@@ -108,10 +113,14 @@ def readers_script():
     return names | {"build_and_compile": build_and_compile, "model": build_and_compile()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, terminal, samples, tmp_path, monkeypatch):
     (tmp_path / "samples").symlink_to(samples)
     monkeypatch.chdir(tmp_path)
+    for name, write in OWN_DATA.items():
+        if f"train {name} " in page.read_text():
+            write(tmp_path / name)
     if "runs/nuclei" in page.read_text():
         terminal.run(FIRST_COMMAND)
     names = {}
@@ -126,7 +135,7 @@ def test_the_examples_run(page, terminal, samples, tmp_path, monkeypatch):
             exec(compile(text, page.name, "exec"), names if kind == "python" else readers_script())
     if page.name == "results.md":
         assert_the_listed_samples_were_left_out()
-    if page.name == "tutorial.md":
+    if page.name == "train.md":
         assert {path.parent.name for path in Path("predicted").rglob("*.png")} == {"images"}
         assert Path("predicted/images/nuclei_01.overlay.png").exists()
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.conftest import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 
 def python(*arguments, status=0, **options):
     done = subprocess.run(
@@ -36,6 +38,7 @@ def source(tmp_path_factory):
     )
     for name in ("setup.cfg", "pyproject.toml", "README.md"):
         shutil.copy(REPOSITORY / name, folder)
+    shutil.copytree(REPOSITORY / "lite", folder / "lite")
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "Start"]):
         subprocess.run(["git", *command], cwd=folder, check=True)
@@ -71,3 +74,28 @@ def test_a_wheel_and_a_git_url_audit_train_predict_and_export(source, tmp_path):
     tfrobust("export", "run", "--out", "model.onnx")
     for name in ("audit.html", "run/report.html", "masks/nuclei_00.png", "model.onnx"):
         assert (tmp_path / name).stat().st_size > 0
+
+
+def test_the_lite_install_is_small_and_audits_and_predicts(source, tmp_path):
+    python("-m", "venv", tmp_path / "env")
+    programs, image = tmp_path / "env/bin", REPOSITORY / "samples/nuclei/images/nuclei_00.png"
+    subprocess.run([programs / "pip", "install", "--quiet", source / "lite"], check=True)
+    files = [path for path in (tmp_path / "env/lib").rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in files) < 600e6
+    assert not any(
+        path.parent.name in ("tensorflow", "keras") and path.parents[1].name == "site-packages"
+        for path in files
+    )
+
+    def tfrobust(*words):
+        return subprocess.run(
+            [programs / "tfrobust", *words], capture_output=True, text=True, cwd=tmp_path
+        )
+
+    assert "42 of 48" in tfrobust("audit", image.parents[1], "--html", "audit.html").stdout
+    bundle = REPOSITORY / "tests/released/version_2/run/bundle.zip"
+    predicted = tfrobust("predict", bundle, image, "--out", "masks", "--overlay")
+    assert predicted.returncode == 0, predicted.stderr
+    assert all((tmp_path / name).stat().st_size for name in ("audit.html", "masks/nuclei_00.png"))
+    refused = tfrobust("train", image.parents[1], "--out", "run")
+    assert refused.returncode == 2 and "pip install" in refused.stderr, refused.stderr

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from benchmarks.soak.job import Job
 from benchmarks.soak.scheduler import Scheduler
@@ -11,6 +12,7 @@ from tfrobust import FaultLog
 SIZES = {"samples": 96, "side": 8, "filters": 2, "batch_size": 8, "epochs": 7}
 
 
+@pytest.mark.slow
 def test_a_soaked_run_ends_as_one_that_met_only_the_bad_samples(tmp_path):
     job = Job(seed=1, checkpoint_every=3, pause=0.03, **SIZES)
     data, calm, soaked = (tmp_path / name for name in ("data", "calm", "soaked"))

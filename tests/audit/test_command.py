@@ -119,6 +119,8 @@ def test_a_remote_folder_is_named_by_url_and_can_be_excluded(tmp_path, monkeypat
 
 def test_the_manual_lists_every_fault_code():
     listed = re.findall(
-        r"^\| `(\w+)` \| (?:error|warning)", (REPOSITORY / "docs/faults.md").read_text(), re.M
+        r"^\| `(\w+)` \| (?:error|warning)",
+        (REPOSITORY / "docs/reference/faults.md").read_text(),
+        re.M,
     )
     assert sorted(listed) == sorted(REMEDIES)

@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import signal
 from pathlib import Path
 
+import keras
 import pytest
 
 from tests.segmentation.inputs.folders import truncate, write_folder
 from tfrobust import LearnerConfig
+from tfrobust.cli.main import main
 
 TINY = {
     "filters": 4,
@@ -29,6 +32,23 @@ class TrainedRun:
     out: Path
     damaged: set
     learner: object
+
+
+class CtrlC(keras.callbacks.Callback):
+    def __init__(self, after):
+        super().__init__()
+        self.left = after
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.left -= 1
+        if self.left == 0:
+            signal.raise_signal(signal.SIGINT)
+
+
+def status_of(*words):
+    with pytest.raises(SystemExit) as ending:
+        main([str(word) for word in words])
+    return ending.value.code
 
 
 def tiny_config(data, out, **changes):

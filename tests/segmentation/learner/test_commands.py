@@ -6,21 +6,14 @@ import sys
 
 import numpy as np
 import onnx
-import pytest
 from PIL import Image
 
 from tests.conftest import REPOSITORY
+from tests.segmentation.learner.runs import status_of
 from tests.waiting import eventually
 from tfrobust import load_model
-from tfrobust.cli.main import main
 
 COMMAND = [sys.executable, "-m", "tfrobust"]
-
-
-def status_of(*words):
-    with pytest.raises(SystemExit) as ending:
-        main([str(word) for word in words])
-    return ending.value.code
 
 
 def test_export_refuses_the_extension_of_another_format(trained, tmp_path, capsys):

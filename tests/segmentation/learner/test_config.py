@@ -53,7 +53,7 @@ def test_the_recipes_are_valid_and_every_key_is_documented():
     recipes = list((REPOSITORY / "pipelines").glob("*.toml"))
     assert recipes
     assert all(LearnerConfig.from_toml(path).model_fields_set for path in recipes)
-    manual = (REPOSITORY / "docs/configuration.md").read_text()
+    manual = (REPOSITORY / "docs/reference/configuration.md").read_text()
     assert [key for key in LearnerConfig.model_fields if f"`{key}`" not in manual] == []
 
 

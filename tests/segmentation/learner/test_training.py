@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import signal
 
 import fsspec
 import keras
@@ -10,20 +9,9 @@ import pytest
 import tensorflow as tf
 
 from tests.segmentation.inputs.folders import truncate, write_folder, write_pair
-from tests.segmentation.learner.runs import tiny_config
+from tests.segmentation.learner.runs import CtrlC, tiny_config
 from tfrobust import FaultLog, Learner, LearnerConfig, TooManyFaults, UsageError, load_model
 from tfrobust.cli.main import main
-
-
-class CtrlC(keras.callbacks.Callback):
-    def __init__(self, after):
-        super().__init__()
-        self.left = after
-
-    def on_train_batch_end(self, batch, logs=None):
-        self.left -= 1
-        if self.left == 0:
-            signal.raise_signal(signal.SIGINT)
 
 
 def test_an_interrupted_run_ends_as_an_undisturbed_one(trained, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """What every model of the zoo promises."""
 
+import functools
 import itertools
 import os
 import subprocess
@@ -54,22 +55,20 @@ def accuracy(model, images, masks):
     return np.mean(np.argmax(model(images), -1) == masks)
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    return tmp_path_factory.mktemp("saved")
-
-
-@pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
-def trained(request, saved):
-    """A model that has been trained on one batch, and that batch."""
-    model, (images, masks) = compiled(tiny(*request.param, depth=DEPTH)), batch(request.param[2])
+@functools.cache
+def trained_on_a_batch(case):
+    """Returns the model, and that batch."""
+    model, (images, masks) = compiled(tiny(*case, depth=DEPTH)), batch(case[2])
     for step in range(1, 81):
         model.train_on_batch(images, masks)
         if step % 20 == 0 and accuracy(model, images, masks) > 0.95:
             break
-    save_model(model, saved / f"{request.param_index}.keras")
-    np.savez(saved / f"{request.param_index}.npz", x=images, y=model(images))
     return model, images, masks
+
+
+@pytest.fixture(params=CASES, ids=lambda case: "-".join(map(str, case)))
+def trained(request):
+    return trained_on_a_batch(request.param)
 
 
 class TestEveryModel:
@@ -91,10 +90,14 @@ class TestEveryModel:
             np.testing.assert_allclose(session.run(each)[0], model(each), rtol=1e-5, atol=1e-4)
 
 
-def test_every_model_reloads_in_a_fresh_process(saved):
-    stored = list(saved.glob("*.keras")) or pytest.skip("the tests above save the models")
-    done = subprocess.run([sys.executable, "-c", RELOAD, saved], capture_output=True, text=True)
-    assert len(done.stdout.split()) == len(stored), done.stderr
+@pytest.mark.slow
+def test_every_model_reloads_in_a_fresh_process(tmp_path):
+    for number, case in enumerate(CASES):
+        model, images, _ = trained_on_a_batch(case)
+        save_model(model, tmp_path / f"{number}.keras")
+        np.savez(tmp_path / f"{number}.npz", x=images, y=model(images))
+    done = subprocess.run([sys.executable, "-c", RELOAD, tmp_path], capture_output=True, text=True)
+    assert len(done.stdout.split()) == len(CASES), done.stderr
 
 
 @pytest.mark.parametrize("name", ["unet", "light_unet"])

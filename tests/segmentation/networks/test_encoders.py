@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 
 import huggingface_hub
@@ -10,6 +11,7 @@ from PIL import Image
 from tests.conftest import REPOSITORY
 from tfrobust import create_model, export_onnx, load_model, onnx_backend
 from tfrobust.segmentation.networks.encoders.applications import APPLICATIONS
+from tfrobust.segmentation.networks.encoders.dinov2 import DINOV2
 from tfrobust.serving import save_model
 
 # From timm 1.0.32 with features_only=True and in_chans=1, for each level: the mean, and the
@@ -36,14 +38,37 @@ def encoder(name="resnet18", **options):
     return create_model("light_unet", num_classes=2, encoder=name, **options).get_layer("encoder")
 
 
-@pytest.mark.parametrize("name", TIMM)
-def test_features_match_timm(name):
+@contextlib.contextmanager
+def skipped_if_offline():
     try:
-        model = encoder(name, in_channels=1)
+        yield
     except ValueError as error:
         if "Cannot download" not in str(error):
             raise
-        pytest.skip(f"the weights of {name} cannot be downloaded")
+        pytest.skip("the weights cannot be downloaded")
+
+
+def test_features_match_transformers():
+    """These are of `Dinov2Model` in transformers: blocks 6 and 12, after its last normalisation."""
+    with skipped_if_offline():
+        layer = DINOV2["dinov2_small"].transformer(3, "imagenet", patch=14)
+    y, x = np.mgrid[:70, :98]
+    image = np.dstack([np.sin(x / 7 + y / 11), np.cos(x * y / 300), np.sin(y / 5) * np.cos(x / 13)])
+    features = np.asarray(layer(image[None].astype("f")))[0]
+    expected = [
+        [0.7201, -0.906, -0.3446, -0.157],
+        [0.6089, -0.7416, 0.0324, 1.5477],
+        [0.7723, -1.4368, 0.0044, -1.619],
+    ]
+    np.testing.assert_allclose(
+        features[[0, 2, 4], [0, 3, 6]][:, [0, 200, 384, 767]], expected, atol=2e-3
+    )
+
+
+@pytest.mark.parametrize("name", TIMM)
+def test_features_match_timm(name):
+    with skipped_if_offline():
+        model = encoder(name, in_channels=1)
     with Image.open(REPOSITORY / "samples/nuclei/images/nuclei_00.png") as file:
         image = (np.asarray(file.convert("L"), "float32")[None, :75, :101, None] - 20) / 30
     summary = [(np.mean(level), np.sum(level[0, -1, 0])) for level in model(image)]

@@ -137,6 +137,7 @@ def test_many_undone_steps(healthy):
 
 def test_the_manual_lists_every_finding():
     source = (REPOSITORY / "tfrobust/segmentation/reports/findings.py").read_text()
-    manual = (REPOSITORY / "docs/results.md").read_text().partition("## Scores")[0]
-    listed = re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)
-    assert sorted(listed) == sorted(re.findall(r'Finding\(\s+"(\w+)"', source))
+    manual = (REPOSITORY / "docs/guides/results.md").read_text().partition("## Scores")[0]
+    codes = [*re.findall(r'Finding\(\s*"(\w+)"', source), "try_multilabel", "try_objects"]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"(?m)^\| (`.+?) \|", manual)))
+    assert sorted(listed) == sorted(codes)

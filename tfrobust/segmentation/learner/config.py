@@ -70,7 +70,7 @@ Weights = Annotated[Literal["auto", "none"] | tuple[Number, ...], BeforeValidato
 
 
 class LearnerConfig(pydantic.BaseModel):
-    """Everything that decides a run. `docs/configuration.md` describes each key.
+    """Everything that decides a run. `docs/reference/configuration.md` describes each key.
 
     ```python
     config = LearnerConfig(data="samples/nuclei", out="runs/nuclei", minutes=2)

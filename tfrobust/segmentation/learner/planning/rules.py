@@ -1,6 +1,6 @@
 """The rules of the plan. They see numbers about the data, the machine and the budget, and no name.
 
-docs/configuration.md lists them, and docs/benchmarks.md the trials that they come from.
+docs/reference/plan.md lists them, and docs/benchmarks.md the trials that they come from.
 """
 
 from __future__ import annotations
