@@ -13,6 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfrobust.core.guards import native_log
 from tfrobust.core.guards.causes import are_one_bug, cause_of, may_be_typo, traceback_of
 from tfrobust.core.storage.outage import Outages
 from tfrobust.faults import (
@@ -99,6 +100,7 @@ class FaultRelay:
                 with self._exit_delay.marked():
                     return function(*arguments)
             except BaseException as error:
+                native_log.handled(error)
                 if not isinstance(error, FaultError):
                     self.stop = self.stop or error
                 raise

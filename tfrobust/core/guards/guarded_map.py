@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from tfrobust.core.guards import native_log
 from tfrobust.core.guards.causes import BUGS
 from tfrobust.core.guards.fault_relay import FaultRelay
 from tfrobust.core.guards.python_function import PythonFunction, probe
@@ -58,7 +61,12 @@ def guarded_map(
         function = traced or probe(for_probing(dataset), fn, num_parallel_calls)
     relay = FaultRelay(policy, as_fault_log(fault_log))
     op = PipelineOp("guard", (dataset,), settings={"function": function, "relay": relay})
-    return labelled(standalone_guard(dataset, function, relay), op)
+    guarded = labelled(standalone_guard(dataset, function, relay), op)
+    if isinstance(function, Traced):
+        quiet = contextlib.ExitStack()
+        quiet.enter_context(native_log.filtered())
+        weakref.finalize(guarded, quiet.close)
+    return guarded
 
 
 def _trace(dataset: Dataset, fn: Callable[..., Any], calls: int | None) -> Traced | None:

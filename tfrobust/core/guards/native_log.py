@@ -3,6 +3,7 @@
 They are written before anyone can know that the fault will be handled. So C's `stderr`, but not
 Python's, is pointed at a small process that holds such a warning back for a moment, and drops it
 if it is then told of the fault. It is a process so that the last words of a crash still come out.
+TensorFlow's own log level is no help, since it is read once, before a script imports tfrobust.
 This needs the GNU C library; elsewhere the warnings are shown.
 """
 

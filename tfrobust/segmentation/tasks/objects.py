@@ -20,8 +20,12 @@ from tfrobust.segmentation.tasks.semantic import Task, pixel_counts, strips
 
 _BORDER = (np.hypot(*np.mgrid[-2:3, -2:3]) < 2.1).astype(np.uint8)  # It reaches two pixels.
 _BORDER_SHARE = 0.25  # Of the foreground, for the weights of the loss.
-_INSIDE_ODDS = 1.0  # How many times as likely as the border a pixel must be to count as inside.
-_LEAST_INSIDE, _LEAST_OBJECT = 4, 4
+# The loss weighs the foreground more than its share, so a pixel needs more than even odds to be it.
+_MOST_BACKGROUND = 0.35
+# One pixel of inside joins two objects, so it must be this many times as likely as the border.
+_INSIDE_ODDS = 16
+_LEAST_PIXELS = 4
+_SPECK = 0.02  # Of the median area of an image's objects.
 _TILE, _MARGIN = 2048, 32
 
 
@@ -80,15 +84,17 @@ class Objects(Task):
         insides = chances[..., 1:-1]
         is_border = insides.sum(axis=-1) < _INSIDE_ODDS * chances[..., -1]
         decided = 1 + insides.argmax(axis=-1) + insides.shape[-1] * is_border
-        return np.where(chances[..., 0] < 0.5, decided, 0).astype(self.dtype)
+        return np.where(chances[..., 0] < _MOST_BACKGROUND, decided, 0).astype(self.dtype)
 
     def result(self, decided: np.ndarray) -> Labels:
         kinds = self.scheme.num_classes - 1
         numbers, count = ndimage.label((decided > 0) & (decided <= kinds))
-        count = _keep(numbers, pixel_counts(numbers, count) >= _LEAST_INSIDE)
+        count = _keep(numbers, pixel_counts(numbers, count) >= _LEAST_PIXELS)
         for top, left in itertools.product(*(range(0, side, _TILE) for side in decided.shape)):
             count = _grow(numbers, decided, top, left, count)
-        count = _keep(numbers, pixel_counts(numbers, count) >= _LEAST_OBJECT)
+        areas = pixel_counts(numbers, count)
+        speck = _SPECK * np.median(areas[1:]) if count else 0
+        count = _keep(numbers, areas >= max(speck, _LEAST_PIXELS))
         votes = np.zeros((count + 1, kinds), np.int32)
         for own, given in zip(strips(numbers), strips(decided), strict=True) if kinds > 1 else ():
             np.add.at(votes, (own[own > 0], (given[own > 0] - 1) % kinds), 1)

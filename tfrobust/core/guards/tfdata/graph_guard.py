@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.core.guards import tf_private
+from tfrobust.core.guards import native_log, tf_private
 from tfrobust.core.guards.fault_relay import PendingFault
 from tfrobust.core.guards.tf_private import Traced, inline_cond, inline_map
 from tfrobust.core.guards.tfdata import functions as graphs
@@ -253,6 +253,8 @@ class _Guard:
             result = shape_fault(sample, result, self._output_spec) or result
         if not isinstance(result, PendingFault):
             return [], result
+        if result.error is not None:
+            native_log.handled(result.error)
         if sample.path or self._has_stable_ids:
             self._known[sample] = result
         return [result], None

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfrobust.core.guards import tf_private
+from tfrobust.core.guards import native_log, tf_private
 from tfrobust.core.guards.causes import cause_of
 from tfrobust.core.guards.fault_relay import FaultRelay
 from tfrobust.core.guards.tfdata import cut_files
@@ -205,6 +205,7 @@ class RecordFile:
             except tf.errors.OutOfRangeError:
                 return
             except tf.errors.OpError as error:
+                native_log.handled(error)
                 yield error
 
     def _rest_lost(self, error: tf.errors.OpError, count: int) -> LostRecords:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfrobust.core.guards import native_log
 from tfrobust.core.guards.blame import input_fault
 from tfrobust.core.guards.causes import explained, is_bug
 from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
@@ -129,7 +130,11 @@ class Retry:
             captured = [
                 self.outer.get(id(each), each) for each in function.function.captured_inputs
             ]
-            value = function.run_on_own_thread(value, captured)
+            try:
+                value = function.run_on_own_thread(value, captured)
+            except tf.errors.OpError as error:
+                native_log.handled(error)
+                raise
         return value
 
 

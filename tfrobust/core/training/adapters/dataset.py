@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from tfrobust.core.guards import native_log
 from tfrobust.core.guards.batch_loader import WorkerShard
 from tfrobust.core.guards.causes import explained, is_bug, may_be_typo, python_error_name
 from tfrobust.core.guards.fault_relay import FaultRelay
@@ -204,6 +205,7 @@ class DatasetAdapter(Adapter):
         is_ending = "generator_py_func" in error.message
         if is_bug(error) or (may_be_typo(error) and is_ending and not losses.tried):
             raise error
+        native_log.handled(error)
         if isinstance(error, tf.errors.AlreadyExistsError):
             self._refuse_locked_cache()
         rewriter = self._rewriter

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from tfrobust.core.guards import native_log
 from tfrobust.core.guards.batch_loader import WorkerShard
 from tfrobust.core.liveness import watch
 from tfrobust.core.training.adapters.adapter import Adapter
@@ -76,7 +77,7 @@ class EpochIterator:
                 )
         self._replays = seed is not None
         try:
-            with self.adapter.opened(seed=seed, share=self._share):
+            with native_log.filtered(), self.adapter.opened(seed=seed, share=self._share):
                 if self._share and not self.adapter.divided:
                     self.adapter.account.is_a_copy = not cluster.is_chief
                 yield
