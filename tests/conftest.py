@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -21,6 +22,9 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+# Tracing makes millions of objects, and each full collection would walk all of TensorFlow's too.
+gc.set_threshold(50_000, 20, 20)
 
 REPOSITORY = Path(__file__).parent.parent
 

@@ -121,4 +121,5 @@ def test_class_folders(tmp_path):
     report = audit_dataset(tmp_path)
     assert codes(report) == {"label_conflict": 1, "split_leak": 1, "input_error": 1}
     assert [(fault.path, fault.label) for fault in report.errors] == [(str(tiff), "cat")]
+    assert any("same pixels as cat/0.jpg" in fault.message for fault in report.findings)
     assert (names(report), report.splits) == (["cat", "dog"], {"train": 9, "val": 9})

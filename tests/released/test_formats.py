@@ -10,12 +10,13 @@ from PIL import Image
 
 from tfrobust import FaultLog, FaultPolicy, Learner, LearnerConfig, fit_robust, load_model
 
-VERSION_1, VERSION_2 = sorted(Path(__file__).parent.glob("version_*"))
+VERSION_1, VERSION_2, VERSION_3 = sorted(Path(__file__).parent.glob("version_*"))
 
 # The policy that each release's script ran under, and the epochs in which it met its bad row.
 SCRIPTS = {
     VERSION_1: (FaultPolicy(isolate=False, spike_factor=None), [0, 1]),
     VERSION_2: (FaultPolicy(), [0]),
+    VERSION_3: (FaultPolicy(), [0]),
 }
 
 
@@ -110,3 +111,13 @@ def test_a_runs_tables_still_give_the_splits_and_the_samples_to_leave_out(tmp_pa
     ]
     assert excluded == ["007.png"]
     assert "images/000,val," in (tmp_path / "run" / "splits.csv").read_text()
+
+
+@pytest.mark.parametrize("kind", ["objects", "multilabel", "volumes"])
+def test_a_bundle_of_each_kind_predicts_as_it_did(kind):
+    stored = np.load(VERSION_3 / f"{kind}.npz")
+    learner = Learner.from_bundle(VERSION_3 / f"{kind}.zip")
+    for runtime in ("onnx", "keras"):
+        predicted = learner.predict(stored["image"], probabilities=True, runtime=runtime)
+        np.testing.assert_allclose(predicted, stored["probabilities"], atol=1e-3)
+    assert (learner.predict(stored["image"]) == stored["result"]).mean() > 0.99

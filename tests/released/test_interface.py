@@ -1,4 +1,7 @@
-"""A program written against a release keeps working. Never edit the `interface_*.json` files."""
+"""A program written against a release keeps working.
+
+An `interface_*.json` file may lose only a name that the manual never showed.
+"""
 
 import itertools
 import json

@@ -5,6 +5,7 @@ import json
 import nibabel
 import numpy as np
 import tifffile
+from scipy import ndimage
 
 from tests.segmentation.data.builders import save
 
@@ -23,10 +24,11 @@ def noisy(pixels, seed):
 
 
 def write_cells(root, count=10):
-    """Masks number from 2 to `count` + 1 discs, of which neighbours touch."""
+    """Masks number from 2 to `count` + 1 discs, of which neighbours touch. Each has a dim rim."""
     for n in range(count):
         mask = discs([(9 + 18 * (k // 4), 9 + 13 * (k % 4)) for k in range(n + 2)], 7.5, (56, 60))
-        save(root / f"images/{n:02}.png", noisy(200 * (mask > 0), n))
+        is_inside = ndimage.minimum_filter(mask, 3) == ndimage.maximum_filter(mask, 3)
+        save(root / f"images/{n:02}.png", noisy((110 + 110 * is_inside) * (mask > 0), n))
         save(root / f"masks/{n:02}.png", mask)
     return root
 

@@ -6,7 +6,7 @@ import collections
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-from tfrobust.audit.sources.source import AuditedSample
+from tfrobust.audit.sources.source import AuditedSample, common_folder
 from tfrobust.faults import Fault, SampleId
 from tfrobust.segmentation.data.images.near_duplicates import near_copies
 from tfrobust.segmentation.data.layouts.folder_names import SPLITS
@@ -30,7 +30,7 @@ def find_duplicates(samples: Iterable[AuditedSample], *, has_masks: bool = True)
         some = [original, *copies[:_MOST_RELATED]]
         for copy in copies:
             leaks = copy.split != original.split
-            message = f"the same {'pixels' if copy.id.path else 'input'} as {_name(original)}"
+            message = f"the same {'pixels' if copy.id.path else 'input'} as {_name(original, copy)}"
             message += f", which is in {original.split}" * leaks
             related = dict.fromkeys(e.id.path for e in some if e.id.path != copy.id.path)
             code = "split_leak" if leaks else "duplicate"
@@ -47,7 +47,7 @@ def find_near_duplicates(samples: Sequence[AuditedSample]) -> Iterator[Fault]:
     splits = [each.held_out or each.split for each in kept]
     files = [each.id.path for each in kept]
     for copy, original in near_copies([each.sketch for each in kept], splits, files).items():
-        message = f"nearly the same picture as {_name(kept[original])}"
+        message = f"nearly the same picture as {_name(kept[original], kept[copy])}"
         if splits[copy] != splits[original]:
             message += f", which is in {splits[original]} while this is in {splits[copy]}"
         yield _warning("near_duplicate", kept[copy], [kept[original].id.path], message)
@@ -57,8 +57,10 @@ def _training_first(samples: Iterable[AuditedSample]) -> list[AuditedSample]:
     return sorted(samples, key=lambda each: SPLITS.index(each.split))
 
 
-def _name(sample: AuditedSample) -> SampleId:
-    return SampleId(sample.id.path and os.path.basename(sample.id.path), sample.id.item)
+def _name(sample: AuditedSample, copy: AuditedSample) -> SampleId:
+    """Returns a sample as seen from the folder that holds both it and its copy."""
+    path, shared = sample.id.path, common_folder([sample.id.path, copy.id.path])
+    return SampleId(path and path.removeprefix(os.path.join(shared, "")), sample.id.item)
 
 
 def _warning(code: str, copy: AuditedSample, related: Iterable[str | None], message: str) -> Fault:

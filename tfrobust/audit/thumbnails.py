@@ -76,8 +76,9 @@ def thumbnail_of(decoded: DecodedFile) -> np.ndarray:
 
 def _draw_files(sample: SampleId, *, max_pixels: int) -> Thumbnails:
     pictures = []
-    for path in sample.files[:2]:
-        with contextlib.suppress(BadFileError):
+    # If the file at fault cannot be drawn, a picture of its partner would be taken for it.
+    with contextlib.suppress(BadFileError):
+        for path in sample.files[:2]:
             page = sample.item if is_volume(path) else None
             pictures.append(thumbnail_of(decode_file(path, max_pixels=max_pixels, page=page)))
     return Thumbnails(*pictures)

@@ -29,6 +29,9 @@ class Numbers:
     def have_failed(self, draws):
         return np.isin(draws[:, 0], list(self.expected))
 
+    def census(self):
+        return []
+
     def identify(self, number):
         return SampleId(f"{number}.png")
 

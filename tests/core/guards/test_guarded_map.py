@@ -97,12 +97,14 @@ def test_a_function_that_never_works_is_not_hidden():
         next(iter(endless))
 
 
-def test_an_error_from_an_earlier_step_is_not_swallowed():
-    broken = Dataset.range(3).map(lambda number: tf.gather([1, 2], number))
-    with pytest.raises(tf.errors.InvalidArgumentError):
-        list(guarded_map(broken, lambda number: tf.gather([0, 1, 2], number)))
+def test_an_error_from_an_earlier_step_is_survived_and_not_swallowed():
+    broken, log = Dataset.range(3).map(lambda number: tf.gather([1, 2], number)), FaultLog()
+    guarded = guarded_map(broken, lambda number: tf.gather([0, 1, 2], number), fault_log=log)
+    assert list(guarded.as_numpy_iterator()) == [1, 2]
+    assert [(fault.code, fault.item) for fault in log] == [("input_error", 2)]
 
 
+@pytest.mark.slow
 def test_a_script_that_fails_while_samples_are_read_ahead_exits():
     script = """
 import time, tensorflow as tf

@@ -76,14 +76,23 @@ def test_the_summary_is_by_cause_folder_and_label(tmp_path, capsys):
     assert "55.png" in page and "<b>" not in page
 
 
-def test_a_bad_label_is_logged_under_its_mask(tmp_path):
+@pytest.mark.parametrize("maps", [1, 2])
+def test_a_bad_label_is_logged_under_its_mask(tmp_path, maps):
     for n in range(12):
         save(tmp_path / f"images/{n}.png", photo(1, size=(4, 4)))
         save(tmp_path / f"masks/{n}.png", np.eye(4, dtype=np.uint8) * np.uint8(77 if n == 5 else 1))
-    data = tf.data.Dataset.list_files(str(tmp_path / "images/*.png"), shuffle=False).map(
-        lambda path: (read(path) / 255, read(tf.strings.regex_replace(path, "images/", "masks/")))
-    )
+
+    def both(path):
+        return path, tf.strings.regex_replace(path, "images/", "masks/")
+
+    def load(image, mask):
+        return read(image) / 255, read(mask)
+
+    data = tf.data.Dataset.list_files(str(tmp_path / "images/*.png"), shuffle=False)
+    data = data.map(both).map(load) if maps == 2 else data.map(lambda path: load(*both(path)))
     model = compiled(keras.Sequential([keras.layers.Conv2D(2, 1)]), metrics=[])
     [fault] = fit_robust(model, data.batch(4), verbose=0).faults
     assert fault.path == str(tmp_path / "masks/5.png") and "77" in fault.message
     assert len(fault.message) < 120
+    again = fit_robust(model, data.batch(4), exclude=[fault], verbose=0)
+    assert again.counts[0].samples == 11 and "step_error" not in [f.code for f in again.faults]

@@ -13,6 +13,8 @@ from tests.core.training import builders
 from tests.isolation import on_loopback
 from tfrobust import FaultLog
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

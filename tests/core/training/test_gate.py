@@ -33,7 +33,7 @@ def test_a_failed_step_changes_no_bit_and_the_others_are_those_of_keras(name):
     reference.fit(np.delete(x, range(12, 16), 0), np.delete(y, range(12, 16)), **options)
     x[13] = np.nan
     spy = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_: states.append(state_of(model))
+        on_train_batch_begin=lambda step, logs: states.append(state_of(model))
     )
     history = fit_robust(model, x, y, policy=WHOLE_STEPS, callbacks=[spy], **options)
     assert [(fault.code, fault.step) for fault in history.faults] == [("non_finite", 3)]

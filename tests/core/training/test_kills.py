@@ -14,6 +14,8 @@ from tests.core.training.test_resume import At, assert_identical, train
 from tests.waiting import eventually
 from tfrobust import FaultLog
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = "tests.core.training.killed_script"
 
 

@@ -4,11 +4,14 @@ import os
 import runpy
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from tests.conftest import REPOSITORY
 from tests.core.guards.files import empty
 from tfrobust.core.training.step.step_counter import StepCounter
+
+pytestmark = pytest.mark.slow
 
 
 def recipe(name):

@@ -49,6 +49,7 @@ def test_two_replicas_match_one_device(mirrored, count, size):
         np.testing.assert_array_equal(*mirrored.experimental_local_results(weight.value))
 
 
+@pytest.mark.slow
 def test_a_replica_that_raises_finds_the_snapshot_whole_every_time(mirrored, monkeypatch):
     monkeypatch.setattr(replicas, "works_apart_from_host", lambda _: True)
     with mirrored.scope():
@@ -57,7 +58,7 @@ def test_a_replica_that_raises_finds_the_snapshot_whole_every_time(mirrored, mon
     y[2::8] = 9
     policy = FaultPolicy(max_fault_fraction=1.0)
     history = fit_robust(model, x, y, batch_size=8, shuffle=False, policy=policy, verbose=0)
-    assert [fault.item for fault in history.faults] == list(range(2, 400, 8))
+    assert [item for _, item in builders.errors(history)] == list(range(2, 400, 8))
     assert "root error" not in history.faults[0].message
     iterations = mirrored.experimental_local_results(model.optimizer.iterations.value)
     assert [int(each) for each in iterations] == [50, 50]
@@ -76,6 +77,7 @@ def test_evaluation_and_prediction_take_each_sample_once(mirrored):
     np.testing.assert_allclose(outputs, single(images), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_mirrored_run_resumes_exactly(mirrored, tmp_path):
     options = {"make": lambda: in_scope(mirrored, noisy=True)}
     crash(tmp_path / "run", 6, **options)

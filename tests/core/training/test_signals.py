@@ -64,6 +64,7 @@ def test_sigusr1_saves_and_goes_on_unless_the_script_handles_it(tmp_path, capsys
 
 
 @pytest.mark.parametrize(("stuck", "left"), [("data", 3), ("validation_data", 0)])
+@pytest.mark.slow
 def test_a_run_that_is_stuck_in_its_loader_answers_ctrl_c(tmp_path, stuck, left):
     release = threading.Event()
 

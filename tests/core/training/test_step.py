@@ -71,7 +71,7 @@ def test_fit_dies_on_data_that_fit_robust_finishes(tmp_path, capsys):
     assert stored == history.faults[0].to_dict()
     assert (stored["code"], stored["epoch"], stored["step"]) == ("step_error", 0, 2)
     fault_line, epoch_line, summary = capsys.readouterr().err.splitlines()
-    assert "epoch 1, step 3" in fault_line and "label value of 99" in fault_line
+    assert "epoch 1, step 3" in fault_line and "a label is 99" in fault_line
     assert "4 of 24 training samples, 1 of 6 steps" in epoch_line
     assert "Trained 5 steps in 1 epoch. Skipped: 1 step_error." in summary
 

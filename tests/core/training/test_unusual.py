@@ -160,14 +160,14 @@ def test_a_metric_that_raises_costs_no_sample_and_hides_no_bad_label():
         model.compile("adam", loss, metrics=metrics, jit_compile=False)
         return model, fit_robust(model, X, labels, **IN_ORDER)
 
-    def iou():
-        return [keras.metrics.MeanIoU(3, sparse_y_pred=False)]
+    def cost(true, predicted):
+        return tf.gather([1.0, 2.0, 3.0], tf.cast(true, tf.int32))
 
     labels = with_values(np.arange(320) % 3, LATE, 255)
-    (model, history), (expected, _) = train(labels, iou()), train(labels, [])
+    (model, history), (expected, _) = train(labels, [cost]), train(labels, [])
     assert [(fault.code, fault.severity) for fault in history.faults] == [("step_error", "warning")]
     np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], rtol=1e-5)
-    history = train(with_values(labels, 20, 7), iou())[1]
+    history = train(with_values(labels, 20, 7), [cost])[1]
     assert errors(history) == [("step_error", 20)]
 
 

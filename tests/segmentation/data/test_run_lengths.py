@@ -3,6 +3,8 @@ import pytest
 
 from tests.segmentation.data.builders import audit, disc, names, photo, read, save
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 MASK = np.roll(disc(1), 7, axis=1)
 
 

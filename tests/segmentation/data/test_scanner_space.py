@@ -7,6 +7,9 @@ from scipy import ndimage
 
 from tests.segmentation.data.builders import audit, codes, read
 from tests.segmentation.datasets import case, write_nifti
+from tfrobust import audit_dataset
+
+pytestmark = pytest.mark.usefixtures("in_process")
 
 TURNS = {"mirrored": [[0, -1], [1, 1], [2, 1]], "swapped": [[2, 1], [0, -1], [1, 1]]}
 
@@ -45,7 +48,7 @@ def test_a_mask_that_lies_elsewhere_is_named_once(tmp_path):
             volume.dataobj, nibabel.affines.from_matvec(volume.affine[:3, :3], (9, 0, 0))
         )
 
-    report = audit(write(tmp_path, mask=moved))
+    report = audit_dataset(write(tmp_path, mask=moved))
     assert (codes(report), report.usable) == ({"misaligned": 1}, 24)
 
 

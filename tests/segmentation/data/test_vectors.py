@@ -5,6 +5,8 @@ from tests.segmentation.data.builders import audit, codes, names, photo, read, s
 from tests.segmentation.datasets import EAST, ring, write_buildings, write_geojson, write_geotiff
 from tfrobust import UsageError, audit_dataset
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 SHAPES = [
     ([ring(4, 4, 24, 24), ring(10, 10, 14, 14)], {"class": "house", "owner": "x"}),
     ([ring(30, 2, 40, 8)], {"class": "pool", "owner": "x"}),

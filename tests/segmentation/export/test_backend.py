@@ -15,6 +15,7 @@ def model_of(body="y = Relu(x)", kind="float", opset=17):
     return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {graph}')
 
 
+@pytest.mark.slow
 def test_the_node_cases_of_onnx():
     ours, theirs = node_cases(onnx_backend), node_cases(onnxruntime.backend)
     assert any(theirs.values())

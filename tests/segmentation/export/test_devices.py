@@ -53,6 +53,7 @@ for predictor in Predictor.from_onnx("model.onnx"), Predictor.from_keras(model):
 """
 
 
+@pytest.mark.slow
 def test_a_model_of_the_tpu_strategy_exports_saves_and_predicts(tmp_path):
     command = [sys.executable, "-c", UNDER_TPU_STRATEGY]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)

@@ -144,6 +144,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_script_that_fails_while_files_are_read_ahead_still_exits(clean):
     command = [sys.executable, "-c", FAILING_SCRIPT, clean]
     result = subprocess.run(command, capture_output=True, text=True, timeout=100)

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import onnx
+import pytest
 from PIL import Image
 
 from tests.conftest import REPOSITORY
@@ -21,6 +22,7 @@ def test_export_refuses_the_extension_of_another_format(trained, tmp_path, capsy
     assert "cannot write .pb" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_train_saves_on_sigterm_and_the_same_command_finishes(trained, tmp_path):
     config = trained.out / "config.toml"
     command = [*COMMAND, "train", "--config", config, "--out", tmp_path, "--epochs", "12"]
@@ -89,6 +91,7 @@ def test_export_writes_the_class_names(trained, tmp_path):
     assert json.loads(stored["class_names"]) == trained.learner.class_names
 
 
+@pytest.mark.slow
 def test_the_custom_model_script_runs(trained, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", str(trained.data), f"--out={tmp_path}", "--epochs=1"])
     runpy.run_path(str(REPOSITORY / "pipelines/custom_model.py"), run_name="__main__")

@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from tests.released.test_formats import VERSION_1
-from tests.segmentation.data.builders import disc, make_set, save
-from tests.segmentation.data.conftest import in_process  # noqa: F401
+from tests.segmentation.data.builders import disc, make_set, photo, save, stripes
 from tfrobust import Learner, LearnerConfig, UsageError
 from tfrobust.segmentation.learner import folders
 from tfrobust.segmentation.learner.data import Data
@@ -80,3 +79,13 @@ def test_a_released_run_and_its_bundle_keep_their_splits(tmp_path):
         learner = Learner.from_bundle(VERSION_1 / "run", LearnerConfig(data=root, splits=splits))
         assert list(learner.statistics()["pairs"].values()) == counts
     assert len(sides(data_of(data=root))) == 3
+
+
+def test_a_released_model_reads_other_data_by_todays_rules(tmp_path):
+    for number in range(4):
+        save(tmp_path / f"images/{number:03}.png", photo())
+        save(tmp_path / f"masks/{number:03}.png", stripes(0, 1, 2))
+    save(tmp_path / "train.txt", b"000\n001")
+    save(tmp_path / "val.txt", b"003")
+    learner = Learner.from_bundle(VERSION_1 / "run", LearnerConfig(data=tmp_path))
+    assert list(learner.statistics()["pairs"].values()) == [2, 1, 0]

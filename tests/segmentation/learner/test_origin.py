@@ -31,7 +31,9 @@ def contents(file):
 def lone_bundle(**settings):
     config, data = without_places(LearnerConfig(**settings).with_absolute_paths())
     text = config_text(config)
-    return types.SimpleNamespace(config=text, data=data, run=None, preparation=Preparation())
+    return types.SimpleNamespace(
+        config=text, data=data, run=None, implied={}, preparation=Preparation()
+    )
 
 
 def test_no_member_names_a_folder(trained):

@@ -43,6 +43,7 @@ def test_int8_says_what_it_costs(trained, tmp_path, capsys, name):
     ).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_no_flips_leaves_out_the_mirror_image(trained, tmp_path):
     Learner(tiny_config(trained.data, tmp_path / "run", epochs=1, average_flips=True)).train()
     assert status_of("export", tmp_path / "run", "--out", tmp_path / "a.onnx", "--no-flips") == 0

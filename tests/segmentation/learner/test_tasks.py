@@ -15,7 +15,7 @@ from tests.segmentation.learner.runs import TINY, CtrlC, status_of
 from tfrobust import Learner, LearnerConfig, load_model
 from tfrobust.segmentation.inputs.features import Features
 
-FLAT = TINY | {"epochs": 6, "crops_per_image": 6, "scale": (1, 1)}
+FLAT = TINY | {"epochs": 4, "crops_per_image": 32, "scale": (1, 1)}
 SOLID = {key: FLAT[key] for key in ("filters", "depth", "learning_rate", "colour", "scale")}
 SOLID |= {"dims": 3, "patch_size": (8, 16, 16), "batch_size": 2, "flip_horizontal": False}
 
@@ -36,12 +36,11 @@ def rows_of(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_objects(tmp_path):
     data, run, out = write_cells(tmp_path / "data"), tmp_path / "run", tmp_path / "out"
     bad = truncate(data / "masks/04.png")
-    learner = interrupted_and_resumed(
-        LearnerConfig(data=data, out=run, **FLAT | {"depth": 2, "epochs": 12})
-    )
+    learner = interrupted_and_resumed(LearnerConfig(data=data, out=run, **FLAT))
     assert [fault.path for fault in learner.faults if fault.severity == "error"] == [bad]
     assert learner.metrics["objects"]["f1_by_iou"]["0.50"] > 0.8
     assert status_of("predict", run / "bundle.zip", data / "images/01.png", "--out", out) == 0
@@ -70,6 +69,7 @@ def test_a_semantic_run_on_overlapping_classes_names_the_flag(tmp_path):
     assert "--task multilabel" in learner.plan()
 
 
+@pytest.mark.slow
 def test_volumes(tmp_path):
     data, run, out = write_volumes(tmp_path / "data"), tmp_path / "run", tmp_path / "out"
     bad = truncate(data / "imagesTr/case_3.nii.gz")

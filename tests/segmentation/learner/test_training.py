@@ -100,6 +100,7 @@ def test_every_part_can_be_the_users_own(tmp_path):
     assert "<b>low" not in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_remote_run_goes_on_from_another_machine(trained, tmp_path, monkeypatch):
     monkeypatch.setenv("TFROBUST_CACHE", str(tmp_path / "cache"))
     store, top = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"

@@ -125,6 +125,7 @@ def test_mixed_precision_trains_and_exports(name, policy, tmp_path):
     assert model(batch(1)[0]).dtype == tf.float32
 
 
+@pytest.mark.slow
 def test_mirrored_deterministic_training_repeats_and_exports(tmp_path):
     script = """
 import sys, numpy, tensorflow as tf

@@ -4,9 +4,11 @@ import tifffile
 
 from tests.segmentation.data.builders import audit, codes, photo, read, save
 from tests.segmentation.datasets import write_chest
-from tfrobust import UsageError
+from tfrobust import UsageError, audit_dataset
 from tfrobust.segmentation.data import LabelScheme
 from tfrobust.segmentation.tasks import task_of
+
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def planes(report):
@@ -16,9 +18,10 @@ def planes(report):
 
 def test_a_class_keeps_the_pixels_that_another_lies_over(tmp_path):
     assert "class_overlap" in codes(audit(write_chest(tmp_path)))
-    report = audit(tmp_path, task="multilabel")
+    report = audit_dataset(tmp_path, task="multilabel")
     assert (task_of(report.scheme).outputs, codes(report)) == (("clavicle", "lung"), {})
     assert planes(report).sum(axis=(0, 1)).tolist() == [6 * 28, 22 * 14]
+    assert [each.pixels for each in report.classes[-2:]] == [10 * 6 * 28, 10 * 22 * 14]
 
 
 def test_a_band_for_each_class_may_overlap(tmp_path):
@@ -28,7 +31,7 @@ def test_a_band_for_each_class_may_overlap(tmp_path):
     for n in range(4):
         save(tmp_path / f"images/{n}.png", photo())
         tifffile.imwrite(tmp_path / f"masks/{n}.tif", bands, imagej=True, metadata={"axes": "CYX"})
-    found = planes(audit(tmp_path, task="multilabel"))
+    found = planes(audit_dataset(tmp_path, task="multilabel"))
     np.testing.assert_array_equal(found, np.moveaxis(bands, 0, -1) > 0)
 
 

@@ -6,6 +6,8 @@ from tests.segmentation.datasets import discs, ring, write_cells, write_geojson
 from tfrobust.segmentation.data import LabelScheme
 from tfrobust.segmentation.tasks import Labels, objects, task_of
 
+pytestmark = pytest.mark.usefixtures("in_process")
+
 TASK = task_of(LabelScheme(names=("background", "a", "b"), labels=(0, 1, 2), task="objects"))
 ROW = discs([(12, 10), (12, 23), (12, 36), (30, 30)], 7.5, (44, 48))
 

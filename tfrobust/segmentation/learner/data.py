@@ -108,6 +108,9 @@ class Data:
         profile = DataProfile.from_dict(earlier["basis"]) if earlier else None
         if config.data or config.images or config.masks or not datasets:
             survey = self._survey(config, earlier, profile, bundle)
+            if bundle and bundle.implied and not earlier and _is_copy(survey, bundle):
+                self.implied = bundle.implied
+                survey = self._survey(config, earlier, profile, bundle)
             cache = PixelCache(config.cache_megabytes * 2**20, turnover=PART_BYTES)
             self.loader = Loader(survey, limits=folders.limits_of(config), cache=cache)
             found = _profile_of_survey(survey)
@@ -226,6 +229,14 @@ def _read(stored: bytes) -> dict[str, Any]:
     if document.get("version") != 1:
         raise UsageError("This run was written by a newer tfrobust. Upgrade to go on with it.")
     return {"implied": implied_settings(document["basis"]["scheme"]), **document}
+
+
+def _is_copy(survey: DatasetSummary, bundle: Bundle) -> bool:
+    """Returns whether these are the masks of the bundle's run, wherever they lie now."""
+    rows = (_read(read_run_file(bundle, "data.json")).get("survey") or {}).get("pairs", ())
+    stored = {(row["name"], row["slice"]): dict(row["class_pixels"]) for row in rows}
+    found = {(each.pair.name, each.pair.slice): each.class_pixels for each in survey.pairs}
+    return {stored[key] == found[key] for key in stored.keys() & found.keys()} == {True}
 
 
 def _split_options(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from tfrobust.core.guards.python_function import PythonFunction
 from tfrobust.core.guards.tf_private import Traced
 from tfrobust.core.guards.tfdata.functions import (
     CALLS_PYTHON,
+    files_read,
     is_infallible,
     is_unseeded,
     states_of,
@@ -58,6 +59,23 @@ def functions_in(dataset: Dataset) -> list[Any]:
     """Returns the user's functions in a pipeline."""
     functions = (op.settings.get("function", op.function) for _, op in steps_of(dataset))
     return list(filter(None, functions))
+
+
+def files_read_for(dataset: Dataset, files: Sequence[str]) -> list[str]:
+    """Returns the paths that a pipeline reads for the element that consists of `files`."""
+    value: Any = list(map(tf.constant, files))
+    for function in reversed(functions_in(dataset)):
+        wanted = [tf.TensorSpec((), tf.string)] * len(tf.nest.flatten(value))
+        if not isinstance(function, Traced) or tf.nest.flatten(function.input_spec) != wanted:
+            break
+        value = tf.nest.pack_sequence_as(function.input_spec, tf.nest.flatten(value))
+        if (read := files_read(function, value)) or states_of(function):
+            return read
+        try:
+            value = function.run_on_own_thread(value, function.function.captured_inputs)
+        except tf.errors.OpError:
+            break
+    return []
 
 
 def states_in(dataset: Dataset) -> set[str]:

@@ -60,6 +60,10 @@ class Adapter(abc.ABC):
         """Adds the files to the identity of a `row` that failed a step. It may read it again."""
         return sample
 
+    def files_of(self, sample: SampleId) -> Sequence[str]:
+        """Returns a sample's files, with any whose names are computed as it is loaded."""
+        return sample.files
+
     def fingerprint(self) -> str:
         """Returns a text that changes when the data does, but not when its folder is moved."""
         return str(self.length)

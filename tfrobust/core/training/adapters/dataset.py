@@ -7,7 +7,7 @@ import glob
 import hashlib
 import os
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -30,7 +30,7 @@ from tfrobust.core.training.adapters.census import census_of_columns
 from tfrobust.core.training.adapters.pass_losses import PassLosses
 from tfrobust.core.training.adapters.recurrence import Recurrence
 from tfrobust.core.training.batches import Batch, size_of
-from tfrobust.faults import Account, UsageError
+from tfrobust.faults import Account, SampleId, UsageError
 from tfrobust.faults.bias import Census
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -165,6 +165,10 @@ class DatasetAdapter(Adapter):
         # Each new iterator advances a seeded shuffle, so make as many as `Model.fit` does.
         if "shuffle" in self._kinds and length_of(self._dataset):
             iter(self._keyed.elements)
+
+    def files_of(self, sample: SampleId) -> Sequence[str]:
+        read = inspection.files_read_for(self._dataset, sample.files) if sample.path else ()
+        return list(dict.fromkeys([*sample.files, *read]))
 
     def _census(self) -> Census:
         """Sets that are joined end to end, and the records of files, have no one table."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfrobust.core.training.adapters.adapter import Adapter
 from tfrobust.faults import Fault, SampleId
 from tfrobust.faults.inspectors import labels_among
 
@@ -17,7 +18,9 @@ _OUT_OF_RANGE = re.compile(
 )
 
 
-def with_bad_label(fault: Fault, sample: SampleId, data: Any, model: Any = None) -> Fault:
+def with_bad_label(
+    fault: Fault, sample: SampleId, adapter: Adapter, data: Any, model: Any = None
+) -> Fault:
     """Returns `fault` as it is, unless a label is its cause.
 
     Under XLA such a label only makes the loss NaN, so there it is looked for among the targets.
@@ -28,7 +31,7 @@ def with_bad_label(fault: Fault, sample: SampleId, data: Any, model: Any = None)
         value, classes = stray
     else:
         return fault
-    mask = labels_among(sample.files) if len(sample.files) > 1 else None
+    mask = labels_among(files) if len(files := adapter.files_of(sample)) > 1 else None
     holder = "the mask holds" if mask else "a label is"
     message = f"{holder} {value}, and the model's classes are 0 to {classes - 1}"
     return dataclasses.replace(fault, path=mask, message=message)

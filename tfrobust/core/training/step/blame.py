@@ -34,11 +34,7 @@ class Blame:
         self.quarantine = Quarantine(has_stable_ids=adapter.has_stable_ids)
         self.has_warned_of_spike = False
         self._account, self._accountant = adapter.account, adapter.account.accountant
-        self._locate, self._cluster, self._step_counter = (
-            adapter.locate,
-            replicas.cluster,
-            step_counter,
-        )
+        self._adapter, self._cluster, self._step_counter = adapter, replicas.cluster, step_counter
 
     def screen(self, work: StepInput) -> StepInput:
         """Returns `work` without the samples in quarantine, and blames new copies of them."""
@@ -72,7 +68,8 @@ class Blame:
             step=work.step,
         )
         sample = work.batch.samples[0] if path else SampleId()
-        if (reworded := with_bad_label(fault, sample, work.batch.data, self._model)) is not fault:
+        reworded = with_bad_label(fault, sample, self._adapter, work.batch.data, self._model)
+        if reworded is not fault:
             fault = reworded.of(sample)
         if not isinstance(failure, PeerFailed):
             self._accountant.record(fault)
@@ -113,10 +110,12 @@ class Blame:
         stop, culprits = None, []
         try:
             for row, culprit in found.items():
-                name = self._locate(culprit.sample, work.batch.take([row]))
+                name = self._adapter.locate(culprit.sample, work.batch.take([row]))
                 culprits.append(culprit._replace(name=name))
                 fault = dataclasses.replace(culprit.fault, step=work.step)
-                fault = with_bad_label(fault, name, work.batch.take([row]).data, self._model)
+                fault = with_bad_label(
+                    fault, name, self._adapter, work.batch.take([row]).data, self._model
+                )
                 self._account.blame(name, fault, work.batch.start + row)
         except TooManyFaults as error:
             stop = error

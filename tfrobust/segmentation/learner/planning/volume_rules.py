@@ -56,6 +56,7 @@ def plan(data: DataFacts, cases: Sequence[Case], machine: Machine, given: Learne
         ),
         Choice("batch", {"batch_size": batch}, "larger patches are worth more than many"),
         _augmentation(data),
+        Choice("loss", {"class_balance": 0.0}, "weights beside Dice would swell small structures"),
     ]
     if given.optimizer == "adamw":
         rate = 0.002 if is_ample else 0.008
