@@ -27,6 +27,8 @@ from tfrobust.segmentation.inputs.loader import Loader, as_given
 from tfrobust.segmentation.inputs.source import Recipe, WindowSource
 
 _MOST_VOXELS_SEARCHED = 2**20
+# Warping blurs an image and frays its labels, which costs small structures much.
+_WARPED_SHARE = 0.3
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -120,6 +122,8 @@ def cut_patch(
     """Returns a random patch. Every slice is turned and scaled alike, and edges are mirrored."""
     zoom = math.exp(random.uniform(*np.log(augmentation.scale)))
     angle = math.radians(random.uniform(-augmentation.rotation, augmentation.rotation))
+    if random.random() > _WARPED_SHARE:
+        zoom, angle = 1.0, 0.0
     covered = np.divide(size, (1, zoom, zoom))
     point = random.uniform(0, target.shape)
     if is_wanted is not None:
