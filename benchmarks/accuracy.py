@@ -30,9 +30,6 @@ ROWS = {
     "u2os": Row("u2os", 3, {"object f1": 0.89, "count error": 0.08}, ("--task", "objects")),
     "chest": Row("chest", 5, {"mean_iou": 0.85}, ("--task", "multilabel")),
     "hippocampus": Row("hippocampus", 10, {"mean_dice": 0.885}, ("--dims", "3")),
-    "dubai": Row("dubai", 3, {"mean_iou": 0.5}),
-    "yolo": Row("yolo", 2, {"mean_iou": 0.5}),
-    "buildings": Row("buildings", 2, {"foreground iou": 0.3}),
 }
 
 

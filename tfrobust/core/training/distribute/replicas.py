@@ -35,6 +35,18 @@ def works_apart_from_host(device: str) -> bool:
     return tf.DeviceSpec.from_string(device).device_type != "CPU"
 
 
+@functools.cache
+def _form_group(strategy: tf.distribute.MirroredStrategy) -> None:
+    """Sums once over the replicas. An error during their first sum would end all later ones."""
+
+    def add_up() -> tf.Tensor:
+        return tf.distribute.get_replica_context().all_reduce("SUM", tf.ones(()))
+
+    summed = tf.function(lambda: strategy.run(add_up), autograph=False)()
+    for part in strategy.experimental_local_results(summed):
+        part.numpy()
+
+
 @dataclasses.dataclass
 class Shards:
     """A batch, cut for this worker's replicas.
@@ -74,6 +86,8 @@ class Replicas:
             self.devices = [tf.identity(0.0).device]
         self.is_accelerated = works_apart_from_host(self.devices[0])
         self._weights = functools.lru_cache(64)(lambda values: tf.constant(values, tf.float32))
+        if isinstance(self.strategy, tf.distribute.MirroredStrategy) and self.count > 1:
+            _form_group(self.strategy)
 
     def constant(self, value: Any) -> tf.Tensor:
         """Returns a value that many steps take, on the first device."""
