@@ -113,7 +113,7 @@ def write_series(path):
         plane = volume[:, :, n]
         for tag, value in tags.items():
             plane.SetMetaData(tag, value)
-        writer.SetFileName(str(folder / f"{3 * n % 8}.dcm"))
+        writer.SetFileName(str(folder / f"{3 * n % volume.GetDepth()}.dcm"))
         writer.Execute(plane)
     path.unlink()
 
@@ -125,6 +125,13 @@ def test_a_dicom_series_is_ordered_by_position_and_a_gap_costs_its_case(tmp_path
     (tmp_path / "images/2/1.dcm").unlink()
     [fault] = audit(tmp_path).errors
     assert fault.path.endswith("images/2") and "a slice is missing" in fault.message
+
+
+def test_a_long_series_is_read(tmp_path):
+    image, labels = case(0, (16, 20, 250))
+    write_series(write_nifti(tmp_path / "images/a.nii.gz", image))
+    write_nifti(tmp_path / "masks/a.nii.gz", labels)
+    assert audit_dataset(tmp_path).usable == 250
 
 
 def test_a_case_that_lacks_a_modality_costs_itself(tmp_path):

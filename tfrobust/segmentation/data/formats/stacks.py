@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -83,11 +84,13 @@ class StackCache:
         self._on_disk: dict[_Stamp, tuple[Stack, Callable[[], np.ndarray]]] = {}
         self._disk = SpillFile()
         self._lock = threading.Lock()
-        self._unpacking = [threading.Lock() for _ in range(64)]
+        self._unpacking = weakref.WeakValueDictionary[_Stamp, Any]()
 
     def get(self, stamp: _Stamp, unpack: Callable[[], Stack]) -> Stack:
         """Returns the stack that `stamp` names, and calls `unpack` if it is new or is empty."""
-        with self._unpacking[hash(stamp) % len(self._unpacking)]:  # One thread unpacks for all.
+        with self._lock:  # Each stack has a lock of its own, since a series unpacks its files.
+            unpacking = self._unpacking.setdefault(stamp, threading.Lock())
+        with unpacking:  # One thread unpacks for all.
             with self._lock:
                 if stamp in self._in_memory:
                     self._in_memory.move_to_end(stamp)
