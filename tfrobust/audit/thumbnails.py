@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageFilter
@@ -28,6 +28,8 @@ from tfrobust.segmentation.data.images import display
 from tfrobust.segmentation.data.images.conversion import clean_image
 from tfrobust.segmentation.data.images.resizing import resize_nearest
 
+Item = TypeVar("Item")
+
 _SIDE = 200
 _MOST_LABELS = 64
 _UNKNOWN_COLOUR = (255, 0, 255)
@@ -43,21 +45,25 @@ class Thumbnails(NamedTuple):
 def draw_pairs(
     pairs: Iterable[Pair], scheme: LabelScheme, limits: ReadLimits
 ) -> dict[Pair, Thumbnails]:
-    """Draws each pair in a worker process, since its files may be damaged."""
-    todo = list(dict.fromkeys(pairs))
+    """Draws each pair, with its mask over its image."""
     draw = functools.partial(_draw, scheme=scheme, max_pixels=limits.max_pixels)
-    return {
-        todo[position]: Thumbnails() if isinstance(result, Crash) else result
-        for position, result in map_isolated(draw, todo, timeout=limits.decode_timeout)
-    }
+    return _drawn_in_workers(draw, pairs, limits)
 
 
 def draw_files(samples: Iterable[SampleId], limits: ReadLimits) -> dict[SampleId, Thumbnails]:
-    """Draws the first two files of each sample as they are, in a worker process."""
-    todo = [each for each in dict.fromkeys(samples) if each.path and os.path.isfile(each.path)]
+    """Draws the first two files of each sample as they are."""
+    present = (each for each in samples if each.path and os.path.isfile(each.path))
     draw = functools.partial(_draw_files, max_pixels=limits.max_pixels)
-    results = map_isolated(draw, todo, timeout=limits.decode_timeout) if todo else ()
-    return {todo[n]: result for n, result in results if not isinstance(result, Crash)}
+    return _drawn_in_workers(draw, present, limits)
+
+
+def _drawn_in_workers(
+    draw: Callable[[Item], Thumbnails], items: Iterable[Item], limits: ReadLimits
+) -> dict[Item, Thumbnails]:
+    """A damaged file may crash its decoder, and then has no picture."""
+    distinct = list(dict.fromkeys(items))
+    results = map_isolated(draw, distinct, timeout=limits.decode_timeout) if distinct else ()
+    return {distinct[n]: Thumbnails() if isinstance(each, Crash) else each for n, each in results}
 
 
 def thumbnail_of(decoded: DecodedFile) -> np.ndarray:

@@ -110,7 +110,8 @@ class Data:
             survey = self._survey(config, earlier, profile, bundle)
             if bundle and bundle.implied and not earlier and _is_copy(survey, bundle):
                 self.implied = bundle.implied
-                survey = self._survey(config, earlier, profile, bundle)
+                if not config.splits:  # Otherwise the survey would be the same.
+                    survey = self._survey(config, earlier, profile, bundle)
             cache = PixelCache(config.cache_megabytes * 2**20, turnover=PART_BYTES)
             self.loader = Loader(survey, limits=folders.limits_of(config), cache=cache)
             found = _profile_of_survey(survey)
