@@ -206,6 +206,7 @@ def test_a_folder_that_cannot_be_listed_is_not_taken_for_an_empty_one(
         with working_folder(url, flush_seconds=0):
             pass
     eventually(lambda: all(each.name != "tfrobust-upload" for each in threading.enumerate()))
+    eventually(lambda: not (folders["remote"] / ".lease").exists())
     assert failures
     assert [contents(each) for each in folders.values()] == [{"checkpoints/1": b"one"}] * 2
 

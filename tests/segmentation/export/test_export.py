@@ -10,7 +10,9 @@ from keras import layers
 
 from tfrobust import UsageError, create_model, export_onnx, onnx_backend
 from tfrobust.models import with_input_scaling
+from tfrobust.segmentation.export.backend import Backend
 from tfrobust.segmentation.export.engines import dimensions
+from tfrobust.segmentation.export.rewrites import drop_added_axes
 
 
 def small():
@@ -208,3 +210,14 @@ def test_non_finite_weights_are_refused(tmp_path):
     model.set_weights([weight * np.nan for weight in model.get_weights()])
     with pytest.raises(UsageError, match="NaN in Keras"):
         exported(model, tmp_path)
+
+
+@pytest.mark.parametrize("shape", ["1, 1, n, 2", "1, n, 2", "n, 2"])
+def test_axes_that_the_converter_left_on_an_output_are_taken_off(shape):
+    text = f"main (float[{shape}] x) => (float[{shape}] y) {{ y = Neg(x) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+    drop_added_axes(model.graph, model.graph.output[0], 2)
+    onnx.checker.check_model(model, full_check=True)
+    values = np.arange(6, dtype="float32").reshape(3, 2)
+    [result] = Backend.prepare(model).run([values.reshape((1,) * (shape.count(",") - 1) + (3, 2))])
+    assert result.tolist() == (-values).tolist()

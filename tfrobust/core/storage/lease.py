@@ -83,8 +83,8 @@ class Lease:
         self._before = found
         self._write()
         _held.add(self._record["id"])
-        self.is_taken = True
         self._renewer.start()
+        self.is_taken = True  # Last, since `release` may be running on another thread.
 
     def confirm(self) -> None:
         """Reads the lease, and raises `InUse` if another run has taken it."""

@@ -12,7 +12,7 @@ import onnx
 import tensorflow as tf
 import tf2onnx
 
-from tfrobust.segmentation.export.rewrites import rewrite
+from tfrobust.segmentation.export.rewrites import drop_added_axes, rewrite
 from tfrobust.segmentation.predict.errors import ExportError, first_line
 
 Forward = Callable[..., dict[str, tf.Tensor]]
@@ -58,6 +58,8 @@ def convert(forward: Forward, specs: list[tf.TensorSpec], opset: int) -> onnx.Mo
         graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
         graph.input.remove(value)
     graph.output.sort(key=lambda output: order.index(output.name))
+    for output in graph.output:
+        drop_added_axes(graph, output, concrete.structured_outputs[output.name].shape.rank)
     rewrite(graph)
     return converted
 

@@ -23,6 +23,21 @@ def rewrite(graph: onnx.GraphProto) -> None:
     _drop_unused(graph)
 
 
+def drop_added_axes(graph: onnx.GraphProto, output: onnx.ValueInfoProto, rank: int | None) -> None:
+    """Takes off the leading axes of length 1 that tf2onnx leaves on an output now and then.
+
+    It adds them to simplify a `Reshape`, and squeezes them for every reader but the graph's caller.
+    """
+    axes = output.type.tensor_type.shape.dim
+    while rank is not None and len(axes) > rank:
+        padded = f"{output.name}/{len(axes)}_axes"
+        for names in [names for node in graph.node for names in (node.input, node.output)]:
+            names[:] = [padded if name == output.name else name for name in names]
+        first = _constant(graph, f"{padded}/first", np.zeros((), np.int64))
+        graph.node.append(onnx.helper.make_node("Gather", [padded, first], [output.name]))
+        del axes[0]
+
+
 def _replace_withdrawn_mode(resize: onnx.NodeProto) -> None:
     """Opset 13 withdrew TensorFlow's own mode for nearest neighbours. This one picks the same."""
     options = {attribute.name: attribute for attribute in resize.attribute}
