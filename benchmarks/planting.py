@@ -5,8 +5,12 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
-KINDS = ("another's mask", "flip", "shift", "swap", "erased")
-SUBTLE_KINDS = ("one relabelled", "grown", "boxed", "unfinished", "zoomed")
+# The score's constants were chosen on the first two groups, and never on the third.
+KINDS = {
+    "gross": ("another's mask", "flip", "shift", "swap", "erased"),
+    "subtle": ("one relabelled", "grown", "boxed", "unfinished", "zoomed"),
+    "untuned": ("shrunk", "stray stroke", "rotated", "coarse", "merged"),
+}
 _LEAST_SHARE = 0.005  # A class is swapped or erased only where it covers this much of the mask.
 
 
@@ -15,7 +19,7 @@ def plant(
     classes: list[int],
     count: int,
     seed: int,
-    kinds: tuple[str, ...] = KINDS,
+    kinds: tuple[str, ...] = KINDS["gross"],
 ) -> dict[int, tuple[str, np.ndarray]]:
     """Returns the kind of fault and the spoiled mask for `count` positions, each kind in turn."""
     random = np.random.default_rng(seed)
@@ -50,6 +54,28 @@ def plant(
             spoiled[top : top + height, left : left + width] = max(totals, key=totals.__getitem__)
         elif kind == "zoomed":
             spoiled = mask[np.ix_(*((np.arange(side) * 0.9).astype(int) for side in mask.shape))]
+        elif kind == "shrunk" and erasable:
+            area = mask == random.choice(erasable)
+            spoiled = _erased(mask, area & _grown(~area), np.isin(mask, classes))
+        elif kind == "stray stroke":
+            start = random.uniform(0.15, 0.85, 2) * mask.shape[::-1]
+            ends = start, start + random.choice([-0.12, 0.12], 2) * mask.shape[1]
+            line = [each.astype(int).tolist() for each in ends]
+            others = [each for each in classes if each != mask[line[0][1], line[0][0]]]
+            spoiled = cv2.line(mask.copy(), *line, int(random.choice(others)), mask.shape[1] // 25)
+        elif kind == "rotated":
+            turn = cv2.getRotationMatrix2D(
+                np.divide(mask.shape[::-1], 2), random.choice([-5, 5]), 1
+            )
+            how = {"flags": cv2.INTER_NEAREST, "borderMode": cv2.BORDER_REPLICATE}
+            spoiled = cv2.warpAffine(mask, turn, mask.shape[::-1], **how)
+        elif kind == "coarse":
+            cell = mask.shape[1] // 20
+            spoiled = mask[np.ix_(*(np.arange(side) // cell * cell for side in mask.shape))]
+        elif kind == "merged" and len(present) > 1:
+            area = mask == random.choice(present)
+            around = mask[_grown(area) & ~area & np.isin(mask, classes)]
+            spoiled = np.where(area, np.bincount(around).argmax(), mask) if around.size else mask
         else:
             continue
         if (spoiled != mask).any():

@@ -1,6 +1,6 @@
 """Plants wrong masks, trains on them, and ranks the masks by suspicion and by cleanlab's score.
 
-python -m benchmarks.wrong_masks [camvid|nuclei] [--subtle] [--seed N] [--minutes M] [--keep DIR]
+python -m benchmarks.wrong_masks [camvid|nuclei] [--kinds K] [--seed N] [--minutes M] [--keep DIR]
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import numpy as np
 from cleanlab.segmentation.rank import get_label_quality_scores
 from PIL import Image
 
-from benchmarks.planting import KINDS, SUBTLE_KINDS, plant
+from benchmarks.planting import KINDS, plant
 from benchmarks.timing import real_data
 from tfrobust.segmentation.data import discover, read_pair, survey_dataset
 from tfrobust.segmentation.reports.suspicion import SUSPECT
@@ -81,7 +81,7 @@ def report(name: str, scores: dict[str, float], planted: dict[str, str], first: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", nargs="?", default="camvid", choices=SETS)
-    parser.add_argument("--subtle", action="store_true", help="Plant the subtler kinds.")
+    parser.add_argument("--kinds", default="untuned", choices=KINDS)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--minutes", type=float)
     parser.add_argument("--keep", type=Path, help="A new folder, to keep the data and the run in.")
@@ -89,8 +89,7 @@ def main() -> None:
     count, first, minutes = SETS[options.name]
     with tempfile.TemporaryDirectory() as scratch:
         data, run = ((options.keep or Path(scratch)).absolute() / name for name in ("data", "run"))
-        kinds = SUBTLE_KINDS if options.subtle else KINDS
-        planted = spoil(real_data(options.name), data, count, options.seed, kinds)
+        planted = spoil(real_data(options.name), data, count, options.seed, KINDS[options.kinds])
         words = [
             data,
             "--out",

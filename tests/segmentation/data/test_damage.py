@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 
 import nibabel
 import numpy as np
@@ -20,6 +21,9 @@ from tfrobust.segmentation.data import (
     read_image,
     read_pair,
 )
+from tfrobust.segmentation.data.errors import BadFileError
+from tfrobust.segmentation.data.formats import decode_stream
+from tfrobust.segmentation.data.formats.stacks import View
 from tfrobust.segmentation.data.survey.pair_scan import ScanRequest, inspect
 
 PIXELS = photo(seed=1)
@@ -81,6 +85,22 @@ def test_every_cut_jpeg_with_an_end_marker_is_a_finding(folder, name):
     for length in range(2, len(content) - 4):
         with pytest.raises(FaultError):
             read_image(save(folder / "cut", content[:length] + b"\xff\xd9"), RGB)
+
+
+@pytest.mark.parametrize("name", [".jpg", "progressive.jpg"])
+def test_a_check_finds_the_damage_that_decoding_finds(name):
+    def verdict(content, view):
+        try:
+            return decode_stream(io.BytesIO(content), LIMITS.max_pixels, None, view=view).warnings
+        except BadFileError as bad_file:
+            return bad_file.code, bad_file.message
+
+    sound, verdicts = FILES[name], []
+    for place in range(0, len(sound), 3):
+        for patch in b"", b"\xff\xd0" + sound[place + 2 :], bytes(9) + sound[place + 9 :]:
+            verdicts.append(verdict(sound[:place] + patch, View(only_checks=True)))
+            assert verdicts[-1] == verdict(sound[:place] + patch, View())
+    assert {each[:1] for each in verdicts} >= {(), ("truncated",), ("corrupt",)}
 
 
 def test_a_cut_bmp_is_a_finding_even_if_the_script_lets_pillow_pass_it(folder, monkeypatch):

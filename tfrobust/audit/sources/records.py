@@ -24,14 +24,16 @@ from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.files import both_ends
 from tfrobust.segmentation.data.formats import decode_stream
 from tfrobust.segmentation.data.formats.registry import GZIP, HEAD_SIZE, diagnose, identify
+from tfrobust.segmentation.data.formats.stacks import View
 from tfrobust.segmentation.data.layouts.folder_names import Split, meaning_of, split_of
 from tfrobust.segmentation.data.layouts.tree import read_tree
 from tfrobust.segmentation.data.survey.workers import cores
 
 _NAMED_SO = re.compile(r"(?i)\.(tfrec(ords?)?|records?)\b|-\d+-of-\d+(\.(gz|zlib|zz))?$")
 _LABEL = re.compile(r"(?i)(label|class|target)s?(_?id)?$")
-_RECORDS_AT_ONCE = 32
+_RECORDS_AT_ONCE, _BYTES_AT_ONCE = 32, 2**21
 _USUAL_SHARE = 0.9
+_CHECK = View(only_checks=True)
 
 
 class _Record(NamedTuple):
@@ -117,7 +119,9 @@ class RecordSource(Source):
 
         for kind in sorted(set(shards.values())):
             paths = [path for path, own in shards.items() if own == kind]
-            records = tf.data.TFRecordDataset(paths, kind).batch(_RECORDS_AT_ONCE)
+            usual = min(_first_length(path, kind) for path in paths)
+            size = min(_BYTES_AT_ONCE // (usual + 1) + 1, _RECORDS_AT_ONCE)
+            records = tf.data.TFRecordDataset(paths, kind).batch(size)
             yield OnePass(records, self.request.exclusion)
 
     def _picture(self, data: bytes) -> Any:
@@ -144,7 +148,9 @@ class RecordSource(Source):
                     continue
                 digest.update(b"" if record.images else value)
                 try:
-                    decode_stream(io.BytesIO(value), self.request.limits.max_pixels, None)
+                    decode_stream(
+                        io.BytesIO(value), self.request.limits.max_pixels, None, view=_CHECK
+                    )
                     record.images.setdefault(name, None)
                 except BadFileError as bad_file:
                     record.images[name] = bad_file.code, bad_file.message
@@ -244,3 +250,11 @@ def _compression(path: str) -> str:
         if zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(head) or head.startswith(GZIP):
             return "GZIP" if head.startswith(GZIP) else "ZLIB"
     return ""
+
+
+def _first_length(path: str, compression: str) -> int:
+    """Returns the bytes of a shard's first record, by its header. If damaged, any number."""
+    head = both_ends(path, HEAD_SIZE)[:HEAD_SIZE]
+    with contextlib.suppress(zlib.error):
+        head = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(head) if compression else head
+    return int.from_bytes(head[:8], "little")

@@ -211,6 +211,25 @@ def after_all_so_far() -> contextlib.AbstractContextManager[None]:
     return strictly_after([tf.group(*acting, *ends)])
 
 
+def read_all(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
+    """Returns the values of variables that lie on one device. Traced, that is one operation."""
+    if tf.executing_eagerly() or not variables:
+        return [each.read_value() for each in variables]
+    dtypes, graph = [each.dtype for each in variables], tf.compat.v1.get_default_graph()
+    listed = tf.compat.v1.AttrValue.ListValue(type=[each.as_datatype_enum for each in dtypes])
+    attributes = {"N": {"i": len(dtypes)}, "dtypes": {"list": listed}}
+    values = graph.create_op(
+        "_ReadVariablesOp",
+        [graph.capture(each.handle) for each in variables],
+        dtypes,
+        name="read_all",
+        attrs={name: tf.compat.v1.AttrValue(**value) for name, value in attributes.items()},
+    ).outputs
+    for value, variable in zip(values, variables, strict=True):
+        value.set_shape(variable.shape)
+    return list(values)
+
+
 def local_variable(like: tf.Variable | tf.Tensor) -> tf.Variable:
     """Returns a copy of a variable on the same device. No strategy distributes the copy."""
     with tf.init_scope(), tf.device(like.device):

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.core.training.step.probes import ProbeResults
+from tfrobust.core.training.step.totals import total_of, totals_of
 
 COMMITTED, BAD_INPUTS, BAD_INDICES, NAN_LOSS, UPDATE, LOSS, GRADIENT = range(7)
 COLUMNS = 7
@@ -44,10 +45,15 @@ class MeasuredVariables:
         known_finite: Collection[int] = (),
     ) -> tf.Tensor:
         """Returns the numbers of one replica's variables."""
-        changes = [total_of(tf.abs(after(each) - before(each))) for each in self.statistics]
-        sizes = [total_of(tf.abs(after(each))) for each in self.statistics]
-        sums = [0.0 if id(each) in known_finite else total_of(after(each)) for each in self.summed]
-        return tf.convert_to_tensor([*changes, *sizes, *sums], tf.float32)
+        values = [after(each) for each in self.statistics]
+        changes = [(new, before(each)) for new, each in zip(values, self.statistics, strict=True)]
+        summed = [() if id(each) in known_finite else (after(each),) for each in self.summed]
+        parts = [
+            totals_of(lambda new, old: tf.abs(new - old), changes),
+            totals_of(tf.abs, [(each,) for each in values]),
+            totals_of(lambda each: each, summed),
+        ]
+        return tf.concat(parts, 0)
 
     def limits(self, spikes: np.ndarray | None, *, lenient: bool) -> np.ndarray:
         """Returns the limits of a step's numbers and then of its variables'.
@@ -119,14 +125,6 @@ def trace_step(data: Any, logged: dict[str, tf.Tensor], findings: ProbeResults) 
 def read(variable: tf.Variable) -> tf.Tensor:
     """Returns this replica's value, through the handle by which its step writes to it."""
     return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
-
-
-def total_of(values: Any) -> tf.Tensor:
-    """Returns a sum in which any NaN or infinity shows."""
-    values = tf.convert_to_tensor(values)
-    if values.dtype != tf.float64:
-        values = tf.cast(values, tf.float32)
-    return tf.cast(tf.reduce_sum(values) if values.shape.rank != 0 else values, tf.float32)
 
 
 def losses_in(outputs: Any, model: keras.Model) -> dict[str, tf.Tensor]:

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tfrobust.core.training import keras_private
 from tfrobust.core.training.distribute.replicas import Replicas, scaled
+from tfrobust.core.training.step.totals import alike
 from tfrobust.core.training.variables import optimizers_of
 
 # A finite gradient and rate give these a finite update.
@@ -245,7 +246,9 @@ def _comes_from_data(tensor: tf.Tensor, covered: set[tf.Operation]) -> bool:
 
 def _norm(grads: list[Any], optimizer: Any) -> tf.Tensor:
     values = (each.values if isinstance(each, tf.IndexedSlices) else each for each in grads)
-    floats = (tf.cast(each, tf.float32) for each in values if each is not None)
+    dense = [tf.cast(each, tf.float32) for each in values if each is not None]
+    groups = ([dense[number] for number in numbers] for numbers in alike(dense))
+    floats = (tf.stack(group) if len(group) > 1 else group[0] for group in groups)
     norm = tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(each) for each in floats] or [tf.zeros(())]))
     is_scaled = _scales_loss(optimizer) or optimizer.loss_scale_factor
     return norm / optimizer.scale_loss(tf.ones(())) if is_scaled else norm

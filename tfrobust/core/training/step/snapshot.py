@@ -1,7 +1,11 @@
-"""A copy of variables, kept on their devices, for a step that may raise half-way."""
+"""The values of variables, kept on their devices, for a step that may raise half-way.
+
+Nothing is copied here: a value shares its memory with the variable until a step writes to that.
+"""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -11,47 +15,79 @@ from tfrobust.core.training.variables import components
 
 
 class Snapshot:
-    """Holds the values that `variables` have on every replica, as it is made or saved.
-
-    A saved variable shares its memory with the snapshot until a step writes to it.
-    """
+    """Holds the values that `variables` have now, on every replica."""
 
     def __init__(self, variables: Sequence[tf.Variable]) -> None:
         self.variables = list(variables)
-        parts = [part for variable in variables for part in components(variable)]
-        self._pairs = {id(part): (part, tf_private.local_variable(part)) for part in parts}
-        with tf.init_scope(), tf.device("CPU:0"):
-            self._saves = tf_private.local_variable(tf.constant(0, tf.int64))
+        self._parts: dict[str, list[tf.Variable]] = collections.defaultdict(list)
+        for part in (part for variable in variables for part in components(variable)):
+            self._parts[part.device].append(part)
+        self._values = self._read()
+
+    def has_saved(self) -> bool:
+        """Returns whether the values are those from just before the last step."""
+        return True
+
+    def value_of(self, part: tf.Variable) -> tf.Tensor:
+        """Returns what one replica's variable held. One that was made since has not changed."""
+        return self._values[id(part)] if id(part) in self._values else part.read_value()
+
+    def restore(self) -> None:
+        """Puts every value back."""
+        for part in (part for parts in self._parts.values() for part in parts):
+            part.assign(self._values[id(part)], read_value=False)
+
+    def _read(self) -> dict[int, tf.Tensor]:
+        values: dict[int, tf.Tensor] = {}
+        for device, parts in self._parts.items():
+            with tf.device(device):
+                values.update(zip(map(id, parts), tf_private.read_all(parts), strict=True))
+        return values
+
+
+class TracedSnapshot(Snapshot):
+    """One that a traced function takes. A device's values go as one tuple, in three operations."""
+
+    def __init__(self, variables: Sequence[tf.Variable]) -> None:
+        with tf.init_scope():
+            super().__init__(variables)
+            self._values, self._tuples = {}, {}
+            for device in self._parts:
+                with tf.device(device):
+                    self._tuples[device] = tf_private.local_variable(tf.raw_ops.OptionalNone())
+            with tf.device("CPU:0"):
+                self._saves = tf_private.local_variable(tf.constant(0, tf.int64))
         self._saves_due = 0
         self._restore = tf.function(self._assign_all, autograph=False)
+
+    def save(self) -> list[tf.Operation]:
+        """Traces the taking of the values, and returns what a step has to wait for."""
+        self._values, done = self._read(), []
+        for device, parts in self._parts.items():
+            with tf.device(device):
+                values = tf.raw_ops.OptionalFromValue(components=list(map(self.value_of, parts)))
+                done.append(self._tuples[device].assign(values, read_value=False))
+        with tf_private.strictly_after(done):
+            return [self._saves.assign_add(1, read_value=False)]
 
     def expect_save(self) -> None:
         """Notes that a function which `save` was traced into is about to run."""
         self._saves_due += 1
 
     def has_saved(self) -> bool:
-        """Returns whether the last such function got that far. If not, its step never began."""
         due, self._saves_due = self._saves_due, int(self._saves.numpy())
         return due == self._saves_due
 
-    def save(self) -> list[tf.Operation]:
-        """Takes the current values. If traced, it returns what a step has to wait for."""
-        done = []
-        for part, saved in self._pairs.values():
-            with tf.device(part.device):
-                done.append(saved.assign(part, read_value=False))
-        with tf_private.strictly_after(done):
-            return [self._saves.assign_add(1, read_value=False)]
-
-    def value_of(self, part: tf.Variable) -> tf.Variable:
-        """Returns what one replica's variable held. One that was made since has not changed."""
-        return self._pairs.get(id(part), (part, part))[1]
-
     def restore(self) -> None:
-        """Puts every value back, in one call."""
         self._restore()
 
     def _assign_all(self) -> None:
-        for part, saved in self._pairs.values():
-            with tf.device(part.device):
-                part.assign(saved, read_value=False)
+        for device, parts in self._parts.items():
+            with tf.device(device):
+                values = tf.raw_ops.OptionalGetValue(
+                    optional=self._tuples[device].read_value(),
+                    output_types=[part.dtype for part in parts],
+                    output_shapes=[part.shape for part in parts],
+                )
+                for part, value in zip(parts, values, strict=True):
+                    part.assign(value, read_value=False)

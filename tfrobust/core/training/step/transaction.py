@@ -25,7 +25,8 @@ from tfrobust.core.training.step.gate import gated
 from tfrobust.core.training.step.logs import merge_logs
 from tfrobust.core.training.step.measures import MeasuredVariables
 from tfrobust.core.training.step.probes import Probes
-from tfrobust.core.training.step.snapshot import Snapshot
+from tfrobust.core.training.step.snapshot import Snapshot, TracedSnapshot
+from tfrobust.core.training.step.totals import total_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,7 +102,7 @@ class Transaction:
             # One that starts at infinity, such as a running minimum, is not expected to be finite.
             for each in (each for each in floats if id(each) not in self._is_summed):
                 first = model_variables.components(each)[0]
-                is_summed = id(each) in learned or abs(float(measures.total_of(first))) < 1e38
+                is_summed = id(each) in learned or abs(float(total_of(first))) < 1e38
                 self._is_summed[id(each)] = is_summed
         statistics = model_variables.moving_statistics(self._model) if self.task.trains else []
         return MeasuredVariables(statistics, [each for each in floats if self._is_summed[id(each)]])
@@ -148,7 +149,10 @@ class Transaction:
         return outputs, tf.stack(rows), commits[0]
 
     def behind_snapshot(
-        self, snapshot: Snapshot, layout: MeasuredVariables, steps: Callable[[], tuple[Any, ...]]
+        self,
+        snapshot: TracedSnapshot,
+        layout: MeasuredVariables,
+        steps: Callable[[], tuple[Any, ...]],
     ) -> tuple[Any, tf.Tensor, tf.Tensor]:
         """Runs `steps` once `snapshot` is whole, and measures the variables if they have not."""
         with tf_private.strictly_after(snapshot.save()):
@@ -166,7 +170,10 @@ class Transaction:
                 return parts[replica % len(parts)]
 
             with tf.device(self._replicas.devices[replica]):
-                return layout.trace(lambda each: snapshot.value_of(part(each)), part)
+                measured = model_variables.distinct([*layout.statistics, *layout.summed])
+                values = tf_private.read_all(list(map(part, measured)))
+                now = dict(zip(map(id, measured), values, strict=True))
+                return layout.trace(lambda v: snapshot.value_of(part(v)), lambda v: now[id(v)])
 
         return tf.stack([row(replica) for replica in range(self._replicas.count)])
 

@@ -86,7 +86,8 @@ def _decode(
         if hasattr(decoder, "unpack"):  # Its files can only be decoded whole.
             stamp = () if isinstance(file, io.BytesIO) else file_stamp(file.fileno())
             return page_of(stamp, lambda: decoder.unpack(file, max_pixels), max_pixels, page, view)
-        decoded: DecodedFile = decoder.decode(file, max_pixels, page)
+        decode = getattr(decoder, "check", decoder.decode) if view.only_checks else decoder.decode
+        decoded: DecodedFile = decode(file, max_pixels, page)
         return decoded
     except ImportError as error:
         module = (error.name or "").partition(".")[0]

@@ -57,7 +57,12 @@ class _Header:
     has_more_scans: bool = False
 
 
-def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
+def check(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
+    """Finds the same damage as `decode`, which reads every coefficient even for a small picture."""
+    return decode(file, max_pixels, page, min_height=1, min_width=1)
+
+
+def decode(file: BinaryIO, max_pixels: int, page: int | None, **size: int) -> DecodedFile:
     """Decodes the main picture. Previews, and data after the end marker, are passed over."""
     data = file.read()
     header = _read_header(data)
@@ -71,7 +76,7 @@ def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
     else:
         colours = "GRAY" if components == 1 else "RGB"
         try:
-            pixels = simplejpeg.decode_jpeg(stream, colours, strict=True)
+            pixels = simplejpeg.decode_jpeg(stream, colours, strict=True, **size)
         except ValueError as error:
             pixels, spare = _retry(stream, len(header.segments), colours, str(error))
         if header.has_more_scans:

@@ -22,10 +22,17 @@ _MEMORY_BYTES = 2**29
 
 
 class View(NamedTuple):
-    """How a volume is read: turned or not, and whether its values are judged as labels."""
+    """How a file is read.
+
+    Attributes:
+        turn: How a volume is turned, if it is.
+        as_labels: Whether a volume's values are judged as labels.
+        only_checks: Whether the pixels are of no interest, so that a decoder may give fewer.
+    """
 
     turn: Turn | None = None
     as_labels: bool = False
+    only_checks: bool = False
 
 
 AS_STORED = View()

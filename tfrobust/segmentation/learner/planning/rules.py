@@ -187,7 +187,7 @@ def _foundation_plan(
         Choice("crop", {"crop_size": (side, side)}, "each feature has seen the whole image"),
         Choice("batch", {"batch_size": 8 * machine.replicas}, "what suits this decoder"),
         dataclasses.replace(augmentation, settings={**augmentation.settings, "scale": (1.0, 1.0)}),
-        *_loss(data),
+        *_loss(data, balance=0.2),
         *_rate(_FOUNDATION_RATE, given),
     ]
     return Plan(basis_of(data, machine, given), tuple(choices))
@@ -318,11 +318,11 @@ def _has_mirror_twins(data: DataFacts) -> bool:
     )
 
 
-def _loss(data: DataFacts) -> list[Choice]:
+def _loss(data: DataFacts, balance: float = 0.35) -> list[Choice]:
     """Dice is a mean over the classes, so among many it must weigh more to save a rare one."""
     if len(data.classes) < _MANY_CLASSES:
         return []
-    settings = {"loss": "cross_entropy+3*dice", "class_balance": 0.35}
+    settings = {"loss": "cross_entropy+3*dice", "class_balance": balance}
     return [Choice("loss", settings, f"among {len(data.classes)} classes, rare ones get lost")]
 
 
