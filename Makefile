@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 export TFROBUST_DATA ?= $(abspath ../shared/data)
 
 BENCHMARKS = fit_overhead step_speed xla_step two_workers save_stall unet_step input_speed audit_speed audit_inputs onnx_prediction
-LONG_BENCHMARKS = recovery resume_time soak clean_runs audit_scaling audit_memory coco_index large_image large_tasks backend_counts accuracy wrong_masks
+LONG_BENCHMARKS = recovery resume_time soak clean_runs audit_scaling audit_memory coco_index large_image large_tasks backend_counts accuracy encoder_choice wrong_masks
 
 .PHONY: demo test test-slow test-all test-io lint bench bench-long bench-gpu
 

@@ -132,6 +132,8 @@ def test_each_epoch_adds_up_whatever_the_pipeline(files, seed, tmp_path):
     print(count, size, bad, loader, before, after, kind)
 
     def pipeline(is_endless):
+        # As in a new process. Under an earlier global seed, each new shuffle would get another.
+        tf.random.set_seed(seed if seed % 2 else None)
         dataset = LOADERS[loader](files(count, bad))
         for name in before:
             dataset = ANYWHERE[name](dataset)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from tfrobust.segmentation.predict.errors import ExportError, first_line
 Forward = Callable[..., dict[str, tf.Tensor]]
 
 _LOG = logging.getLogger("tf2onnx")
+_CATCH_ERRORS = "TF2ONNX_CATCH_ERRORS"
 
 
 def convert(forward: Forward, specs: list[tf.TensorSpec], opset: int) -> onnx.ModelProto:
@@ -39,9 +41,7 @@ def convert(forward: Forward, specs: list[tf.TensorSpec], opset: int) -> onnx.Mo
         with contextlib.ExitStack() as stack:
             stack.callback(_LOG.setLevel, _LOG.level)
             _LOG.setLevel(logging.CRITICAL)  # What it cannot convert is named once, below.
-            converted, _ = tf2onnx.convert.from_function(
-                traced, specs, opset=opset, custom_op_handlers={"Erfc": (_erfc, [])}
-            )
+            converted = _from_function(traced, specs, opset)
     except Exception as error:  # Tracing runs the model's own code.
         raise ExportError(f"The model cannot be converted to ONNX: {first_line(error)}") from error
     graph = converted.graph
@@ -62,6 +62,20 @@ def convert(forward: Forward, specs: list[tf.TensorSpec], opset: int) -> onnx.Mo
         drop_added_axes(graph, output, concrete.structured_outputs[output.name].shape.rank)
     rewrite(graph)
     return converted
+
+
+def _from_function(traced: Any, specs: list[tf.TensorSpec], opset: int) -> onnx.ModelProto:
+    """tf2onnx copies the graph before each of its optimisers, to go on if one fails.
+
+    That is nearly half of a large model's time, so it is done only after a try without it.
+    """
+    options = {"opset": opset, "custom_op_handlers": {"Erfc": (_erfc, [])}}
+    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+        if _CATCH_ERRORS not in os.environ:
+            os.environ[_CATCH_ERRORS] = "FALSE"
+            stack.callback(os.environ.pop, _CATCH_ERRORS)
+        return tf2onnx.convert.from_function(traced, specs, **options)[0]
+    return tf2onnx.convert.from_function(traced, specs, **options)[0]
 
 
 def _erfc(graph: Any, node: Any, name: str, _arguments: Any) -> None:

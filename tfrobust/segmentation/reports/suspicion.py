@@ -3,7 +3,8 @@
 Every model disagrees with every mask somewhere, so a sample is judged against the others, twice:
 
 - Its disputes are added up, each in units of what is usual for those two classes. Taking a
-  pavement for a road then counts for little, and a road for the sky for much.
+  pavement for a road then counts for little, and a road for the sky for much. A pixel counts by
+  how firmly the model rules its label out, and for less in an image that the model finds hard.
 - Where its mask lacks a class that the model sees, the masks of the images in which the model sees
   as much of that class are asked. This finds small objects that were left out.
 """
@@ -22,6 +23,7 @@ SUSPECT = 0.5
 
 _MOST_CELLS = 2**16
 _CONFIDENCE_POWER = 4
+_GREATEST_LOSS, _LOSS_POWER = 9, 3  # A pixel's cross-entropy counts up to this, and to this power.
 _LEAST_SHARE = 1e-4  # No dispute is so rare that less than this, or than two cells, is its unit.
 _LEAST_SPREAD = 0.3
 _USUAL_QUANTILE = 0.9  # So that the wrong masks do not set what is usual.
@@ -40,10 +42,11 @@ class Evidence:
     Attributes:
         labelled: The class in the mask, for each pair of classes that differ somewhere.
         predicted: The model's class, for each such pair.
-        disputed: The amount of each pair, in which a pixel counts by the model's confidence.
+        disputed: The amount of each pair, in which a pixel counts by its loss.
         present: The classes that the mask does not lack.
         classes: The classes that the model sees.
-        seen: The amount of each, counted likewise.
+        seen: The amount of each, in which a pixel counts by the model's confidence.
+        doubt: The share of the pixels that the model itself expects to get wrong.
         least: The least amount that means anything at this sample's size.
     """
 
@@ -53,6 +56,7 @@ class Evidence:
     present: np.ndarray
     classes: np.ndarray
     seen: np.ndarray
+    doubt: float
     least: float
 
 
@@ -78,7 +82,7 @@ class Disputes:
         self._stride = math.ceil(math.sqrt(mask.size / _MOST_CELLS))
         self._labelled = mask[:: self._stride, :: self._stride].copy()
         self._predicted = np.zeros(self._labelled.shape, np.uint16)
-        self._weights = np.zeros(self._labelled.shape, np.float32)
+        self._confidence, self._losses = np.zeros((2, *self._labelled.shape), np.float32)
 
     def add(self, rows: slice, columns: slice, logits: np.ndarray) -> None:
         """Takes the logits of one block of the image."""
@@ -88,7 +92,10 @@ class Disputes:
         cells = np.s_[top : top + logits.shape[0], left : left + logits.shape[1]]
         planes = np.ascontiguousarray(np.moveaxis(logits, -1, 0))
         self._predicted[cells] = logits.argmax(axis=-1)
-        self._weights[cells] = np.exp(planes - planes.max(axis=0)).sum(axis=0) ** -_CONFIDENCE_POWER
+        planes = planes - planes.max(axis=0)
+        total, labels = np.exp(planes).sum(axis=0), self._labelled[cells].clip(0, len(planes) - 1)
+        self._confidence[cells] = 1 / total
+        self._losses[cells] = np.log(total) - np.take_along_axis(planes, labels[None], 0)[0]
 
     def evidence(self) -> Evidence:
         """Returns the little that is needed to judge the sample."""
@@ -96,22 +103,25 @@ class Disputes:
         is_labelled = (self._labelled >= 0) & (self._labelled < count)
         labelled = self._labelled[is_labelled].astype(np.int32)
         predicted, cells = self._predicted[is_labelled], max(labelled.size, 1)
-        weights, differs = self._weights[is_labelled] / cells, labelled != predicted
+        confidence, differs = self._confidence[is_labelled], labelled != predicted
+        losses = np.minimum(self._losses[is_labelled][differs] / _GREATEST_LOSS, 1)
         pairs, members = np.unique((labelled * count + predicted)[differs], return_inverse=True)
-        seen = np.bincount(predicted, weights, count)
+        seen = np.bincount(predicted, confidence**_CONFIDENCE_POWER / cells, count)
         return Evidence(
             labelled=pairs // count,
             predicted=pairs % count,
-            disputed=np.bincount(members, weights[differs]),
+            disputed=np.bincount(members, losses**_LOSS_POWER / cells),
             present=np.flatnonzero(np.bincount(labelled, None, count) / cells > _LACKING * seen),
             classes=np.flatnonzero(seen),
             seen=seen[seen > 0],
+            doubt=float((1 - confidence).sum() / cells),
             least=max(_LEAST_SHARE, 2 / cells),
         )
 
     def region(self, labelled: int, predicted: int) -> np.ndarray:
         """Returns the cells in which the model is most confident of one class against the other."""
-        weights = self._weights * ((self._labelled == labelled) & (self._predicted == predicted))
+        is_disputed = (self._labelled == labelled) & (self._predicted == predicted)
+        weights = self._confidence**_CONFIDENCE_POWER * is_disputed
         return weights > weights.max() / 5
 
 
@@ -120,9 +130,10 @@ class Norms:
 
     def __init__(self, samples: Sequence[Evidence], classes: int) -> None:
         self._classes = classes
+        self._doubt = float(np.median([each.doubt for each in samples] or [0])) + _LEAST_SHARE
         amounts = collections.defaultdict(list)
         for each in samples:
-            for pair, amount in zip(_pairs(each), each.disputed.tolist(), strict=True):
+            for pair, amount in zip(_pairs(each), self._disputed(each).tolist(), strict=True):
                 amounts[pair].append(amount)
         self._usual = {pair: _usual(found, len(samples)) for pair, found in amounts.items()}
         totals = np.array([self._total(each) for each in samples] or [0.0])
@@ -150,11 +161,15 @@ class Norms:
         dispute = _pairs(sample)[weights.argmax()] if weights.size else None
         return Judgement(0.5 + score / math.hypot(score, 2) / 2, dispute, lacks)
 
+    def _disputed(self, sample: Evidence) -> np.ndarray:
+        """The floor is for a nearly empty image, which leaves the model in no doubt at all."""
+        return sample.disputed / max(sample.doubt / self._doubt, 0.5)
+
     def _units(self, sample: Evidence) -> np.ndarray:
         return np.array([self._usual.get(pair, 0.0) for pair in _pairs(sample)]) + sample.least
 
     def _total(self, sample: Evidence) -> float:
-        return math.log1p((sample.disputed / self._units(sample)).sum())
+        return math.log1p((self._disputed(sample) / self._units(sample)).sum())
 
     def _odds_of_lacks(self, sample: Evidence) -> list[tuple[float, int | None]]:
         """Returns for each class that the mask lacks the odds that it ought to have it."""

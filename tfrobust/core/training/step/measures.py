@@ -8,7 +8,7 @@ NaN or infinity shows. A step passes if none of them is above its limit.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -42,16 +42,14 @@ class MeasuredVariables:
         self,
         before: Callable[[tf.Variable], Any],
         after: Callable[[tf.Variable], Any],
-        known_finite: Collection[int] = (),
     ) -> tf.Tensor:
         """Returns the numbers of one replica's variables."""
         values = [after(each) for each in self.statistics]
         changes = [(new, before(each)) for new, each in zip(values, self.statistics, strict=True)]
-        summed = [() if id(each) in known_finite else (after(each),) for each in self.summed]
         parts = [
             totals_of(lambda new, old: tf.abs(new - old), changes),
             totals_of(tf.abs, [(each,) for each in values]),
-            totals_of(lambda each: each, summed),
+            totals_of(lambda each: each, [(after(each),) for each in self.summed]),
         ]
         return tf.concat(parts, 0)
 

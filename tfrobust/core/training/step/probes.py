@@ -75,7 +75,7 @@ class Probes:
         updates_metrics: Whether the metrics other than the losses are updated.
         is_compiled: Whether the step runs under XLA.
         holds_back: Whether every update is left in `deferred`. Otherwise only one is whose
-            gradients vouch for its result, and only with one replica.
+            gradients vouch for its result, and only under XLA with one replica.
     """
 
     def __init__(
@@ -181,7 +181,7 @@ class Probes:
         if self._measures_gradients and findings.is_in_reach:
             self._measure(optimizer, grads, trainable_variables, findings)
         update = functools.partial(self._update, optimizer, apply, grads, trainable_variables)
-        is_vouched_for = findings.known_finite and self._replicas.total == 1
+        is_vouched_for = self._is_compiled and findings.known_finite and self._replicas.total == 1
         if self._applies and (self._holds_back or is_vouched_for):
             findings.deferred = optimizer, update
         elif self._applies:
@@ -209,22 +209,27 @@ class Probes:
             findings.gradients.append(norm)
         elif not self._applies:  # No weight will show that they are NaN.
             findings.updates.append(tf.where(tf.math.is_nan(norm), norm, 0.0))
-        # To test a weight's new value, XLA must keep the old one beside it. A test of the gradient
-        # lets it update in place, which takes half the memory.
-        if (
-            self._is_compiled
-            and type(self._model).train_step is keras.Model.train_step
-            and isinstance(inner, _PREDICTABLE)
-            and type(inner).update_step.__module__.startswith(("keras.", "tfrobust."))
-            and getattr(inner, "epsilon", 1) > 0
-            and not inner.clipvalue
-        ):
+        if self._is_predictable(inner, weights):
             findings.updates.append(norm * tf.cast(inner.learning_rate, tf.float32))
-            plain = [
-                each for each in weights if each.constraint is None and each.dtype != "float16"
-            ]
-            if len(plain) == len(weights):
-                findings.known_finite |= {id(each.value) for each in (*plain, *optimizer.variables)}
+            # To test a weight's new value, XLA must keep the old one beside it. A test of the
+            # gradient lets it update in place. Elsewhere a weight is cheap to test, and is named.
+            vouched = (*weights, *optimizer.variables) if self._is_compiled else optimizer.variables
+            if all(each.constraint is None and each.dtype != "float16" for each in weights):
+                findings.known_finite |= {id(each.value) for each in vouched}
+
+    def _is_predictable(self, optimizer: Any, weights: Any) -> bool:
+        """Returns whether the norm of the gradients shows if the update will be finite."""
+        is_plain = (
+            type(self._model).train_step is keras.Model.train_step
+            and isinstance(optimizer, _PREDICTABLE)
+            and type(optimizer).update_step.__module__.startswith(("keras.", "tfrobust."))
+            and getattr(optimizer, "epsilon", 1) > 0
+            and not optimizer.clipvalue
+        )
+        if not is_plain or self._is_compiled:
+            return is_plain
+        is_clipped = optimizer.clipnorm or optimizer.global_clipnorm
+        return not is_clipped and all(each.dtype == "float32" for each in weights)
 
 
 def tracks_loss(metric: keras.metrics.Metric) -> bool:

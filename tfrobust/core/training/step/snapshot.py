@@ -13,15 +13,22 @@ import tensorflow as tf
 from tfrobust.core.guards import tf_private
 from tfrobust.core.training.variables import components
 
+_IN_A_GROUP = 64  # The time to optimise a graph grows with the square of this.
+
 
 class Snapshot:
     """Holds the values that `variables` have now, on every replica."""
 
     def __init__(self, variables: Sequence[tf.Variable]) -> None:
         self.variables = list(variables)
-        self._parts: dict[str, list[tf.Variable]] = collections.defaultdict(list)
+        by_device = collections.defaultdict(list)
         for part in (part for variable in variables for part in components(variable)):
-            self._parts[part.device].append(part)
+            by_device[part.device].append(part)
+        self._groups = [
+            parts[start : start + _IN_A_GROUP]
+            for parts in by_device.values()
+            for start in range(0, len(parts), _IN_A_GROUP)
+        ]
         self._values = self._read()
 
     def has_saved(self) -> bool:
@@ -34,27 +41,27 @@ class Snapshot:
 
     def restore(self) -> None:
         """Puts every value back."""
-        for part in (part for parts in self._parts.values() for part in parts):
+        for part in (part for parts in self._groups for part in parts):
             part.assign(self._values[id(part)], read_value=False)
 
     def _read(self) -> dict[int, tf.Tensor]:
         values: dict[int, tf.Tensor] = {}
-        for device, parts in self._parts.items():
-            with tf.device(device):
+        for parts in self._groups:
+            with tf.device(parts[0].device):
                 values.update(zip(map(id, parts), tf_private.read_all(parts), strict=True))
         return values
 
 
 class TracedSnapshot(Snapshot):
-    """One that a traced function takes. A device's values go as one tuple, in three operations."""
+    """One that a traced function takes. Each group of values is stored as one tuple."""
 
     def __init__(self, variables: Sequence[tf.Variable]) -> None:
         with tf.init_scope():
             super().__init__(variables)
-            self._values, self._tuples = {}, {}
-            for device in self._parts:
-                with tf.device(device):
-                    self._tuples[device] = tf_private.local_variable(tf.raw_ops.OptionalNone())
+            self._values, self._tuples = {}, []
+            for parts in self._groups:
+                with tf.device(parts[0].device):
+                    self._tuples.append(tf_private.local_variable(tf.raw_ops.OptionalNone()))
             with tf.device("CPU:0"):
                 self._saves = tf_private.local_variable(tf.constant(0, tf.int64))
         self._saves_due = 0
@@ -63,10 +70,10 @@ class TracedSnapshot(Snapshot):
     def save(self) -> list[tf.Operation]:
         """Traces the taking of the values, and returns what a step has to wait for."""
         self._values, done = self._read(), []
-        for device, parts in self._parts.items():
-            with tf.device(device):
+        for parts, stored in zip(self._groups, self._tuples, strict=True):
+            with tf.device(parts[0].device):
                 values = tf.raw_ops.OptionalFromValue(components=list(map(self.value_of, parts)))
-                done.append(self._tuples[device].assign(values, read_value=False))
+                done.append(stored.assign(values, read_value=False))
         with tf_private.strictly_after(done):
             return [self._saves.assign_add(1, read_value=False)]
 
@@ -82,10 +89,10 @@ class TracedSnapshot(Snapshot):
         self._restore()
 
     def _assign_all(self) -> None:
-        for device, parts in self._parts.items():
-            with tf.device(device):
+        for parts, stored in zip(self._groups, self._tuples, strict=True):
+            with tf.device(parts[0].device):
                 values = tf.raw_ops.OptionalGetValue(
-                    optional=self._tuples[device].read_value(),
+                    optional=stored.read_value(),
                     output_types=[part.dtype for part in parts],
                     output_shapes=[part.shape for part in parts],
                 )

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 _LARGEST_STACKED = 4096
@@ -18,31 +19,28 @@ def total_of(values: Any) -> tf.Tensor:
 
 
 def totals_of(function: Callable[..., tf.Tensor], rows: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
-    """Returns `total_of(function(*row))` for each of `rows`, and zero for one that is empty.
+    """Returns `total_of(function(*row))` for each of `rows`.
 
     `function` works on each element alone, and a row's tensors have one shape and type.
     """
-    places, totals = [0] * len(rows), [tf.zeros(1)]
-    count = 1
-    for numbers in alike([row[0] if row else None for row in rows]):
+    groups, totals = alike([row[0] for row in rows]), [tf.zeros(0)]
+    for numbers in groups:
         if len(numbers) == 1:
             totals.append(total_of(function(*rows[numbers[0]]))[None])
         else:
             stacks = map(tf.stack, zip(*(rows[number] for number in numbers), strict=True))
             values = tf.reshape(_widened(function(*stacks)), [len(numbers), -1])
             totals.append(tf.cast(tf.reduce_sum(values, 1), tf.float32))
-        for number in numbers:
-            places[number], count = count, count + 1
-    return tf.gather(tf.concat(totals, 0), tf.constant(places, tf.int32))
+    places = np.argsort([number for numbers in groups for number in numbers]).astype(np.int32)
+    return tf.gather(tf.concat(totals, 0), places)
 
 
-def alike(tensors: Sequence[tf.Tensor | None]) -> list[list[int]]:
+def alike(tensors: Sequence[tf.Tensor]) -> list[list[int]]:
     """Returns the positions of the tensors, in groups that are worth stacking."""
     groups = collections.defaultdict(list)
     for number, each in enumerate(tensors):
-        if each is not None:
-            is_small = 0 < (each.shape.num_elements() or 0) <= _LARGEST_STACKED
-            groups[(each.dtype, *each.shape) if is_small else number].append(number)
+        is_small = 0 < (each.shape.num_elements() or 0) <= _LARGEST_STACKED
+        groups[(each.dtype, *each.shape) if is_small else number].append(number)
     return list(groups.values())
 
 

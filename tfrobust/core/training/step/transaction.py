@@ -75,6 +75,7 @@ class Transaction:
         self.captured: list[tf.Variable] = []
         self.selected: list[tf.Variable] = []
         self._is_summed: dict[int, bool] = {}
+        self._known_finite: set[int] = set()
         self._probes = Probes(
             replicas,
             trains=task.trains,
@@ -93,7 +94,7 @@ class Transaction:
         return model_variables.distinct(found, without=learned)
 
     def layout(self, variables: Sequence[tf.Variable]) -> MeasuredVariables:
-        """Returns which of `variables` are measured. Those of the metrics are not."""
+        """Returns which of `variables` are measured: no metric, and none known to be finite."""
         metrics = model_variables.metric_variables(self._model)
         state = model_variables.distinct(variables, without=metrics)
         floats = [each for each in state if each.dtype.is_floating]
@@ -105,7 +106,8 @@ class Transaction:
                 is_summed = id(each) in learned or abs(float(total_of(first))) < 1e38
                 self._is_summed[id(each)] = is_summed
         statistics = model_variables.moving_statistics(self._model) if self.task.trains else []
-        return MeasuredVariables(statistics, [each for each in floats if self._is_summed[id(each)]])
+        summed = (each for each in floats if self._is_summed[id(each)])
+        return MeasuredVariables(statistics, [v for v in summed if id(v) not in self._known_finite])
 
     def step(
         self, parts: Sequence[Any], weights: tf.Tensor, limits: tf.Tensor, commit: tf.Tensor
@@ -113,7 +115,6 @@ class Transaction:
         """Runs one step. Its measures have a row for each replica, with variables if it selects."""
         model, replicas, task = self._model, self._replicas, self.task
         guarded = self.selected = self.variables if self.selects else []
-        layout = self.layout(guarded) if self.selects else None
 
         def replica_step(data: Any, weight: tf.Tensor, is_first: bool) -> tuple[Any, ...]:
             before = {id(each): measures.read(each) for each in guarded}
@@ -126,9 +127,10 @@ class Transaction:
                     findings.deferred[1]()
             losses = measures.losses_in(outputs, model) if task.gives_logs else {}
             numbers = measures.trace_step(data, losses, findings)
-            if layout is None:
+            self._known_finite = findings.known_finite
+            if not self.selects:
                 return outputs, tf.stack([1.0, *numbers]), commit
-            state = layout.trace(lambda v: before[id(v)], measures.read, findings.known_finite)
+            state = self.layout(guarded).trace(lambda v: before[id(v)], measures.read)
             row = tf.concat([tf.stack(numbers), state], 0)
             passes = tf.reduce_all(tf.abs(row) <= tf.reshape(limits, [1 + row.shape[0]])[1:])
             passes, settled = commit & replicas.on_all(passes), set[int]()

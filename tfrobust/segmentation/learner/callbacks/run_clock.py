@@ -13,7 +13,7 @@ from tfrobust.segmentation.learner.config import DEFAULT_EPOCHS, STARTED_VARIABL
 _ENDLESS = 10**9
 _WHOLE_COMMAND_FROM = 120  # A shorter budget would go on starting up, so it counts training alone.
 _LEAST_TRAINING = 0.25
-_GRACE_SHARE, _GRACE_SECONDS, _LEAST_REVIEW = 0.09, 18, 5
+_GRACE_SHARE, _GRACE_SECONDS, _LEAST_REVIEW = 0.08, 15, 5
 
 
 def started_at() -> float:
