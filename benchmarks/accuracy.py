@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.timing import real_data
+from tfrobust import LearnerConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,9 @@ ROWS = {
     "chest": Row("chest", 5, {"mean_iou": 0.85}, ("--task", "multilabel")),
     "hippocampus": Row("hippocampus", 10, {"mean_dice": 0.885}, ("--dims", "3")),
 }
+# These are too small for a target. Their rows show what the plan makes of each kind of data.
+SMALL_SETS = "bbbc039 buildings coco dubai idrid kvasir labelme objects palettes voc yolo"
+ROWS |= {name: Row(name, 1, {}) for name in SMALL_SETS.split()}
 
 
 def measure(row: Row, seed: int, run: Path) -> str:
@@ -47,7 +51,10 @@ def measure(row: Row, seed: int, run: Path) -> str:
     with (run / "history.csv").open() as history:
         *_, last = csv.DictReader(history)
     results = (f"{name} {scores[name]:.3f} (target {aim})" for name, aim in row.targets.items())
-    return f"{', '.join(results)}, in {int(last['step']):,} steps"
+    config = LearnerConfig.from_toml(run / "config.toml")
+    plan = f"{config.model} on {config.encoder}, resize {config.resize}"
+    overall = f"mean IoU {scores['mean_iou']:.3f} on {metrics['samples']} samples"
+    return f"{plan}: {', '.join([overall, *results])}, in {int(last['step']):,} steps"
 
 
 def main() -> None:

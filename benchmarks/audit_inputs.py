@@ -63,7 +63,7 @@ def main() -> None:
         decoded = shards.map(parse, tf.data.AUTOTUNE).batch(32).prefetch(1)
         for work, given, peer in ("A pipeline", pipeline, pipeline), ("Shards", records, decoded):
             sides = functools.partial(audit_dataset, given), functools.partial(drain, peer)
-            compare(*sides, rounds=5).report(f"{work} of {len(paths):,} JPEGs", as_time=True)
+            compare(*sides, rounds=11).report(f"{work} of {len(paths):,} JPEGs", as_time=True)
     rows = np.random.default_rng(0).normal(size=(100_000, 16)).astype("float32")
     pipelines = (tf.data.Dataset.from_tensor_slices(rows[:n]).batch(256) for n in (None, 10_000))
     result = compare(*(functools.partial(audit_dataset, each) for each in pipelines), rounds=3)

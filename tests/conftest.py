@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import signal
@@ -40,6 +41,9 @@ def shared_data():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    cases = collections.Counter()
     for item in items:
-        if "shared_data" in item.fixturenames:
+        cases[name := item.nodeid.partition("[")[0]] += 1
+        sampled = item.get_closest_marker("sampled")
+        if "shared_data" in item.fixturenames or (sampled and (cases[name] - 1) % sampled.args[0]):
             item.add_marker("slow")

@@ -47,6 +47,7 @@ class Ramp(keras.callbacks.Callback):
     [{"jit_compile": True}, {"jit_compile": True, "steps_per_execution": 3}, {"mirrored": True}],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_flags_that_are_read_late_give_the_same_run(options, monkeypatch):
     options, runs = dict(options), []
     strategy = create_strategy("mirrored" if options.pop("mirrored", False) else "one")

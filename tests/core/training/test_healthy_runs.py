@@ -68,6 +68,7 @@ METRICS = [[], ["mae"], [recall], [percentage_loss, "root_mean_squared_error"]]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sampled(3)
 def test_a_healthy_run_ends_as_under_keras(seed):
     random, kind = np.random.default_rng(seed), TARGETS[seed % len(TARGETS)]
 

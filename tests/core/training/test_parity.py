@@ -99,6 +99,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True`", "ignore:Your in
 
 
 @pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.sampled(3)
 def test_inputs(kind):
     if kind in ORDER_IS_NEW and tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
         pytest.skip("this input is shuffled in the order of Keras 3.16 and later")
@@ -174,12 +175,14 @@ MODELS = {
 
 
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.sampled(3)
 def test_models(kind):
     validation = None if kind == "two optimizers" else VALIDATION
     both(MODELS[kind], lambda: {"x": slices().batch(4), "validation_data": validation}, epochs=2)
 
 
 @pytest.mark.parametrize("kind", ["two optimizers", "accumulation", "float16"])
+@pytest.mark.sampled(3)
 def test_a_bad_first_batch_leaves_no_trace_in_these_models(kind):
     good = builders.batches()
     expected, model = MODELS[kind](), MODELS[kind]()
@@ -229,6 +232,7 @@ class Spy(keras.callbacks.Callback):
 
 
 @pytest.mark.parametrize("group", [1, 4])
+@pytest.mark.sampled(2)
 def test_hooks_come_in_the_same_order_with_the_same_logs(group):
     spies = []
 

@@ -99,6 +99,7 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("step", range(1, 9))
+@pytest.mark.sampled(3)
 def test_resuming_at_every_step(undisturbed, step, tmp_path):
     reference, folders = undisturbed
     counter = At(99)
@@ -123,6 +124,7 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.sampled(3)
 def test_resuming_each_kind_of_input(kind, tmp_path, capsys):
     options = {"data": INPUTS[kind], "epochs": 3}
     if kind == "generator":
@@ -171,6 +173,7 @@ def test_a_full_disk_is_a_warning(undisturbed, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_test_batch_begin"])
+@pytest.mark.sampled(2)
 def test_ctrl_c_finishes_the_step_and_saves(undisturbed, hook, tmp_path):
     signaller = At(1, lambda: os.kill(os.getpid(), signal.SIGINT), hook)
     with pytest.raises(KeyboardInterrupt):

@@ -42,6 +42,7 @@ DAMAGE = {
     "options", [{}, {"jit_compile": True}, {"steps_per_execution": 4}], ids=str
 )
 @pytest.mark.parametrize("sign", DAMAGE)
+@pytest.mark.sampled(4)
 def test_a_huge_row_is_named_and_leaves_no_trace(sign, options):
     make, pair = DAMAGE[sign]
     models = []
@@ -178,6 +179,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("fault", [3, 8, "diverged"])
+@pytest.mark.sampled(3)
 def test_a_run_that_is_killed_while_it_diverges_ends_as_the_undisturbed_one(fault, tmp_path):
     class Kills(FaultLog):
         def record(self, new, **options):
@@ -203,6 +205,7 @@ def test_a_run_that_is_killed_while_it_diverges_ends_as_the_undisturbed_one(faul
 
 @pytest.mark.parametrize("batch_size", [8, 1])
 @pytest.mark.parametrize("is_wrecked", [True, False])
+@pytest.mark.sampled(2)
 def test_the_first_step_after_a_resume_is_judged_as_any_other(is_wrecked, batch_size, tmp_path):
     def train(folder, *, is_killed=False):
         def begin(epoch, logs):

@@ -28,6 +28,7 @@ def reference(request):
 
 
 @pytest.mark.parametrize("kind", ["nan", "inf", "label"])
+@pytest.mark.sampled(4)
 def test_bad_first_middle_and_last_batches_leave_no_trace(reference, kind):
     options, expected_model, expected_history = reference
     good = builders.batches()

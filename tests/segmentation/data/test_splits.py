@@ -68,6 +68,16 @@ def test_a_list_may_name_the_part_that_image_and_mask_share(tmp_path):
     assert sides(discover(tmp_path)) == ["train", "train", "val"]
 
 
+@pytest.mark.parametrize("row", ["{name},{split}", "{split},{name}"])
+def test_the_split_column_of_a_table_is_not_taken_for_the_name_of_a_folder(tmp_path, row):
+    stems = ["train/a", "train/b", "train/c", "val/d", "val/e"]
+    table = "\n".join(row.format(name=n, split=n.split("/")[0]) for n in ("train/b", "val/d"))
+    write(tmp_path / "set", stems, {"../table.csv": table})
+    found = discover(tmp_path / "set", splits=str(tmp_path / "table.csv"))
+    assert [pair.image[-5:] for pair in found.pairs] == ["b.png", "d.png"]
+    assert found.lines[-1].endswith("3 images")
+
+
 def test_repeated_names_are_told_apart_by_their_folders(tmp_path):
     lists = {"train.txt": "Tile 1/a", "val.txt": "Tile 2/images/a.png"}
     write(tmp_path, ["Tile 1", "Tile 2"], lists, "{}/images/a.png", "{}/masks/a.png")

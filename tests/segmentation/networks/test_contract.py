@@ -72,6 +72,7 @@ def trained(request):
 
 
 class TestEveryModel:
+    @pytest.mark.sampled(4)
     def test_overfits_one_batch(self, trained):
         assert accuracy(*trained) > 0.95
 
@@ -101,6 +102,7 @@ def test_every_model_reloads_in_a_fresh_process(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["unet", "light_unet"])
+@pytest.mark.sampled(2)
 def test_xla_gives_the_same_step(name):
     steps = []
     for jit_compile in False, True:

@@ -56,16 +56,18 @@ def row_labels(target: np.ndarray) -> list[dict[str, int]] | None:
         counts = target.reshape(len(target), -1, target.shape[-1]).sum(axis=1, dtype=np.float64)
         if not (counts % 1).any():  # One-hot.
             return [{str(n): int(row[n]) for n in np.flatnonzero(row)} for row in counts]
-    found: list[dict[str, int]] = []
-    for row in target.reshape(len(target), -1):
-        ends = np.append(np.flatnonzero(row[1:] != row[:-1]), len(row) - 1)  # A mask has long runs.
-        values = row[ends].astype(np.float64)
-        if not (np.isfinite(values) & (values == np.rint(values))).all():
-            found.append({})
-            continue
-        classes, members = np.unique(values, return_inverse=True)
-        counts = np.bincount(members, np.diff(ends, prepend=-1))
-        found.append(
-            {f"{n:.0f}": int(c) for n, c in zip(classes[:_MOST_CLASSES], counts, strict=False)}
-        )
+    found = list(map(_whole_numbers, target.reshape(len(target), -1)))
     return found if sum(map(bool, found)) * 2 > len(found) else None
+
+
+def _whole_numbers(row: np.ndarray) -> dict[str, int]:
+    """Returns how often each value comes, or nothing unless all are whole numbers."""
+    if len(row) == 1:
+        return {f"{value:.0f}": 1} if (value := float(row[0])).is_integer() else {}
+    ends = np.append(np.flatnonzero(row[1:] != row[:-1]), len(row) - 1)  # A mask has long runs.
+    values = row[ends].astype(np.float64)
+    if not (np.isfinite(values) & (values == np.rint(values))).all():
+        return {}
+    classes, members = np.unique(values, return_inverse=True)
+    counts = np.bincount(members, np.diff(ends, prepend=-1))
+    return {f"{n:.0f}": int(c) for n, c in zip(classes[:_MOST_CLASSES], counts, strict=False)}

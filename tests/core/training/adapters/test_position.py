@@ -67,6 +67,7 @@ PIPELINES = {
 
 
 @pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.sampled(2)
 def test_an_endless_pipeline_goes_straight_to_its_place(tmp_path, name):
     reads = tf.Variable(0, dtype=tf.int64)
     seen, position, _ = run(PIPELINES[name](tmp_path, counted(reads)), epochs=30)

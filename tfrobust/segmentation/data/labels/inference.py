@@ -7,8 +7,8 @@ import os
 
 from tfrobust.faults import Fault, UsageError
 from tfrobust.segmentation.data.labels.class_list import BACKGROUND, MOST_CLASSES, ClassList
-from tfrobust.segmentation.data.labels.colours import GREY, WHITE, unpack
-from tfrobust.segmentation.data.labels.encoding import by_index, infer_encoding, shown_colours
+from tfrobust.segmentation.data.labels.colours import WHITE, unpack
+from tfrobust.segmentation.data.labels.infer_encoding import by_index, infer_encoding, shown_colours
 from tfrobust.segmentation.data.labels.label_counts import (
     LabelCounts,
     count_labels,
@@ -76,14 +76,14 @@ def _claimed(
 def _infer(
     masks: list[MaskSummary], options: LabelOptions, declared: ClassList | None
 ) -> Inference:
-    encoding = infer_encoding(masks)
+    blank = infer_encoding(masks)  # A scheme with the masks' encoding, and no classes yet.
     are_palettes = all(each.palette for each in masks if len(each.labels) > 1)
-    if encoding.by_colour and are_palettes and options.classes and declared:
-        encoding = encoding if declared.has_colours else by_index(masks)
-    label_counts = count_labels(masks, encoding)
+    if blank.by_colour and are_palettes and options.classes and declared:
+        blank = blank if declared.has_colours else by_index(masks)
+    label_counts = count_labels(masks, blank)
     has_classes = declared is not None and len(declared.entries) > 2
     if options.task == "objects" and (options.binary or not has_classes):
-        scheme = _binary_scheme(encoding, label_counts, options, declared)
+        scheme = _binary_scheme(blank, label_counts, options, declared)
         objects = for_objects(scheme, label_counts)
         if options.binary:
             return Inference(dataclasses.replace(scheme, numbered=objects.numbered))
@@ -91,29 +91,29 @@ def _infer(
         choice = "the values only tell objects apart. If they are classes, list them in --classes"
         return Inference(objects, choices=[choice] * is_open)
     if options.binary:
-        return Inference(_binary_scheme(encoding, label_counts, options, declared))
-    if options.task == "multilabel" and (bands := _colour_bands(encoding, label_counts, declared)):
+        return Inference(_binary_scheme(blank, label_counts, options, declared))
+    if options.task == "multilabel" and (bands := _colour_bands(blank, label_counts, declared)):
         choice = "red, green and blue are a class each. For colours, list those in --classes"
         return Inference(bands, choices=[choice])
-    if declared is not None and _is_read_by_colour(declared, encoding, label_counts, masks):
-        encoding = LabelScheme(names=(), labels=(), by_colour=True)
-        label_counts = count_labels(masks, encoding)
-    if declared is not None and (not encoding.by_colour or declared.has_colours):
-        found = Inference(*_declared_scheme(encoding, label_counts, options, declared))
+    if declared is not None and _is_read_by_colour(declared, blank, label_counts, masks):
+        blank = LabelScheme(names=(), labels=(), by_colour=True)
+        label_counts = count_labels(masks, blank)
+    if declared is not None and (not blank.by_colour or declared.has_colours):
+        found = Inference(*_declared_scheme(blank, label_counts, options, declared))
     else:
-        found = Inference(_found_scheme(encoding, label_counts, options))
+        found = Inference(_found_scheme(blank, label_counts, options))
         if declared is not None:
             problem = "the masks hold colours, and this class list gives none"
             if options.classes is not None:
                 remedy = "Add r,g,b or a hex colour to each row"
                 raise UsageError(f"{declared.path}: {problem}. {remedy}.")
             found.warnings.append(_list_warning(declared, f"{problem}, so its names are not used"))
-    if options.classes is None and encoding.by_index:
+    if options.classes is None and blank.by_index:
         found.choices.append(
             "the palettes differ and their indices recur, so the indices are the classes. "
             "To read the colours, list those in --classes"
         )
-    elif declared is None and encoding.by_colour and any(each.palette for each in masks):
+    elif declared is None and blank.by_colour and any(each.palette for each in masks):
         other = ". To read the indices, list those in --classes" if are_palettes else ""
         found.choices.append(
             f"the colours recur under other indices, so they are the classes{other}"
@@ -122,34 +122,34 @@ def _infer(
 
 
 def _colour_bands(
-    encoding: LabelScheme, label_counts: LabelCounts, declared: ClassList | None
+    blank: LabelScheme, label_counts: LabelCounts, declared: ClassList | None
 ) -> LabelScheme | None:
     """Returns a class for each of red, green and blue, if each is on or off."""
     levels = {level for colour in label_counts.holders for level in unpack(colour)} - {0}
-    if not encoding.by_colour or len(levels) != 1 or (declared and declared.has_colours):
+    if not blank.by_colour or len(levels) != 1 or (declared and declared.has_colours):
         return None
     names = [e.name for e in declared.entries if not e.is_background] if declared else []
     pure = [min(levels) << shift for shift in (16, 8, 0)]
     mixes = ((1, 2), (1, 3), (2, 3), (1, 2, 3))
     return dataclasses.replace(
-        encoding,
+        blank,
         names=(BACKGROUND, *(names if len(names) == 3 else ("red", "green", "blue"))),
         labels=(0, *pure),
         shared=tuple((sum(pure[n - 1] for n in mix), mix) for mix in mixes),
     )
 
 
-def _given_ignored(encoding: LabelScheme, options: LabelOptions) -> list[int]:
-    return [] if options.ignore_label is None else [encoding.label_for(options.ignore_label)]
+def _given_ignored(blank: LabelScheme, options: LabelOptions) -> list[int]:
+    return [] if options.ignore_label is None else [blank.encoding.label_for(options.ignore_label)]
 
 
 def _binary_scheme(
-    encoding: LabelScheme,
+    blank: LabelScheme,
     label_counts: LabelCounts,
     options: LabelOptions,
     declared: ClassList | None,
 ) -> LabelScheme:
-    ignored = _given_ignored(encoding, options)
+    ignored = _given_ignored(blank, options)
     if 0 in ignored:
         raise UsageError("With --binary, 0 is the background. Ignore another value.")
     names: tuple[str, ...] = _TWO_NAMES
@@ -160,19 +160,19 @@ def _binary_scheme(
         elif options.classes is not None:
             raise UsageError(f"--binary has 2 classes, and {declared.path} lists {len(listed)}.")
     values = label_counts.holders.keys() - {0, *ignored}
-    usual = WHITE if encoding.by_colour else 1 if encoding.palette or 255 in ignored else 255
+    usual = WHITE if blank.by_colour else 1 if blank.palette or 255 in ignored else 255
     labels = (0, values.pop() if len(values) == 1 else usual)
     return dataclasses.replace(
-        encoding, names=names, labels=labels, ignored=tuple(ignored), channel=None, binary=True
+        blank, names=names, labels=labels, ignored=tuple(ignored), channel=None, binary=True
     )
 
 
 def _found_labels(
-    encoding: LabelScheme, label_counts: LabelCounts, ignored: list[int]
+    blank: LabelScheme, label_counts: LabelCounts, ignored: list[int]
 ) -> tuple[list[int], list[int]]:
     """Returns the classes that the masks show, and the ignored labels."""
-    classes = find_classes(label_counts, by_colour=encoding.by_colour, ignored=set(ignored))
-    if not ignored and not encoding.by_colour:
+    classes = find_classes(label_counts, by_colour=blank.by_colour, ignored=set(ignored))
+    if not ignored and not blank.by_colour:
         void = void_value(label_counts, classes)
         if void is not None:
             ignored = [void]
@@ -182,40 +182,35 @@ def _found_labels(
 
 
 def _found_scheme(
-    encoding: LabelScheme, label_counts: LabelCounts, options: LabelOptions
+    blank: LabelScheme, label_counts: LabelCounts, options: LabelOptions
 ) -> LabelScheme:
-    if not encoding.by_colour:
+    if not blank.by_colour:
         refuse_object_numbers(label_counts)
-    labels, ignored = _found_labels(encoding, label_counts, _given_ignored(encoding, options))
-    if len(labels) > (256 if encoding.by_colour else MOST_CLASSES):
+    labels, ignored = _found_labels(blank, label_counts, _given_ignored(blank, options))
+    if len(labels) > (256 if blank.by_colour else MOST_CLASSES):
         raise UsageError(
             f"The masks hold {len(labels):,} different labels. Pass --binary if each is an object, "
             "or --classes if they are classes."
         )
     two = len(labels) == 2 and labels[0] == 0
-    names = _TWO_NAMES if two else tuple(_default_name(label, encoding) for label in labels)
-    return dataclasses.replace(encoding, names=names, labels=tuple(labels), ignored=tuple(ignored))
+    names = _TWO_NAMES if two else tuple(_default_name(label, blank) for label in labels)
+    return dataclasses.replace(blank, names=names, labels=tuple(labels), ignored=tuple(ignored))
 
 
 def _is_read_by_colour(
-    declared: ClassList, encoding: LabelScheme, label_counts: LabelCounts, masks: list[MaskSummary]
+    declared: ClassList, blank: LabelScheme, label_counts: LabelCounts, masks: list[MaskSummary]
 ) -> bool:
     """Returns whether the declared colours are those in which grey or palette masks show."""
-    if encoding.by_colour or not declared.has_colours:
+    if blank.by_colour or not declared.has_colours:
         return False
-    if declared.has_values and encoding.channel is None:
+    if declared.has_values and blank.channel is None:
         values = {entry.value for entry in declared.entries}
         if all(each <= values | {255} and each != {0, 255} for each in label_counts.masks):
             return False
     colours = {entry.colour for entry in declared.entries} - {0}
-    if encoding.by_index:
+    if blank.by_index:
         return sum(not colours.isdisjoint(shown_colours(each)) for each in masks) * 2 > len(masks)
-
-    def shown(value: int) -> int:
-        if encoding.channel is not None:
-            return value << 8 * (2 - encoding.channel)
-        return encoding.palette[value] if 0 <= value < len(encoding.palette) else value * GREY
-
+    shown = blank.encoding.colour_of
     matching = sum(
         any(shown(value) in colours for value in each - {0}) for each in label_counts.masks
     )
@@ -223,10 +218,10 @@ def _is_read_by_colour(
 
 
 def _declared_scheme(
-    encoding: LabelScheme, label_counts: LabelCounts, options: LabelOptions, declared: ClassList
+    blank: LabelScheme, label_counts: LabelCounts, options: LabelOptions, declared: ClassList
 ) -> tuple[LabelScheme, list[Fault]]:
-    ignored = _given_ignored(encoding, options)
-    labels = _declared_labels(encoding, label_counts, declared, ignored)
+    ignored = _given_ignored(blank, options)
+    labels = _declared_labels(blank, label_counts, declared, ignored)
     rows = dict(zip(labels, declared.entries, strict=True))
     if len(rows) < len(labels):
         raise UsageError(f"{declared.path} gives two classes the same value or colour.")
@@ -234,7 +229,7 @@ def _declared_scheme(
         rows = {label: entry for label, entry in rows.items() if label_counts.holders[label]}
     ignored += [label for label, entry in rows.items() if entry.is_void and label not in ignored]
     classes = {label: entry for label, entry in rows.items() if label not in ignored}
-    if options.ignore_label is None and not encoding.by_colour:
+    if options.ignore_label is None and not blank.by_colour:
         void = void_value(label_counts, set(classes))
         ignored += [] if void is None or void in rows else [void]
     names = {label: entry.name for label, entry in classes.items()}
@@ -245,11 +240,11 @@ def _declared_scheme(
         if count * 2 > total and label not in rows and label not in ignored
         if label not in label_counts.thin or len(label_counts.thin) < 3
     )
-    names |= {label: _default_name(label, encoding) for label in added}
-    order = list(names) if encoding.by_colour else sorted(names)
+    names |= {label: _default_name(label, blank) for label in added}
+    order = list(names) if blank.by_colour else sorted(names)
     colours = {label: e.colour for label, e in classes.items() if e.colour is not None}
     scheme = dataclasses.replace(
-        encoding,
+        blank,
         names=tuple(names[label] for label in order),
         labels=tuple(order),
         ignored=tuple(ignored),
@@ -270,15 +265,15 @@ def _declared_scheme(
 
 
 def _declared_labels(
-    encoding: LabelScheme, label_counts: LabelCounts, declared: ClassList, ignored: list[int]
+    blank: LabelScheme, label_counts: LabelCounts, declared: ClassList, ignored: list[int]
 ) -> list[int]:
     """Returns the label of each row. Bare names count from 0, unless the masks plainly do not."""
     entries = declared.entries
-    if encoding.by_colour:
+    if blank.by_colour:
         return [entry.colour or 0 for entry in entries]
     if declared.has_values:
         return [entry.value or 0 for entry in entries]
-    found, _ = _found_labels(encoding, label_counts, ignored)
+    found, _ = _found_labels(blank, label_counts, ignored)
     if len(found) == len(entries):
         from_one = found == list(range(1, len(found) + 1))
         if from_one or all(value >= len(entries) for value in found[1:]):
@@ -288,8 +283,8 @@ def _declared_labels(
     return list(range(len(entries)))
 
 
-def _default_name(label: int, encoding: LabelScheme) -> str:
-    if encoding.by_colour:
+def _default_name(label: int, blank: LabelScheme) -> str:
+    if blank.by_colour:
         return "#{:02x}{:02x}{:02x}".format(*unpack(label))
     return f"class {label}"
 

@@ -7,7 +7,7 @@ import dataclasses
 import math
 
 from tfrobust.segmentation.data.labels.colours import GREY, distance
-from tfrobust.segmentation.data.labels.encoding import (
+from tfrobust.segmentation.data.labels.infer_encoding import (
     holds_indices,
     is_few,
     main_labels,
@@ -15,7 +15,7 @@ from tfrobust.segmentation.data.labels.encoding import (
 )
 from tfrobust.segmentation.data.labels.masks import SMALL_VALUES, MaskSummary
 from tfrobust.segmentation.data.labels.scheme import LabelScheme
-from tfrobust.segmentation.data.labels.to_classes import LOSSY_TOLERANCE, is_blended, translate
+from tfrobust.segmentation.data.labels.to_classes import LOSSY_TOLERANCE, is_blended
 
 _VOID_VALUES = (255, 65535)
 _NEAR_MISS = 12
@@ -38,8 +38,8 @@ class LabelCounts:
     specks: frozenset[int]
 
 
-def count_labels(summaries: list[MaskSummary], encoding: LabelScheme) -> LabelCounts:
-    """Counts the labels of the masks that follow `encoding`."""
+def count_labels(summaries: list[MaskSummary], blank: LabelScheme) -> LabelCounts:
+    """Counts the masks' labels in the encoding of `blank`, a scheme without classes."""
     held: list[frozenset[int]] = []
     solid: set[int | None] = set()
     large: set[int | None] = set()
@@ -50,21 +50,21 @@ def count_labels(summaries: list[MaskSummary], encoding: LabelScheme) -> LabelCo
         blend = summary.blend
         if summary.two_level and has_exact:
             continue
-        if encoding.by_colour and holds_indices(summary) and len(summary.labels) > 1:
+        if blank.by_colour and holds_indices(summary) and len(summary.labels) > 1:
             continue
         if summary.lossy:
             shown = tuple(_settled(colour, tones) for colour in shown_colours(summary))
-            labels = translate(MaskSummary("colour", (), ()), shown, encoding)
+            labels = blank.encoding.translate(MaskSummary("colour", (), ()), shown)
         elif blend is not None and not blend.poles and is_blended(summary):
             is_drawn = len(blend.solid) <= 32 and not blend.photographic
-            labels = translate(summary, blend.solid if is_drawn else (), encoding)
+            labels = blank.encoding.translate(summary, blend.solid if is_drawn else ())
         else:
-            labels = translate(summary, main_labels(summary), encoding)
+            labels = blank.encoding.translate(summary, main_labels(summary))
         if not labels or None in labels:
             continue
         exact = blend is None or blend.poles
         solid.update(
-            labels if blend is None or exact else translate(summary, blend.solid, encoding)
+            labels if blend is None or exact else blank.encoding.translate(summary, blend.solid)
         )
         if len(labels) == len(summary.pixels):
             counts = zip(labels, summary.pixels, strict=True)

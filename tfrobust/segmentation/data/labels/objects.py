@@ -11,7 +11,6 @@ from tfrobust.segmentation.data.labels.class_list import BACKGROUND
 from tfrobust.segmentation.data.labels.label_counts import LabelCounts
 from tfrobust.segmentation.data.labels.masks import MaskSummary
 from tfrobust.segmentation.data.labels.scheme import LabelScheme
-from tfrobust.segmentation.data.labels.to_classes import translate
 
 _IDS_FOR_A_CLASS = (256, 1000)  # In KITTI, and in Cityscapes.
 _MOST_REUSED = 8  # A few values are enough to give every two touching objects different ones.
@@ -70,7 +69,9 @@ def tells_objects_apart(masks: list[MaskSummary], scheme: LabelScheme) -> bool:
         return False
     totals = np.zeros((count, 3))
     for mask in (each for each in masks if each.contacts):
-        if translate(mask, mask.labels, scheme) != list(range(min(len(mask.labels), count))):
+        if scheme.encoding.translate(mask, mask.labels) != list(
+            range(min(len(mask.labels), count))
+        ):
             return False
         totals[: len(mask.labels)] += np.column_stack([mask.pixels, mask.contacts])
     (pixels, runs, touching), first = totals[2:].sum(axis=0), totals[1]

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tfrobust.faults import UsageError
+from tfrobust.segmentation.data.labels import encodings
 from tfrobust.segmentation.data.labels.class_list import BACKGROUND, Entry
-from tfrobust.segmentation.data.labels.colours import GREY, Colour, is_grey, unpack
+from tfrobust.segmentation.data.labels.colours import Colour, unpack
 from tfrobust.segmentation.data.labels.masks import FILL_VALUES
 from tfrobust.segmentation.data.versions import check_version
 
@@ -126,43 +126,27 @@ class LabelScheme:
         others = {name: self.ignore_index if i < 0 else i for name, i in self.aliases}
         return {BACKGROUND: next(plain, 0)} | indices | others
 
-    def label_for(self, given: int | str) -> int:
-        """Returns the label that a value or a colour such as `#9b9b9b` stands for here."""
-        if isinstance(given, int):
-            if self.by_colour and not 0 <= given <= 255:
-                raise UsageError("The masks hold colours. Give one to ignore, such as #9b9b9b.")
-            return given * (GREY if self.by_colour else 1)
-        colour = int(given[1:], 16)
+    @functools.cached_property
+    def encoding(self) -> encodings.Values:
+        """How the masks hold their labels."""
         if self.by_colour:
-            return colour
-        if colour in self.palette and not self.by_index:
-            return self.palette.index(colour)
-        if is_grey(colour) and not self.palette and not self.keys:
-            return colour & 255
-        raise UsageError(f"The masks hold values, and none shows as {given}. Ignore a value.")
+            return encodings.Colours()
+        if self.palette or self.by_index:
+            kind = encodings.PaletteIndices if self.by_index else encodings.SharedPalette
+            return kind(self.palette, self.index_of)
+        return encodings.Values() if self.channel is None else encodings.ChannelValues(self.channel)
 
     def ignoring(self, given: int | str) -> LabelScheme:
         """Returns the scheme with one more value, colour or annotation's id left out."""
         if self.keys:
             names = [n for n, key in zip(self.names, self.keys, strict=True) if key == given]
             return dataclasses.replace(self, aliases=(*self.aliases, *((n, -1) for n in names)))
-        ignored = dict.fromkeys((*self.ignored, self.label_for(given)))
+        ignored = dict.fromkeys((*self.ignored, self.encoding.label_for(given)))
         return dataclasses.replace(self, ignored=tuple(ignored))
-
-    @functools.cached_property
-    def value_of_colour(self) -> dict[int, int]:
-        """The palette turned round. Where a colour repeats, a class wins, then the lowest value."""
-        order = sorted(range(len(self.palette)), key=lambda v: (v in self.index_of, -v))
-        return {self.palette[value]: value for value in order}
-
-    @functools.cached_property
-    def has_grey_palette(self) -> bool:
-        """Whether the masks share a palette of greys, in which a grey file may show the same."""
-        return bool(self.palette) and all(map(is_grey, self.palette))
 
     def source_of(self, label: int) -> StoredLabel:
         """Returns a label as users know it."""
-        return list(unpack(label)) if self.by_colour else label
+        return self.encoding.source_of(label)
 
     def __str__(self) -> str:
         if not self.labels:
@@ -175,13 +159,8 @@ class LabelScheme:
             reading = "0 is background, and every other value is foreground"
         elif self.keys:
             reading = "the background, and those that the annotations name"
-        elif self.by_colour:
-            reading = "colours"
         else:
-            where = "palette indices" if self.palette else "values"
-            if self.channel is not None:
-                where = f"{('red', 'green', 'blue')[self.channel]} channel values"
-            reading = f"{where} {_ranges(self.labels)}"
+            reading = self.encoding.words + f" {_ranges(self.labels)}" * (not self.by_colour)
         ignored = " and ".join(str(self.source_of(label)) for label in self.ignored)
         count = f"{self.num_classes:,} class{'' if self.num_classes == 1 else 'es'}"
         return f"{count}: {reading}" + (f"; {ignored} ignored" if ignored else "")

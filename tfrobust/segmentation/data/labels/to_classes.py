@@ -10,7 +10,7 @@ from tfrobust.faults import counted
 from tfrobust.segmentation.data.errors import BadFileError, bad_annotation
 from tfrobust.segmentation.data.labels.blending import nearer_second_pole
 from tfrobust.segmentation.data.labels.class_list import Entry
-from tfrobust.segmentation.data.labels.colours import GREY, distance, is_grey, unpack
+from tfrobust.segmentation.data.labels.colours import distance, unpack
 from tfrobust.segmentation.data.labels.masks import Mask, MaskSummary, all_ignored
 from tfrobust.segmentation.data.labels.scheme import LabelScheme
 
@@ -32,28 +32,6 @@ class MaskClasses:
     class_pixels: dict[int, int]
     thresholded: bool
     warnings: tuple[tuple[str, str], ...]
-
-
-def translate(
-    summary: MaskSummary, labels: tuple[int, ...], scheme: LabelScheme
-) -> list[int | None]:
-    """Returns a file's labels in the scheme's terms, or `None` for one that has no such form."""
-    if summary.kind == "palette" and scheme.by_index:
-        return list(labels)
-    if summary.kind == "grey" and not scheme.by_colour and not scheme.has_grey_palette:
-        return list(labels)
-    colours = [summary.colour_of(label) for label in labels]
-    if summary.kind == "grey" and not scheme.by_colour:
-        as_shown = [scheme.value_of_colour.get(colour) for colour in colours]
-        return list(labels) if None in as_shown else as_shown
-    if scheme.by_colour:
-        return [None if colour < 0 else colour for colour in colours]
-    if summary.kind == "palette":
-        if not scheme.palette:  # An optimiser stores grey masks so, with indices of its own.
-            return [c & 255 for c in colours] if all(map(is_grey, colours)) else list(labels)
-        if all(scheme.palette[v : v + 1] == (c,) for v, c in zip(labels, colours, strict=True)):
-            return list(labels)
-    return [_value_of(colour, scheme) for colour in colours]
 
 
 def read_summary(summary: MaskSummary, scheme: LabelScheme) -> MaskClasses:
@@ -121,16 +99,6 @@ def is_blended(summary: MaskSummary) -> bool:
     return not is_a_count and thin >= max(6, len(blend.solid)) and len(blend.solid) >= 2
 
 
-def _value_of(colour: int, scheme: LabelScheme) -> int | None:
-    if colour in scheme.value_of_colour:
-        return scheme.value_of_colour[colour]
-    if scheme.channel is not None:
-        value = unpack(colour)[scheme.channel]
-        if value == sum(unpack(colour)):
-            return value
-    return colour & 255 if is_grey(colour) else None
-
-
 def exact_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int | None]:
     """Returns the class index of each label as it stands, or `None` where it has none."""
     unknown = 1 if scheme.binary else None
@@ -139,7 +107,7 @@ def exact_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int | None]
         return [scheme.index_of_name.get(name, unknown) for name in names]
     if summary.two_level and scheme.num_classes == 2 and not scheme.by_colour:
         return [int(label > 0) for label in summary.labels]
-    labels = translate(summary, summary.labels, scheme)
+    labels = scheme.encoding.translate(summary, summary.labels)
     if base := scheme.id_base:
         labels = [n if n is None or n in scheme.ignored else n // base * base for n in labels]
     indices = [unknown if each is None else scheme.index_of.get(each, unknown) for each in labels]
@@ -151,7 +119,7 @@ def exact_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int | None]
 
 def classes_of_labels(summary: MaskSummary, scheme: LabelScheme) -> list[tuple[int, ...]]:
     """Returns all the classes that each label stands for, with its own class last."""
-    shared, labels = dict(scheme.shared), translate(summary, summary.labels, scheme)
+    shared, labels = dict(scheme.shared), scheme.encoding.translate(summary, summary.labels)
     own = [() if n in (None, scheme.ignore_index) else (n,) for n in exact_indices(summary, scheme)]
     return [shared.get(label, n) for label, n in zip(labels, own, strict=True)]  # type: ignore[arg-type, misc]
 
@@ -168,7 +136,7 @@ def _pole_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int] | None
     if summary.lossy:
         found = [_nearest_class(summary.colour_of(pole), scheme) for pole in poles]
     else:
-        labels = translate(summary, poles, scheme)
+        labels = scheme.encoding.translate(summary, poles)
         found = [None if label is None else scheme.index_of.get(label) for label in labels]
     low, high = found
     # Among many classes, a value between two of them may well be a third.
@@ -178,12 +146,7 @@ def _pole_indices(summary: MaskSummary, scheme: LabelScheme) -> list[int] | None
 
 
 def _nearest_class(colour: int, scheme: LabelScheme) -> int | None:
-    def shown(label: int) -> int:
-        if scheme.by_colour:
-            return label
-        return scheme.palette[label] if 0 <= label < len(scheme.palette) else label * GREY
-
-    gaps = [distance(colour, shown(label)) for label in scheme.labels]
+    gaps = [distance(colour, scheme.encoding.colour_of(label)) for label in scheme.labels]
     if gaps and min(gaps) <= LOSSY_TOLERANCE:
         return gaps.index(min(gaps))
     is_white = min(unpack(colour)) >= 255 - LOSSY_TOLERANCE
@@ -213,7 +176,7 @@ def _named_unknown(summary: MaskSummary, indices: list[int | None], scheme: Labe
         by_index = summary.kind == "palette" and scheme.palette[label : label + 1] == (colour,)
         if summary.kind == "grey" or by_index or (summary.kind == "palette" and scheme.by_index):
             return f"value {label}"
-        value = None if scheme.by_colour else _value_of(colour, scheme)
+        value = None if scheme.by_colour else scheme.encoding.label_of(colour)
         return f"colour {list(unpack(colour))}" if value is None else f"value {value}"
 
     found = [f"{name(label)} ({counted(count, 'pixel')})" for count, label in unknown[:3]]

@@ -9,7 +9,7 @@ import numpy as np
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.formats import decode_file
 from tfrobust.segmentation.data.images.resizing import resize_nearest
-from tfrobust.segmentation.data.labels.encoding import main_labels
+from tfrobust.segmentation.data.labels.infer_encoding import main_labels
 from tfrobust.segmentation.data.labels.masks import Mask
 from tfrobust.segmentation.data.labels.to_classes import is_blended
 from tfrobust.segmentation.data.options import DEFAULT_DECODE_TIMEOUT, DEFAULT_MAX_PIXELS

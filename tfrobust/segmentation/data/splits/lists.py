@@ -209,7 +209,7 @@ def _rows_of_table(path: str, names: _Names) -> list[_Row]:
 
     # The names are in the column that fits best. Between spaces, a name may take several cells.
     choices = [slice(n, n + 1) for n in range(min(len(named[0][1].cells), 20)) if n != column]
-    choices += [slice(0, -1), slice(1, None)]
+    choices.append(slice(0, -1) if column else slice(1, None))
     return max(map(with_names_in, choices), key=names.fit)
 
 

@@ -16,6 +16,7 @@ from tfrobust.segmentation.learner.scoring import Scores, TiledScoring
 from tfrobust.segmentation.predict.keras_file import save_model
 
 _SHARE_OF_TIME = 0.06
+_STEPS_MEASURED = 32
 _PREDICTION_SPEED = 3  # How many pixels are predicted in the time that one is trained on.
 
 
@@ -37,6 +38,7 @@ class BestModel(StatefulCallback):
     """
 
     state_key = "Validation"
+    tolerates_lag = True
 
     def __init__(
         self,
@@ -71,6 +73,11 @@ class BestModel(StatefulCallback):
         self._keep_time(self._cost or self._estimated_cost())
         is_last = self.model.stop_training or epochs_done == self._clock.epochs
         return is_last or self._is_due(epochs_done)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # The budget may end before the first epoch does.
+        if self._clock.budget and not self._cost and self._clock.steps % _STEPS_MEASURED == 0:
+            self._keep_time(self._estimated_cost())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.latest, score = None, logs.get(f"val_{self._data.task.score}", math.inf)

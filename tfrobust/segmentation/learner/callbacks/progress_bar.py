@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from tfrobust.segmentation.learner.callbacks.run_clock import RunClock
 
 _SECONDS_BETWEEN_LINES = 30.0
 _SHOWN = ("loss", "mean_iou", "val_loss", "val_mean_iou", "val_object_f1")
-_STEPS_MEASURED, _SECONDS_MEASURED = 10, 5
+_STEPS_MEASURED, _SECONDS_MEASURED, _GAPS_LEFT_OUT = 10, 5, 2
 
 
 class ProgressBar(keras.callbacks.Callback):
@@ -27,6 +28,7 @@ class ProgressBar(keras.callbacks.Callback):
         super().__init__()
         self._clock, self._has_estimated = clock, not clock.budget
         self._last_line = time.monotonic()
+        self._ends: list[float] = []
         console = rich.console.Console(stderr=True, soft_wrap=True)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(),
@@ -45,13 +47,8 @@ class ProgressBar(keras.callbacks.Callback):
         self._bar.start()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        clock = self._clock
-        is_measured = clock.seconds_per_step * clock.steps > _SECONDS_MEASURED
-        if not self._has_estimated and clock.steps > _STEPS_MEASURED and is_measured:
-            self._has_estimated, steps = True, float(f"{clock.expected_steps:.2g}")
-            self._say(
-                f"A step takes {clock.seconds_per_step:.2g} s, so about {steps:,.0f} will fit"
-            )
+        if not self._has_estimated:
+            self._estimate()
         text = f"{self._epoch()}, step {batch + 1:,}: {_scores(logs)}"
         self._bar.update(self._task, completed=self._clock.done, description=text)
         if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
@@ -68,6 +65,15 @@ class ProgressBar(keras.callbacks.Callback):
         """Gives the terminal back."""
         if not self._bar.disable:
             self._bar.stop()
+
+    def _estimate(self) -> None:
+        """Says once how many steps will fit. The longest gaps hold compiling or validation."""
+        self._ends.append(self._clock.seconds)
+        gaps = sorted(b - a for a, b in itertools.pairwise(self._ends))[:-_GAPS_LEFT_OUT]
+        if len(gaps) >= _STEPS_MEASURED and sum(gaps) > _SECONDS_MEASURED:
+            self._has_estimated, seconds = True, sum(gaps) / len(gaps)
+            steps = float(f"{self._clock.expected_steps(seconds):.2g}")
+            self._say(f"A step takes {seconds:.2g} s, so about {steps:,.0f} will fit")
 
     def _epoch(self) -> str:
         return f"epoch {self._clock.epoch + 1}" + (

@@ -76,16 +76,15 @@ class RunClock(StatefulCallback):
         return (self.seconds - self._compiling) / max(self.steps - 1, 1)
 
     @property
-    def expected_steps(self) -> float:
-        """The steps that a budget of time will allow, at the pace so far."""
-        return self.steps + max(self._deadline - self.seconds, 0) / max(self.seconds_per_step, 1e-6)
-
-    @property
     def _deadline(self) -> float:
         """A slow start leaves at least a share of the budget to train in."""
         assert self.budget
         least = self._compiling + _LEAST_TRAINING * self.budget if self._began else 0
         return max(self.budget - self.reserve * bool(self._began), least)
+
+    def expected_steps(self, seconds_per_step: float) -> float:
+        """Returns the steps that a budget of time will allow in all, at a given pace."""
+        return self.steps + max(self._deadline - self.seconds, 0) / max(seconds_per_step, 1e-6)
 
     def done_after(self, steps: int) -> float:
         """Returns what `done` will be so many steps later in this epoch."""

@@ -70,7 +70,12 @@ class Schedule(StatefulCallback):
         clock, decayed, last = self._clock, self._decayed, self._factor
         count = _STEPS_AHEAD
         if clock.budget:
-            count = max(min(count, clock.steps // 2, int(clock.expected_steps / 50)), 1)
+            count = max(
+                min(
+                    count, clock.steps // 2, int(clock.expected_steps(clock.seconds_per_step) / 50)
+                ),
+                1,
+            )
         self._ahead.clear()
         rates = []
         for later in range(count):
