@@ -22,7 +22,7 @@ from PIL import Image
 from benchmarks.planting import KINDS, plant
 from benchmarks.timing import real_data
 from tfrobust.segmentation.data import discover, read_pair, survey_dataset
-from tfrobust.segmentation.reports.suspicion import SUSPECT
+from tfrobust.segmentation.reports.wrong_masks import SUSPECT
 from tfrobust.serving import read_bundle
 
 # How many masks are spoiled, how many of the first ranks are looked at, and the minutes to train.

@@ -57,7 +57,7 @@ def evaluate(
 
     from tfrobust.core.storage import output_file, write_json
     from tfrobust.segmentation.learner import LearnerConfig
-    from tfrobust.segmentation.learner.inheritance import own_data
+    from tfrobust.segmentation.learner.inherited_config import own_data
     from tfrobust.segmentation.predict.bundle import read_bundle
 
     settings = {

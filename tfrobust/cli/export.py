@@ -26,7 +26,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a trained model as a verified ONNX or TFLite file."""
-    from tfrobust.segmentation.learner.shipping import Shipment
+    from tfrobust.segmentation.learner.exporting import Shipment
 
     for line in Shipment(model, out, int8=int8, flips=not no_flips, data=data).write():
         print(printable(line))

@@ -5,7 +5,7 @@ import pytest
 
 from tfrobust.core.liveness.status import Mode
 from tfrobust.core.supervisor import read_restarts, supervise
-from tfrobust.core.supervisor.silence import Silence
+from tfrobust.core.supervisor.hangs import Silence
 from tfrobust.faults import UsageError
 
 OP_ERROR = "class OpError(Exception): pass\n"

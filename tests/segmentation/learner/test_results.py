@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.segmentation.inputs.folders import LEVELS, write_folder
 from tfrobust import FaultLog, Learner, LearnerConfig, UsageError, load_model
 from tfrobust.faults import Accountant
-from tfrobust.segmentation.learner.reviewing import Reviewing
+from tfrobust.segmentation.learner.sample_scoring import Reviewing
 
 
 def test_the_log_names_exactly_the_damaged_files(trained):

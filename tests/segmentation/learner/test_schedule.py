@@ -9,6 +9,8 @@ from tfrobust import LearnerConfig
 from tfrobust.core.training.distribute.cluster import Cluster
 from tfrobust.segmentation.learner.callbacks import run_clock as clocks
 from tfrobust.segmentation.learner.callbacks import schedule
+from tfrobust.segmentation.learner.callbacks.best_model import BestModel
+from tfrobust.segmentation.learner.callbacks.progress_bar import ProgressBar
 
 
 @pytest.fixture
@@ -69,3 +71,37 @@ def test_from_two_minutes_up_the_start_counts_but_leaves_time_to_train(
 ):
     clock.seconds = 1 + start_up
     assert len(run(LearnerConfig(minutes=minutes), clock, steps=999, began=1)[0]) == steps
+
+
+def timed(minutes, clock, make, seconds_of, steps):
+    """Runs steps of a first epoch past a run's clock and one more callback."""
+    cluster = Cluster(tf.distribute.get_strategy())
+    run_clock = clocks.RunClock(LearnerConfig(minutes=minutes), cluster, 10**6, began=1e-9)
+    counts = types.SimpleNamespace(samples=0)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.stop_training, model.history = False, types.SimpleNamespace(counts=[counts])
+    hooks = run_clock, make(run_clock)
+    for hook in hooks:
+        hook.set_model(model)
+    run_clock.on_train_begin()
+    while counts.samples < steps and not model.stop_training:
+        run_clock.on_train_batch_begin(counts.samples)
+        clock.seconds += seconds_of(counts.samples)
+        counts.samples += 1
+        for hook in hooks:
+            hook.on_train_batch_end(counts.samples - 1, {})
+    return run_clock
+
+
+def test_the_estimate_of_the_steps_leaves_out_compiling_and_validation(clock, capsys):
+    timed(2, clock, ProgressBar, lambda step: {0: 10, 5: 20}.get(step, 0.25), 100)
+    assert capsys.readouterr().err.count("A step takes 0.25 s, so about 360 will fit") == 1
+
+
+@pytest.mark.parametrize(("validated", "end"), [(90, 90), (0, 120)])
+def test_a_budget_that_ends_in_the_first_epoch_keeps_time_to_validate(clock, validated, end):
+    pairs = {"val": [types.SimpleNamespace(height=8, width=8)] * validated, "test": []}
+    parts = dict.fromkeys(("model", "network", "scoring", "every", "folder"))
+    parts |= {"data": types.SimpleNamespace(pairs=pairs.get), "pixels": 64}
+    run_clock = timed(2, clock, lambda own: BestModel(clock=own, **parts), lambda _: 1, 1000)
+    assert run_clock.seconds == pytest.approx(end, abs=1)

@@ -7,7 +7,7 @@ from tfrobust.segmentation.data import LabelScheme
 from tfrobust.segmentation.reports.examples import Example
 from tfrobust.segmentation.reports.review import Reviewer
 from tfrobust.segmentation.reports.run_facts import RunFacts
-from tfrobust.segmentation.reports.suspicion import Disputes
+from tfrobust.segmentation.reports.wrong_masks import Disputes
 from tfrobust.serving import ConfusionMatrix
 
 NAMES = ("Road", "Car", "Sign")

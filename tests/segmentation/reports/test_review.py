@@ -9,7 +9,7 @@ from tfrobust import Fault
 from tfrobust.segmentation.reports import plots
 from tfrobust.segmentation.reports.findings import findings_of
 from tfrobust.segmentation.reports.run_page import run_page
-from tfrobust.segmentation.reports.suspicion import SUSPECT, Disputes
+from tfrobust.segmentation.reports.wrong_masks import SUSPECT, Disputes, Norms
 from tfrobust.segmentation.scores.samples import samples_table
 
 FAULTS = {
@@ -33,6 +33,21 @@ def test_each_kind_of_wrong_mask_comes_first_with_its_region():
     assert flagged["/val/150.png"].dispute_in_words(NAMES) == "labelled Road, looks like Sign"
     [region] = [example.region for row, example in review.suspects if row.name == "/val/150.png"]
     np.testing.assert_array_equal(region, np.roll(scene(150) == 2, 1, 0))
+
+
+def test_a_small_region_that_is_ruled_out_comes_before_a_large_one_that_is_in_doubt():
+    def evidence(side, margin, elsewhere=8.0):
+        logits = np.zeros((64, 64, 3), np.float32)
+        logits[..., 0] = elsewhere
+        logits[:side, :side] = 0, margin, 0
+        disputes = Disputes(np.zeros((64, 64), np.uint8), 3)
+        disputes.add(slice(0, 64), slice(0, 64), logits)
+        return disputes.evidence()
+
+    ruled_out, in_doubt, hard = evidence(8, 9), evidence(30, 2), evidence(8, 9, elsewhere=0.5)
+    norms = Norms([ruled_out, in_doubt, hard, *[evidence(4, 2)] * 40], 3)
+    first, *others = (norms.judge(each).suspicion for each in (ruled_out, in_doubt, hard))
+    assert first > SUSPECT > max(others)
 
 
 def test_ignored_pixels_are_not_disputed():

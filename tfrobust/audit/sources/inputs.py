@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tfrobust.audit.sources.reading import OnePass
+from tfrobust.audit.sources.one_pass import OnePass
 from tfrobust.audit.sources.rows import arrays_in, row_digests, row_labels, row_ranges
 from tfrobust.audit.sources.source import (
     AuditedSample,

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from tfrobust.audit.sources.reading import OnePass
+from tfrobust.audit.sources.one_pass import OnePass
 from tfrobust.audit.sources.source import AuditedSample, Request, Source, label_counts
 from tfrobust.audit.thumbnails import Thumbnails, thumbnail_of
 from tfrobust.faults import Fault, SampleId, counted

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.core.guards.blame import input_fault
 from tfrobust.core.guards.causes import explained, is_bug
 from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
+from tfrobust.core.guards.file_at_fault import input_fault
 from tfrobust.core.guards.tfdata.keys import files_named
 from tfrobust.core.liveness import watch
 from tfrobust.faults import FaultError, SampleId, UsageError

@@ -16,12 +16,12 @@ from tfrobust.core.liveness.status import read_statuses
 from tfrobust.core.storage import working_path
 from tfrobust.core.supervisor.attempt import TICK, Attempt
 from tfrobust.core.supervisor.cluster import cluster_variables, free_ports, gpu_variables
+from tfrobust.core.supervisor.crashing_files import Suspects
 from tfrobust.core.supervisor.failure import Failure, Kind
 from tfrobust.core.supervisor.interrupts import Interrupts
 from tfrobust.core.supervisor.loopback import on_loopback
 from tfrobust.core.supervisor.process_tree import ProcessTree, is_alive
-from tfrobust.core.supervisor.restarts import Restart, record_restart
-from tfrobust.core.supervisor.suspects import Suspects
+from tfrobust.core.supervisor.restart_log import Restart, record_restart
 from tfrobust.core.supervisor.worker import Worker
 from tfrobust.faults import UsageError, counted, say
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from tfrobust.core.liveness.journal import Read, reads_in_flight
 from tfrobust.core.liveness.status import FINAL_NAME, FOLDER_VARIABLE, Mode, read_statuses
 from tfrobust.core.supervisor.failure import Ending, Failure, Kind, explain_exit
+from tfrobust.core.supervisor.hangs import Silence
 from tfrobust.core.supervisor.process_tree import (
     ProcessTree,
     is_alive,
     is_stopped,
     processor_seconds,
 )
-from tfrobust.core.supervisor.silence import Silence
 
 _ENDING_VARIABLE = "TFROBUST_ENDING"
 _STARTUP_FOLDER = str(Path(__file__).with_name("startup"))

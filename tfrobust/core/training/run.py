@@ -19,7 +19,7 @@ from tfrobust.core.training.evaluator import Evaluator
 from tfrobust.core.training.history import RobustHistory
 from tfrobust.core.training.hooks import tolerates_lag, without_second_writers
 from tfrobust.core.training.loop import TrainingLoop
-from tfrobust.core.training.rate import RateFactor
+from tfrobust.core.training.lowered_rate import RateFactor
 from tfrobust.core.training.signals import Signals
 from tfrobust.core.training.step.train_step import TrainStep
 from tfrobust.core.training.step.trainer import Trainer

@@ -40,7 +40,7 @@ from tfrobust.segmentation.learner import folders
 from tfrobust.segmentation.learner.config import (
     LearnerConfig,
 )
-from tfrobust.segmentation.learner.origin import is_same_data, read_run_file, settings_of_run
+from tfrobust.segmentation.learner.data_location import is_same_data, read_run_file, settings_of_run
 from tfrobust.segmentation.predict.bundle import Bundle, implied_settings
 from tfrobust.segmentation.tasks import task_of
 

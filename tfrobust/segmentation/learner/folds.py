@@ -11,8 +11,8 @@ from tfrobust.core.training.history import RobustHistory
 from tfrobust.faults import UsageError, say
 from tfrobust.segmentation.learner import run_folder
 from tfrobust.segmentation.learner.config import LearnerConfig
+from tfrobust.segmentation.learner.data_location import without_places
 from tfrobust.segmentation.learner.job import Job
-from tfrobust.segmentation.learner.origin import without_places
 from tfrobust.segmentation.learner.planning.plan import SURVEYED_KEYS, VOLUME_KEYS
 from tfrobust.segmentation.networks.ensemble import ensemble
 from tfrobust.segmentation.networks.preparation import network_of

@@ -32,11 +32,11 @@ from tfrobust.segmentation.learner.callbacks.schedule import Schedule
 from tfrobust.segmentation.learner.cases import CaseScorer
 from tfrobust.segmentation.learner.config import LearnerConfig
 from tfrobust.segmentation.learner.data import Data
+from tfrobust.segmentation.learner.data_location import without_places
 from tfrobust.segmentation.learner.frozen_encoder import FrozenEncoder
-from tfrobust.segmentation.learner.origin import without_places
 from tfrobust.segmentation.learner.own_parts import OwnParts
-from tfrobust.segmentation.learner.reviewing import Reviewing, time_to_review
 from tfrobust.segmentation.learner.run_folder import RunFolder
+from tfrobust.segmentation.learner.sample_scoring import Reviewing, time_to_review
 from tfrobust.segmentation.learner.samples import training_examples
 from tfrobust.segmentation.learner.scoring import Loss, TiledScoring, accountant_without_limits
 from tfrobust.segmentation.networks import MeanIoU, lone_images

@@ -29,15 +29,15 @@ from tfrobust.segmentation.learner.callbacks.schedule import Decay
 from tfrobust.segmentation.learner.cases import CaseScorer
 from tfrobust.segmentation.learner.config import LearnerConfig
 from tfrobust.segmentation.learner.data import Data, check_dataset
+from tfrobust.segmentation.learner.data_location import is_same_data
 from tfrobust.segmentation.learner.folds import FoldResult, cross_validate, fold_folders, pooled
-from tfrobust.segmentation.learner.inheritance import inherited_config, own_data
+from tfrobust.segmentation.learner.inherited_config import inherited_config, own_data
 from tfrobust.segmentation.learner.job import Job
-from tfrobust.segmentation.learner.origin import is_same_data
 from tfrobust.segmentation.learner.own_parts import Measure, OwnParts
 from tfrobust.segmentation.learner.planning.hints import hints
 from tfrobust.segmentation.learner.planning.plan import SURVEYED_KEYS, Plan
 from tfrobust.segmentation.learner.planning.planner import Planner
-from tfrobust.segmentation.learner.reviewing import Reviewing
+from tfrobust.segmentation.learner.sample_scoring import Reviewing
 from tfrobust.segmentation.learner.samples import training_examples
 from tfrobust.segmentation.learner.scoring import (
     Loss,

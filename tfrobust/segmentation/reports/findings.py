@@ -11,7 +11,7 @@ import numpy as np
 
 from tfrobust.faults import counted, remedy_for
 from tfrobust.segmentation.reports.run_facts import RunFacts
-from tfrobust.segmentation.reports.suspicion import SUSPECT
+from tfrobust.segmentation.reports.wrong_masks import SUSPECT
 from tfrobust.segmentation.scores.samples import class_ious, independent_groups
 
 _HARDLY = 0.01  # Of a class's labelled pixels: fewer predicted ones count as none.

@@ -9,7 +9,7 @@ import numpy as np
 from tfrobust.faults import SampleId
 from tfrobust.segmentation.data.images.near_duplicates import near_copies, sketch_of
 from tfrobust.segmentation.reports.examples import Example
-from tfrobust.segmentation.reports.suspicion import Disputes, Evidence, Norms
+from tfrobust.segmentation.reports.wrong_masks import Disputes, Evidence, Norms
 from tfrobust.segmentation.scores.samples import SampleScore
 
 _SUSPECTS_SHOWN = 8

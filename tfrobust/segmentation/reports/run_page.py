@@ -16,7 +16,7 @@ from tfrobust.segmentation.reports.findings import Finding
 from tfrobust.segmentation.reports.pages import data_uri, render
 from tfrobust.segmentation.reports.review import Shown
 from tfrobust.segmentation.reports.run_facts import RunFacts
-from tfrobust.segmentation.reports.suspicion import SUSPECT
+from tfrobust.segmentation.reports.wrong_masks import SUSPECT
 
 _OPEN_FAULTS = 8
 _MOST_FAULTS = 200

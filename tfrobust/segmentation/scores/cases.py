@@ -40,7 +40,7 @@ def score_class(
     actual: np.ndarray, predicted: np.ndarray, spacing: tuple[float, ...]
 ) -> tuple[float | None, float | None, int, int]:
     """Returns the Dice, the HD95 and the two sizes of one class."""
-    from tfrobust.segmentation.scores.surfaces import hd95
+    from tfrobust.segmentation.scores.hd95 import hd95
 
     sizes = int(np.count_nonzero(actual)), int(np.count_nonzero(predicted))
     if not any(sizes):

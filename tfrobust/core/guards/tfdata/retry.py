@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.core.guards import native_log
-from tfrobust.core.guards.blame import input_fault
 from tfrobust.core.guards.causes import explained, is_bug
 from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
+from tfrobust.core.guards.file_at_fault import input_fault
 from tfrobust.core.guards.tf_private import Traced
 from tfrobust.core.guards.tfdata.functions import files_read
 from tfrobust.core.guards.tfdata.keyed_dataset import take_rows

@@ -28,7 +28,7 @@ from tfrobust.core.storage import fingerprint_files
 from tfrobust.core.training.adapters.adapter import Adapter
 from tfrobust.core.training.adapters.census import census_of_columns
 from tfrobust.core.training.adapters.pass_losses import PassLosses
-from tfrobust.core.training.adapters.recurrence import Recurrence
+from tfrobust.core.training.adapters.stateless_check import Recurrence
 from tfrobust.core.training.batches import Batch, size_of
 from tfrobust.faults import Account, SampleId, UsageError
 from tfrobust.faults.bias import Census

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from tfrobust.core.guards.blame import file_in_use
 from tfrobust.core.guards.causes import explained, is_bug, may_be_typo
+from tfrobust.core.guards.file_at_fault import file_in_use
 from tfrobust.core.training.adapters.adapter import Adapter
 from tfrobust.core.training.batches import (
     Batch,

@@ -6,8 +6,8 @@ import dataclasses
 
 import tensorflow as tf
 
-from tfrobust.core.guards.blame import file_in_use
 from tfrobust.core.guards.causes import explained
+from tfrobust.core.guards.file_at_fault import file_in_use
 from tfrobust.core.guards.tfdata.keyed_dataset import KeyedDataset
 from tfrobust.faults import Fault, SampleId, Stage, counted
 

@@ -16,9 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.core.guards.batch_loader import WorkerShard
-from tfrobust.core.guards.blame import file_in_use, with_problem
 from tfrobust.core.guards.causes import explained, is_bug
 from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
+from tfrobust.core.guards.file_at_fault import file_in_use, with_problem
 from tfrobust.core.guards.load_in_threads import read_ahead
 from tfrobust.core.liveness import watch
 from tfrobust.core.training.adapters.adapter import Adapter

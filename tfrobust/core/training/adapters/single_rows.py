@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrobust.core.guards.blame import file_in_use, input_fault
 from tfrobust.core.guards.causes import is_bug
 from tfrobust.core.guards.fault_relay import PendingFault
+from tfrobust.core.guards.file_at_fault import file_in_use, input_fault
 from tfrobust.core.guards.tfdata.keys import is_path
 from tfrobust.core.training.batches import as_tensors, size_of
 from tfrobust.faults import Fault, SampleId

@@ -17,7 +17,7 @@ from tfrobust.core.training.checkpoint import callback_state, description, value
 from tfrobust.core.training.checkpoint.data_record import DataRecord, Stored
 from tfrobust.core.training.checkpoint.fit_calls import FitCall
 from tfrobust.core.training.checkpoint.folder import CheckpointFolder
-from tfrobust.core.training.checkpoint.moves import moved
+from tfrobust.core.training.checkpoint.moved_data import moved
 from tfrobust.core.training.checkpoint.resumed_rates import choice_of_rates
 from tfrobust.core.training.checkpoint.state import RunState, State
 from tfrobust.core.training.distribute.cluster import Cluster

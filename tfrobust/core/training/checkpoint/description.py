@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from tfrobust.core.training import keras_private
-from tfrobust.core.training.rate import RateFactor, ScaledSchedule
+from tfrobust.core.training.lowered_rate import RateFactor, ScaledSchedule
 from tfrobust.core.training.variables import optimizers_of
 
 # Names are numbered by the process, and the others change in the course of a run.

@@ -10,7 +10,7 @@ import keras
 from tfrobust.core.training import keras_private
 from tfrobust.core.training.checkpoint import description
 from tfrobust.core.training.checkpoint.data_record import DataRecord, Stored
-from tfrobust.core.training.rate import RateFactor
+from tfrobust.core.training.lowered_rate import RateFactor
 
 _ATTRIBUTE = "_tfrobust_stage"
 

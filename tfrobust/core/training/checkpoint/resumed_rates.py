@@ -9,7 +9,7 @@ import keras
 
 from tfrobust.core.training.checkpoint import description
 from tfrobust.core.training.checkpoint.fit_calls import FitCall
-from tfrobust.core.training.rate import RateFactor
+from tfrobust.core.training.lowered_rate import RateFactor
 
 Choice = Callable[[list[float]], list[float]]
 

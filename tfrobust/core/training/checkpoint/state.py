@@ -12,8 +12,8 @@ from tfrobust.core.training.adapters.epoch_iterator import EpochIterator, Mark
 from tfrobust.core.training.checkpoint import callback_state, values
 from tfrobust.core.training.distribute.cluster import Cluster
 from tfrobust.core.training.evaluator import Evaluator
+from tfrobust.core.training.lowered_rate import RateFactor
 from tfrobust.core.training.progress import Progress
-from tfrobust.core.training.rate import RateFactor
 from tfrobust.core.training.step.trainer import Trainer
 from tfrobust.faults import Accountant
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfrobust.core.training import keras_private
 from tfrobust.core.training.checkpoint.description import Mismatch
-from tfrobust.core.training.checkpoint.places import SLOT, places_of
+from tfrobust.core.training.checkpoint.variable_names import SLOT, places_of
 from tfrobust.core.training.variables import components, distinct, learned_variables
 
 # For each place, the value on each replica, or the one that all share.

@@ -18,8 +18,8 @@ from tfrobust.core.training.step.failure import StepFailed
 from tfrobust.core.training.step.guarded import GuardedStep, kept_with
 from tfrobust.core.training.step.logs import final_logs, warn_of_metrics
 from tfrobust.core.training.step.measures import FINITE, is_float, total_of
+from tfrobust.core.training.step.stateful_rows import in_place, is_stateful
 from tfrobust.core.training.step.step_counter import StepInput
-from tfrobust.core.training.step.streams import in_place, is_stateful
 from tfrobust.core.training.step.transaction import StepDefinition
 
 BROKEN_OUTPUTS = "the model gave NaN or infinite outputs for finite inputs"

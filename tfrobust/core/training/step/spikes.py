@@ -1,4 +1,4 @@
-"""What recent good steps measured, and from that the limits past which a step is a spike.
+"""Detects spikes by comparing each step's loss and gradient norm with those of recent steps.
 
 A spike is no fault. It is the sign to look at the values of the batch, as `outliers` does.
 """

@@ -22,8 +22,8 @@ from tfrobust.core.training.step.measures import StepMeasures
 from tfrobust.core.training.step.outliers import Outliers
 from tfrobust.core.training.step.probes import tracks_loss
 from tfrobust.core.training.step.spikes import SpikeWatch
+from tfrobust.core.training.step.stateful_rows import in_place, is_stateful
 from tfrobust.core.training.step.step_counter import StepInput
-from tfrobust.core.training.step.streams import in_place, is_stateful
 from tfrobust.core.training.step.transaction import StepDefinition
 from tfrobust.faults import UsageError
 

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfrobust.core.training.adapters.adapter import Adapter
-from tfrobust.core.training.rate import rate_variables
+from tfrobust.core.training.lowered_rate import rate_variables
 from tfrobust.core.training.step.failure import StepFailed
 from tfrobust.core.training.step.guarded import Call, GuardedStep
 from tfrobust.core.training.step.recovery import Recovery

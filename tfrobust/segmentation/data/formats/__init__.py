@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.files import file_stamp, parse_json, read_file
-from tfrobust.segmentation.data.formats.control import decode_as, page_of
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
+from tfrobust.segmentation.data.formats.decoder_check import decode_as, page_of
 from tfrobust.segmentation.data.formats.registry import (
     FORMAT_OF_EXTENSION,
     HEAD_SIZE,

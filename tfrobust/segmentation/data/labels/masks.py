@@ -1,4 +1,4 @@
-"""Rasters to planes of labels, and the summary of one mask from which it is judged."""
+"""Reads a decoded mask as a plane of labels, and summarises it for choosing the scheme."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from tfrobust.segmentation.data.images.volume_scaling import differ_widely
 from tfrobust.segmentation.data.labels.bands import band_classes
 from tfrobust.segmentation.data.labels.class_list import ClassList, read_class_list
 from tfrobust.segmentation.data.labels.drawn import drawn_scheme
-from tfrobust.segmentation.data.labels.inference import Inference, infer_scheme
+from tfrobust.segmentation.data.labels.infer_scheme import Inference, infer_scheme
 from tfrobust.segmentation.data.labels.objects import NumberedMasksError, tells_objects_apart
 from tfrobust.segmentation.data.labels.scheme import LabelScheme
 from tfrobust.segmentation.data.labels.to_classes import is_background, read_summary

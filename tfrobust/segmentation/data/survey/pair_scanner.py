@@ -10,7 +10,7 @@ from tfrobust.core.storage.outage import Outages
 from tfrobust.faults import Accountant, Fault, FaultLog, FaultPolicy, UsageError
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.files import both_ends
-from tfrobust.segmentation.data.formats.control import check_decoder
+from tfrobust.segmentation.data.formats.decoder_check import check_decoder
 from tfrobust.segmentation.data.formats.registry import FORMAT_OF_EXTENSION, extension_of
 from tfrobust.segmentation.data.options import DEFAULT_DECODE_TIMEOUT, ReadLimits
 from tfrobust.segmentation.data.reader import fault_of

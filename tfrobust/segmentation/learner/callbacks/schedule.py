@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfrobust.core.training import StatefulCallback
-from tfrobust.core.training.rate import rate_variables
+from tfrobust.core.training.lowered_rate import rate_variables
 from tfrobust.segmentation.learner.callbacks.run_clock import RunClock
 from tfrobust.segmentation.learner.config import LearnerConfig
 

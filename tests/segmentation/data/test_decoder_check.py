@@ -14,7 +14,7 @@ from PIL import WebPImagePlugin
 from tests.segmentation.data.builders import codes, make_set, save
 from tfrobust.audit import audit_dataset
 from tfrobust.segmentation.data.errors import BadFileError
-from tfrobust.segmentation.data.formats import control, decode_file, decode_stream, exr, png
+from tfrobust.segmentation.data.formats import decode_file, decode_stream, decoder_check, exr, png
 from tfrobust.segmentation.data.formats.registry import FORMATS
 from tfrobust.segmentation.data.formats.stacks import StackCache
 
@@ -22,7 +22,7 @@ MANY = 10**6
 
 
 def sample(name):
-    return control._KNOWN_GOOD / f"sample{FORMATS[name].extensions[0]}"
+    return decoder_check._KNOWN_GOOD / f"sample{FORMATS[name].extensions[0]}"
 
 
 def raising(error):
@@ -44,7 +44,7 @@ def test_each_format_has_a_control_that_shows_up_a_bug(name, monkeypatch):
         pytest.skip("tensorflow-io is not installed")
     assert decode_file(str(sample(name)), max_pixels=MANY).pixels.shape[:2] == (8, 8)
     decoder = importlib.import_module(f"tfrobust.segmentation.data.formats.{FORMATS[name].decoder}")
-    monkeypatch.setattr(control, "STACKS", StackCache(0))
+    monkeypatch.setattr(decoder_check, "STACKS", StackCache(0))
     monkeypatch.setattr(decoder, "check_size", raising(TypeError("planted")))
     with pytest.raises(TypeError, match="planted"):
         decode_file(str(sample(name)), max_pixels=MANY)

@@ -13,8 +13,8 @@ import pytest
 from tests.segmentation.inputs.folders import write_folder
 from tfrobust import Learner, LearnerConfig, UsageError
 from tfrobust.segmentation.learner.data import Data
-from tfrobust.segmentation.learner.inheritance import inherited_config, own_data
-from tfrobust.segmentation.learner.origin import is_same_data, without_places
+from tfrobust.segmentation.learner.data_location import is_same_data, without_places
+from tfrobust.segmentation.learner.inherited_config import inherited_config, own_data
 from tfrobust.segmentation.learner.run_folder import config_text
 from tfrobust.segmentation.predict.keras_file import remove_source_folders
 from tfrobust.segmentation.predict.preparation import Preparation

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from tfrobust.core.supervisor import supervise, suspects
+from tfrobust.core.supervisor import crashing_files, supervise
 
 READER = """
 from concurrent.futures import ThreadPoolExecutor
@@ -95,8 +95,8 @@ def test_a_file_that_was_short_of_memory_is_tried_again_by_the_next_run(script, 
 
 def test_a_hang_of_the_storage_is_not_put_on_the_file(script, reader, tmp_path, monkeypatch):
     is_back = threading.Event()
-    monkeypatch.setattr(suspects, "touch", lambda path: is_back.wait())
-    monkeypatch.setattr(suspects, "_SECONDS_TO_ANSWER", 0.1)
+    monkeypatch.setattr(crashing_files, "touch", lambda path: is_back.wait())
+    monkeypatch.setattr(crashing_files, "_SECONDS_TO_ANSWER", 0.1)
     (tmp_path / "a.png").write_text("start < 3 and time.sleep(60)")
     assert supervise(reader, hang_timeout=0.7) == 0
     is_back.set()

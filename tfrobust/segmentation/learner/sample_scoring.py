@@ -24,7 +24,7 @@ from tfrobust.segmentation.predict.predictor import Predictor
 from tfrobust.segmentation.predict.tiling import Block
 from tfrobust.segmentation.reports.examples import Example
 from tfrobust.segmentation.reports.review import Reviewer
-from tfrobust.segmentation.reports.suspicion import Disputes
+from tfrobust.segmentation.reports.wrong_masks import Disputes
 from tfrobust.segmentation.scores.cases import summary_of
 from tfrobust.segmentation.tasks import Labels
 

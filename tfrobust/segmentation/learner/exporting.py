@@ -18,7 +18,7 @@ import numpy as np
 from tfrobust.core.storage import output_file
 from tfrobust.faults import FaultError, FaultLog, UsageError
 from tfrobust.segmentation.learner.config import LearnerConfig
-from tfrobust.segmentation.learner.inheritance import inherited_config, own_data
+from tfrobust.segmentation.learner.inherited_config import inherited_config, own_data
 from tfrobust.segmentation.predict.bundle import Bundle, export_model, read_bundle
 from tfrobust.segmentation.predict.loading import load_model
 from tfrobust.segmentation.predict.predictor import Predictor

@@ -16,7 +16,7 @@ from tfrobust.segmentation.learner import toml_file
 from tfrobust.segmentation.learner.config import (
     LearnerConfig,
 )
-from tfrobust.segmentation.learner.origin import is_same_data, paths_beside, settings_of_run
+from tfrobust.segmentation.learner.data_location import is_same_data, paths_beside, settings_of_run
 from tfrobust.segmentation.predict.bundle import Bundle
 
 # These belong to the run that made the bundle, and to its machine.
