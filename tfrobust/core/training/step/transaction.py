@@ -105,7 +105,9 @@ class Transaction:
                 first = model_variables.components(each)[0]
                 is_summed = id(each) in learned or abs(float(total_of(first))) < 1e38
                 self._is_summed[id(each)] = is_summed
-        statistics = model_variables.moving_statistics(self._model) if self.task.trains else []
+        moving = model_variables.moving_statistics(self._model) if self.task.trains else []
+        given = set(map(id, floats))  # A model that the trace has built has more by now.
+        statistics = [each for each in moving if id(each) in given]
         summed = (each for each in floats if self._is_summed[id(each)])
         return MeasuredVariables(statistics, [v for v in summed if id(v) not in self._known_finite])
 
