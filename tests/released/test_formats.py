@@ -90,6 +90,7 @@ def test_a_bundle_and_a_run_predict_as_they_did(stored):
     np.testing.assert_allclose(keras.ops.softmax(logits), expected, atol=1e-4)
 
 
+@pytest.mark.sampled(3)
 def test_a_run_folder_is_extended(stored):
     before = (stored / "run" / "history.csv").read_text().splitlines()
     history = Learner(

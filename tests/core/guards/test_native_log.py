@@ -36,6 +36,7 @@ with native_log.filtered():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the filter needs the GNU C library")
+@pytest.mark.slow
 def test_a_handled_fault_prints_one_line_and_all_else_outlasts_even_a_crash(tmp_path):
     images, _ = write_pairs(tmp_path, 4)
     os.truncate(images[2], 45)

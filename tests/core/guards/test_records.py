@@ -220,6 +220,7 @@ KINDS_OF_FILE = {
 
 @pytest.mark.parametrize("compression", ["GZIP", "ZLIB"])
 @pytest.mark.parametrize("kind", KINDS_OF_FILE)
+@pytest.mark.sampled(3)
 def test_a_cut_compressed_file_is_named_and_gives_only_whole_records(tmp_path, kind, compression):
     rows = [b"%04d" % each for each in np.random.default_rng(0).integers(9999, size=100)]
     write, reader = KINDS_OF_FILE[kind]

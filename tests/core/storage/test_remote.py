@@ -109,6 +109,7 @@ def test_new_machine_resumes_from_the_remote_run(s3, tmp_path):
         assert s3.contents() == {"run/checkpoints/2": b"two"}
 
 
+@pytest.mark.slow
 def test_outage_is_retried_and_loses_nothing(s3, capsys):
     url = f"{s3.url}/run"
     with working_folder(url) as work:

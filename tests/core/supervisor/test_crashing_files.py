@@ -77,6 +77,7 @@ def test_hanging_file_is_left_out(script, reader, tmp_path):
         ("die(signal.SIGKILL)", 5, True),
     ],
 )
+@pytest.mark.sampled(4)
 def test_only_repeated_evidence_counts(script, reader, tmp_path, behaviour, starts, is_left_out):
     (tmp_path / "a.png").write_text(behaviour)
     assert supervise(reader, hang_timeout=0.7, state_dir=tmp_path) == 0
@@ -109,6 +110,7 @@ def test_ever_new_suspects_do_not_excuse_a_crash_for_ever(script):
     assert script.starts == 4
 
 
+@pytest.mark.slow
 def test_file_that_hangs_one_worker_is_found_though_its_peer_fails_first(script):
     command = script("""
         if index == 1:

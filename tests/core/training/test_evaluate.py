@@ -201,6 +201,7 @@ KINDS = ("raises", "nan", "shape")
     planted=st.dictionaries(st.integers(0, 39), st.sampled_from(KINDS), max_size=4),
     sizes=st.sets(st.integers(1, 9), min_size=2, max_size=2),
 )
+@pytest.mark.slow
 def test_every_sample_is_used_or_recorded_whatever_the_batch_size(before, after, planted, sizes):
     def pipeline(faults):
         kinds = tf.constant([faults.get(number, "") for number in range(40)])

@@ -74,6 +74,7 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.sampled(2)
 def test_each_row_is_named_once_and_later_left_out_before_the_step(kind):
     model, runs = dense(Counting), []
     counter = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: runs.append(len(model.sizes)))

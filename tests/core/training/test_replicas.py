@@ -34,6 +34,7 @@ def faulty(count, size):
 
 
 @pytest.mark.parametrize(("count", "size"), [(23, 5), (21, 4)], ids=["uneven", "empty replica"])
+@pytest.mark.sampled(2)
 def test_two_replicas_match_one_device(mirrored, count, size):
     runs = []
     for model in (builders.make_model(noisy=False), in_scope(mirrored)):
@@ -85,6 +86,7 @@ def test_a_mirrored_run_resumes_exactly(mirrored, tmp_path):
 
 
 @pytest.mark.parametrize("under_xla", [False, True])
+@pytest.mark.sampled(2)
 def test_the_tpu_path_has_static_shapes_and_needs_no_assert(mirrored, under_xla, monkeypatch):
     monkeypatch.setattr(replicas, "needs_static_shapes", lambda strategy: True)
     shapes = []

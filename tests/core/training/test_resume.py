@@ -146,6 +146,7 @@ def test_an_input_that_cannot_be_replayed_is_said_once(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "lost"])
+@pytest.mark.sampled(3)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(undisturbed, damage, tmp_path):
     reference, folders = undisturbed
     folder = shutil.copytree(folders[6], tmp_path / "run")
@@ -184,6 +185,7 @@ def test_ctrl_c_finishes_the_step_and_saves(undisturbed, hook, tmp_path):
     assert 99 - counter.left == (6 if hook == "on_train_batch_begin" else 0)
 
 
+@pytest.mark.slow
 def test_callbacks_remember_their_best_epoch(tmp_path):
     def callbacks(folder):
         folder.mkdir(exist_ok=True)
@@ -369,6 +371,7 @@ def two_stages(folder, *callbacks, first_epochs=2):
     return model, fit_rows(model, folder, epochs=2, **options)
 
 
+@pytest.mark.slow
 def test_a_script_of_two_stages_is_run_again_after_a_kill_in_each(tmp_path):
     reference = two_stages(tmp_path / "whole")
     assert reference[1].epoch == [0, 1]
@@ -389,6 +392,7 @@ def test_a_second_call_with_the_same_model_extends_its_run(tmp_path):
     assert int(model.optimizer.iterations) == 4
 
 
+@pytest.mark.slow
 def test_a_pipeline_resumes_exactly_after_its_files_have_moved(tmp_path, capsys):
     def data(name):
         paths = [str(tmp_path / name / f"{n:02}.png") for n in range(12)]

@@ -57,6 +57,7 @@ def test_a_huge_row_is_named_and_leaves_no_trace(sign, options):
 
 
 @pytest.mark.parametrize("batch_size", [4, 16])
+@pytest.mark.sampled(2)
 def test_a_huge_row_in_the_very_first_batch_is_named(batch_size):
     models = dense(), dense()
     for model, factor, code in zip(models, (1e6, np.nan), ("spike", "non_finite"), strict=True):
@@ -149,6 +150,7 @@ RATES = {
 
 
 @pytest.mark.parametrize("kind", RATES)
+@pytest.mark.sampled(3)
 def test_rewinds_halve_the_rate_until_the_run_holds(kind, tmp_path):
     optimizer, callbacks = RATES[kind]()
     model, policy = linear(optimizer), FaultPolicy(max_rewinds=5)

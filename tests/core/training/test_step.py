@@ -114,6 +114,7 @@ def test_running_out_of_memory_is_rolled_back():
 
 
 @pytest.mark.parametrize("error", [KeyError, TypeError])
+@pytest.mark.sampled(2)
 def test_a_python_bug_inside_the_step_is_raised(error):
     model, dataset = raising_run(error)
     with pytest.raises(tf.errors.OpError, match=f"{error.__name__}: .?planted"):

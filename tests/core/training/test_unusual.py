@@ -101,6 +101,7 @@ INVALID = {
 
 
 @pytest.mark.parametrize("kind", INVALID)
+@pytest.mark.sampled(3)
 def test_invalid_values_stay_out(kind):
     x, y, bad = INVALID[kind]
     history = fit_robust(regressor(), x, y, epochs=3, **IN_ORDER)
@@ -129,6 +130,7 @@ SOUND = {
 
 
 @pytest.mark.parametrize("kind", SOUND)
+@pytest.mark.sampled(2)
 def test_large_losses_of_sound_samples_cost_one_warning_and_nothing_else(kind):
     x, y, options = SOUND[kind]
     assert [fault.code for fault in as_keras(regressor, x, y, **options)] == ["spike"]
@@ -140,6 +142,7 @@ class Inverse(keras.metrics.Sum):
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.sampled(2)
 def test_a_metric_that_is_not_finite_gets_one_warning(jit_compile):
     def hamming_loss(true, predicted):
         return keras.ops.sum(true * predicted) / keras.ops.sum(true)
@@ -190,6 +193,7 @@ HARMLESS = {
 
 
 @pytest.mark.parametrize("kind", HARMLESS)
+@pytest.mark.sampled(2)
 def test_nan_that_does_not_matter_is_no_fault(kind):
     value, layers = HARMLESS[kind]
     x, y = with_values(X, (LATE, 0), value), with_values(X[:, 1], [3, 171], np.nan)

@@ -54,6 +54,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("name", FILES)
 @settings(max_examples=80)
 @given(data=st.data())
+@pytest.mark.sampled(3)
 def test_damage_gives_pixels_or_a_finding(folder, name, data):
     content = bytearray(FILES[name])
     place = st.integers(0, min(300, len(content) - 1)) | st.integers(0, len(content) - 1)

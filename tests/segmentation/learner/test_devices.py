@@ -45,6 +45,7 @@ def test_a_gpu_that_tensorflow_cannot_use_is_said(monkeypatch, capsys, visible, 
     assert ("tensorflow[and-cuda]" in said) == is_warned
 
 
+@pytest.mark.slow
 def test_a_mixed_run_uploads_its_checkpoints_and_leaves_float32(gpu, tmp_path, monkeypatch, capsys):
     class Spy(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):

@@ -31,6 +31,7 @@ def test_tflite_computes_what_keras_does(trained, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", ["a.onnx", "a.tflite"])
+@pytest.mark.sampled(2)
 def test_int8_says_what_it_costs(trained, tmp_path, capsys, name):
     assert status_of("export", trained.out, "--out", tmp_path / name, "--int8") == 0
     said, image = capsys.readouterr().out, image_of(trained)

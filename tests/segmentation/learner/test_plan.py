@@ -205,6 +205,7 @@ def test_the_speed_is_measured_under_a_time_budget(monkeypatch):
     assert (found.is_accelerated, found.bfloat16_gain) == (False, 1)
 
 
+@pytest.mark.slow
 def test_a_run_stores_its_plan_and_goes_on_with_it(tmp_path, monkeypatch, capsys):
     tiny = dataclasses.replace(rules._SMALL, filters=2, depth=1)
     monkeypatch.setattr(rules, "_SMALL", tiny)

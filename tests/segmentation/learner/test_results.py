@@ -107,6 +107,7 @@ def test_statistics_and_plots(trained):
     assert trained.learner.plot_predictions(count=1)._repr_png_().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_bundle_alone_trains_further_on_new_data(trained, tmp_path):
     (tmp_path / "moved.zip").write_bytes((trained.out / "bundle.zip").read_bytes())
     data = write_folder(tmp_path / "new", 3, [(20, 24)])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pytest
 
 from tests.segmentation.inputs.folders import write_folder
 from tests.segmentation.learner.runs import tiny_config
@@ -26,6 +27,7 @@ def test_only_the_plans_own_size_is_a_scale():
     assert config.replace(resize=config.resize, epochs=2).resize_from == POLYPS.size
 
 
+@pytest.mark.slow
 def test_training_and_every_prediction_shrink_each_size_alike(tmp_path):
     data = write_folder(tmp_path / "data", 8)
     config = tiny_config(data, tmp_path / "run", epochs=1, resize=24, resize_from=48)

@@ -49,6 +49,7 @@ def test_objects(tmp_path):
     np.testing.assert_array_equal(learner.predict(data / "images/01.png"), numbers)
 
 
+@pytest.mark.slow
 def test_overlapping_classes(tmp_path):
     data, run, out = write_chest(tmp_path / "data"), tmp_path / "run", tmp_path / "out"
     learner = interrupted_and_resumed(LearnerConfig(data=data, out=run, task="multilabel", **FLAT))

@@ -14,6 +14,7 @@ from tfrobust import FaultLog, Learner, LearnerConfig, TooManyFaults, UsageError
 from tfrobust.cli.main import main
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_ends_as_an_undisturbed_one(trained, tmp_path, monkeypatch):
     config = tiny_config(trained.data, tmp_path)
     with pytest.raises(KeyboardInterrupt):
@@ -28,6 +29,7 @@ def test_an_interrupted_run_ends_as_an_undisturbed_one(trained, tmp_path, monkey
     np.testing.assert_equal(load_model(tmp_path).get_weights(), trained.learner.model.get_weights())
 
 
+@pytest.mark.slow
 def test_more_epochs_extend_a_run_whose_data_has_changed(tmp_path, capsys):
     data = write_folder(tmp_path / "data", 8)
     truncate(data / "images/001.png")
@@ -39,6 +41,7 @@ def test_more_epochs_extend_a_run_whose_data_has_changed(tmp_path, capsys):
     assert [(each.dropped_samples or each.validation_dropped) for each in history.counts] == [1, 0]
 
 
+@pytest.mark.slow
 def test_rejected_pairs_count_toward_the_limit_unless_they_are_excluded(tmp_path):
     data = write_folder(tmp_path / "data", 20)
     bad = {truncate(data / f"masks/{number:03}.png") for number in range(6)}
@@ -131,6 +134,7 @@ def test_a_setting_that_cannot_be_used_is_refused(trained, tmp_path, changes, me
         Learner(tiny_config(trained.data, tmp_path).replace(**changes)).train()
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_exactly_after_it_and_its_data_have_moved(trained, tmp_path, capsys):
     data = shutil.copytree(trained.data, tmp_path / "here" / "data")
     with pytest.raises(KeyboardInterrupt):
@@ -148,6 +152,7 @@ def test_a_run_goes_on_exactly_after_it_and_its_data_have_moved(trained, tmp_pat
     assert names == ["images/002.png", "masks/005.png"]
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_rewinds_and_then_takes_a_lower_rate(trained, tmp_path):
     settings = {"optimizer": "sgd", "max_rewinds": 1, "schedule": "constant", "epochs": 6}
     config = tiny_config(trained.data, tmp_path, **settings)

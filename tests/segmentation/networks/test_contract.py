@@ -76,6 +76,7 @@ class TestEveryModel:
     def test_overfits_one_batch(self, trained):
         assert accuracy(*trained) > 0.95
 
+    @pytest.mark.sampled(4)
     def test_takes_any_size(self, trained):
         model, images, _ = trained
         deeper = tiny(model.name, None, images.shape[-1], depth=3)
@@ -83,6 +84,7 @@ class TestEveryModel:
             pixels = np.ones((1, *size, images.shape[-1]))
             assert model(pixels).shape == deeper(pixels, training=True).shape == (1, *size, 3)
 
+    @pytest.mark.sampled(4)
     def test_onnx_agrees(self, trained, tmp_path):
         model, images, _ = trained
         export_onnx(model, tmp_path / "model.onnx")

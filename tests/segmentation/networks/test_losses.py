@@ -124,6 +124,7 @@ def test_the_metric_agrees_with_the_final_scores(kernels):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.sampled(2)
 def test_half_precision_logits_lose_nothing_in_the_sums(kernels, dtype):
     """There are more pixels than float16 can count, and labels that bfloat16 cannot tell apart."""
     masks = RANDOM.choice([0, 257, 258, 65535], (1, 280, 260), p=[0.97, 0.01, 0.01, 0.01])
