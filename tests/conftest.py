@@ -1,8 +1,12 @@
 import collections
+import contextlib
 import gc
 import os
+import random
 import signal
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,6 +32,33 @@ settings.load_profile("quick")
 gc.set_threshold(50_000, 20, 20)
 
 REPOSITORY = Path(__file__).parent.parent
+
+
+@contextlib.contextmanager
+def own_state():
+    """A command that runs in this process sets variables and seeds, which must not outlive it."""
+    import numpy as np  # Only now are its threads capped.
+
+    random.seed(0)
+    np.random.seed(0)
+    with mock.patch.dict(os.environ):
+        yield
+    if context := sys.modules.get("tensorflow.python.eager.context"):
+        sys.modules["tensorflow.python.framework.config"].disable_op_determinism()
+        if context.global_seed() is not None:
+            context.set_global_seed(None)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def state_of_file():
+    with own_state():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def state_of_test():
+    with own_state():
+        yield
 
 
 @pytest.fixture(scope="session")

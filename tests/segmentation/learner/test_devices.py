@@ -11,6 +11,7 @@ from tests.segmentation.learner.runs import tiny_config
 from tests.waiting import eventually
 from tfrobust import Learner, LearnerConfig, UsageError
 from tfrobust.segmentation.learner import devices, run_folder
+from tfrobust.segmentation.networks import lone_images
 from tfrobust.serving import read_bundle
 
 
@@ -46,7 +47,10 @@ def test_a_gpu_that_tensorflow_cannot_use_is_said(monkeypatch, capsys, visible, 
 
 
 @pytest.mark.slow
-def test_a_mixed_run_uploads_its_checkpoints_and_leaves_float32(gpu, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("doubles_lone_images", [False, True])
+def test_a_mixed_run_uploads_its_checkpoints_and_leaves_float32(
+    gpu, tmp_path, monkeypatch, capsys, doubles_lone_images
+):
     class Spy(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
             if epoch:
@@ -60,6 +64,7 @@ def test_a_mixed_run_uploads_its_checkpoints_and_leaves_float32(gpu, tmp_path, m
             self.optimizer = self.model.optimizer
 
     gpu((7, 0))
+    monkeypatch.setattr(lone_images, "are_slow", lambda: doubles_lone_images)
     monkeypatch.setenv("TFROBUST_CACHE", str(tmp_path / "cache"))
     config = tiny_config(write_folder(tmp_path / "data", 10), f"file://{tmp_path}/run", epochs=2)
     learner = Learner(config, callbacks=[spy := Spy()])

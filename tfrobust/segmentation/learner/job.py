@@ -160,12 +160,12 @@ class Job:
                 is_scheduled = not isinstance(optimizer.learning_rate, keras.Variable)
                 given = float(keras.ops.convert_to_numpy(optimizer.learning_rate))
                 peak = self.config.learning_rate or given
-            logits = network.output
-            if lone_images.are_slow() and self.config.dims == 2 and not own.model:
-                logits = lone_images.AtLeastTwo(network)(network.input)
-            trainer = keras.Model(network.input, logits, name=network.name, trainable=None)
+            trainer = keras.Model(network.input, network.output, name=network.name, trainable=None)
             if self.dtype != "float32":
                 call_in_mixed_precision(trainer, self.dtype)
+            if lone_images.are_slow() and self.config.dims == 2 and not own.model:
+                logits = lone_images.AtLeastTwo(trainer)(network.input)
+                trainer = keras.Model(network.input, logits, name=network.name, trainable=None)
             if self.dtype == "float16" and not isinstance(optimizer, LossScaleOptimizer):
                 optimizer = LossScaleOptimizer(optimizer)
             kind = MeanIoU if data.task.activation == "softmax" else OverlapIoU

@@ -10,11 +10,12 @@ import tensorflow as tf
 
 
 def are_slow() -> bool:
-    """Returns whether oneDNN is on. Its fast convolution of one image needs AVX-512."""
+    """Returns whether oneDNN does the convolving. Its fast kernel for one image needs AVX-512."""
+    if os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "1" or tf.config.get_visible_devices("GPU"):
+        return False
     import cv2
 
-    avx512 = 13  # OpenCV's CPU_AVX_512F, which its Python module does not name.
-    return os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and not cv2.checkHardwareSupport(avx512)
+    return not cv2.checkHardwareSupport(13)  # CPU_AVX_512F, which the module does not name.
 
 
 def at_least_two(model: keras.Model, inputs: Any, **options: Any) -> tf.Tensor:
