@@ -48,22 +48,17 @@ def many_variables() -> keras.Model:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--only", choices=("xla", "variables", "second"))
     arguments, random = parser.parse_args(), np.random.default_rng(0)
     rounds, only = arguments.rounds, arguments.only
-    x, y = random.normal(size=(1280, 32)).astype("float32"), random.integers(10, size=1280)
-    images = random.normal(size=(320, 64, 64, 3)).astype("float32")
+    # Many short turns, so that both sides meet the same changes in the machine's speed.
+    x, y = random.normal(size=(480, 32)).astype("float32"), random.integers(10, size=480)
+    images = random.normal(size=(120, 64, 64, 3)).astype("float32")
     rows: list[Any] = [
         ("A wide MLP under XLA", lambda: mlp(*[1024] * 8, jit_compile=True), x, y, 32),
         ("A U-Net under XLA", unet, images, (images[..., 0] > 0).astype("int32"), 8),
-        (
-            "A transformer under XLA",
-            transformer,
-            random.integers(2000, size=(1280, 32)),
-            y,
-            16,
-        ),
+        ("A transformer under XLA", transformer, random.integers(2000, size=(480, 32)), y, 16),
     ]
     for work, make, *data, size in rows if only in (None, "xla") else ():
         measure(work, *(functools.partial(f, make(), *data, batch_size=size) for f in FITS), rounds)
@@ -74,7 +69,7 @@ def main() -> None:
         compare(*firsts, rounds=1, warm_up=0).report("1,000 variables, first step", as_time=True)
         measure("1,000 variables, a step", *(functools.partial(s, x, y) for s in sides), rounds)
     if only in (None, "second"):
-        data = np.tile(x, (5, 1)), np.tile(y, 5)
+        data = np.tile(x, (13, 1)), np.tile(y, 13)
         options = {"validation_data": (x, y), "verbose": 0}
         calls = (functools.partial(fit, mlp(256, 256), *data, **options) for fit in FITS)
         compare(*calls, rounds=rounds).report("A second call on one model", as_time=True)

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfrobust.core.training.step.snapshot import TracedSnapshot
+from tfrobust.core.training.step.snapshot import Snapshot
 from tfrobust.core.training.step.totals import totals_of
 
 
 def test_a_snapshot_undoes_a_function_that_raises_half_way():
     variables = [tf.Variable(np.full((n % 3, 2), n, ("f4", "i8")[n % 2])) for n in range(70)]
     growing = tf.Variable([1.0], shape=[None])
-    snapshot, before = TracedSnapshot([*variables, growing]), [each.numpy() for each in variables]
+    snapshot, before = Snapshot([*variables, growing]), [each.numpy() for each in variables]
 
     @tf.function(autograph=False)
     def step(number):

@@ -214,7 +214,7 @@ class TrainingLoop:
             return logs
         run.validation_mark = evaluator.batches.mark()
         changing = distinct(run.trainer.train_step.variables, without=learned_variables(run.model))
-        before = Snapshot(changing) if self.checkpointer else None
+        before = Snapshot.taken(changing) if self.checkpointer else None
         self.hooks.on_test_begin()
         collections.deque(evaluator.run(self.hooks, lambda: self.signals.received), maxlen=0)
         with watch.may_be_slow():

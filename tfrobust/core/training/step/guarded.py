@@ -20,7 +20,7 @@ from tfrobust.core.training.step import diagnosis, measures
 from tfrobust.core.training.step.failure import StepFailed
 from tfrobust.core.training.step.measures import StepMeasures
 from tfrobust.core.training.step.programs import Programs
-from tfrobust.core.training.step.snapshot import Snapshot, TracedSnapshot
+from tfrobust.core.training.step.snapshot import Snapshot
 from tfrobust.core.training.step.tracing import Program, Tracer
 from tfrobust.core.training.step.transaction import StepDefinition, Transaction
 
@@ -168,7 +168,7 @@ class GuardedStep:
         if program.snapshot is not None or self.transaction.is_eager or not self._task.applies:
             return None
         before, self._largest = self._largest, max(self._largest, *(s.elements for s in group))
-        return Snapshot(self.transaction.variables) if 0 < before < self._largest else None
+        return Snapshot.taken(self.transaction.variables) if 0 < before < self._largest else None
 
     def _run(self, program: Program, group: Sequence[Shards], controls: list[Any]) -> Any:
         size = 1 if len(group) == 1 else self._model.steps_per_execution
@@ -179,7 +179,7 @@ class GuardedStep:
         with self._patience(program, size):
             if size not in program.entries:
                 program.entries[size] = self._tracer.entry(program, size)
-            if isinstance(program.snapshot, TracedSnapshot):
+            if program.snapshot is not None:
                 program.snapshot.expect_save()
             return tf_private.call_flat(program.entries[size], [*controls, *tensors])
 
@@ -193,7 +193,9 @@ class GuardedStep:
             self._created += [(part, part.read_value()) for part in variables.components(variable)]
             return variable
 
-        program.snapshot, self._created = Snapshot(self.transaction.variables), []
+        program.snapshot, self._created = self._tracer.snapshot(), []
+        program.snapshot.expect_save()
+        program.snapshot.save()
         with tf.variable_creator_scope(remember), self._patience(program, 1):
             outputs, rows, commit = self.transaction.step(shards.parts, shards.weights, *controls)
         program.entries[1] = None

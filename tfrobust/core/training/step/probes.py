@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tfrobust.core.training import keras_private
 from tfrobust.core.training.distribute.replicas import Replicas, scaled
+from tfrobust.core.training.step.gradient_memory import GradientMemory
 from tfrobust.core.training.step.totals import alike
 from tfrobust.core.training.variables import optimizers_of
 
@@ -93,7 +94,7 @@ class Probes:
         self._applies, self._measures_gradients = applies, measures_gradients
         self._trains, self._is_compiled = trains, is_compiled
         self._updates_metrics, self._holds_back = updates_metrics, holds_back
-        self._replica = threading.local()
+        self._replica, self._memory = threading.local(), GradientMemory()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -184,6 +185,8 @@ class Probes:
         is_vouched_for = self._is_compiled and findings.known_finite and self._replicas.total == 1
         if self._applies and (self._holds_back or is_vouched_for):
             findings.deferred = optimizer, update
+            if is_vouched_for and not self._replicas.is_accelerated:
+                self._memory.hold(grads)
         elif self._applies:
             update()
 

@@ -12,7 +12,7 @@ from tfrobust.core.training import keras_private, variables
 from tfrobust.core.training.batches import packed, tensors_of
 from tfrobust.core.training.distribute.replicas import Replicas
 from tfrobust.core.training.step.measures import COLUMNS, MeasuredVariables
-from tfrobust.core.training.step.snapshot import Snapshot, TracedSnapshot
+from tfrobust.core.training.step.snapshot import Snapshot
 from tfrobust.core.training.step.transaction import Transaction
 
 _CONTROLS = [tf.TensorSpec([None], tf.float32), tf.TensorSpec([], tf.bool)]
@@ -42,7 +42,7 @@ class Tracer:
 
     def __init__(self, replicas: Replicas, transaction: Transaction) -> None:
         self._replicas, self._transaction = replicas, transaction
-        self._snapshot: TracedSnapshot | None = None
+        self._snapshot: Snapshot | None = None
 
     def program(self, spec: Any) -> Program:
         """Traces the step for `spec`, which creates the variables that it needs."""
@@ -60,7 +60,7 @@ class Tracer:
         if transaction.selects and _ids(transaction.selected) != _ids(transaction.variables):
             step = self._step(spec)  # Only tracing shows the variables that Keras does not track.
         needs_none = transaction.is_eager or (transaction.is_compiled and transaction.selects)
-        snapshot = None if needs_none else self._shared_snapshot()
+        snapshot = None if needs_none else self.snapshot()
         return Program(spec, transaction.layout(transaction.variables), snapshot, step)
 
     def entry(self, program: Program, size: int) -> Any:
@@ -76,7 +76,7 @@ class Tracer:
             return program.step(*inputs) if size == 1 else _in_a_loop(program.step, size, *inputs)
 
         def execution(*inputs: tf.Tensor) -> Any:
-            if not isinstance(program.snapshot, TracedSnapshot):
+            if program.snapshot is None:
                 return steps(*inputs)
             snapshot, layout = program.snapshot, program.layout
             return self._transaction.behind_snapshot(snapshot, layout, lambda: steps(*inputs))
@@ -84,11 +84,11 @@ class Tracer:
         count = [tf.TensorSpec([], tf.int32)] if size > 1 else []
         return _traced(execution, [*signature * size, *count])
 
-    def _shared_snapshot(self) -> TracedSnapshot:
+    def snapshot(self) -> Snapshot:
         """Returns a snapshot for every variable that is known, which the programs share."""
         current = self._transaction.variables
         if self._snapshot is None or _ids(self._snapshot.variables) != _ids(current):
-            self._snapshot = TracedSnapshot(current)
+            self._snapshot = Snapshot(current)
         return self._snapshot
 
     def _signature(self, spec: Any) -> list[tf.TensorSpec]:

@@ -25,7 +25,7 @@ from tfrobust.core.training.step.gate import gated
 from tfrobust.core.training.step.logs import merge_logs
 from tfrobust.core.training.step.measures import MeasuredVariables
 from tfrobust.core.training.step.probes import Probes
-from tfrobust.core.training.step.snapshot import Snapshot, TracedSnapshot
+from tfrobust.core.training.step.snapshot import Snapshot
 from tfrobust.core.training.step.totals import total_of
 
 
@@ -154,7 +154,7 @@ class Transaction:
 
     def behind_snapshot(
         self,
-        snapshot: TracedSnapshot,
+        snapshot: Snapshot,
         layout: MeasuredVariables,
         steps: Callable[[], tuple[Any, ...]],
     ) -> tuple[Any, tf.Tensor, tf.Tensor]:
