@@ -123,3 +123,11 @@ def test_class_folders(tmp_path):
     assert [(fault.path, fault.label) for fault in report.errors] == [(str(tiff), "cat")]
     assert any("same pixels as cat/0.jpg" in fault.message for fault in report.findings)
     assert (names(report), report.splits) == (["cat", "dog"], {"train": 9, "val": 9})
+
+
+def test_a_generator_ends_where_it_recurs_and_not_where_only_its_labels_do():
+    x, y = table()
+    endless = itertools.cycle([(x[n : n + 10], y[n : n + 10]) for n in range(0, 60, 10)])
+    assert audit_dataset(endless).usable == 60
+    ragged = ((tf.ragged.constant([[n], [n, 1.0]]), np.array([0, 1])) for n in range(8))
+    assert audit_dataset(ragged).usable == 16

@@ -23,7 +23,7 @@ class Exclusion:
     def __init__(
         self, errors: Iterable[Fault] = (), places: Iterable[tuple[str, int | None]] = ()
     ) -> None:
-        errors = list(errors)
+        errors, self._real = list(errors), functools.lru_cache(2**20)(_real)
         named = [*((each.path, each.item) for each in errors if each.path), *places]
         self._files = {(_real(path), item) for path, item in named}
         self._positions = {(_is_of_validation(e), e.item) for e in errors if not e.path}
@@ -39,7 +39,7 @@ class Exclusion:
         """Returns whether a sample of the set `account` is left out."""
         if sample.path is None:
             return (account == "validation", sample.item) in self._positions
-        places = ((_real(path), item) for path in sample.files for item in (None, sample.item))
+        places = ((self._real(path), item) for path in sample.files for item in (None, sample.item))
         return bool(self._files) and not self._files.isdisjoint(places)
 
 
@@ -47,6 +47,5 @@ def _is_of_validation(fault: Fault) -> bool:
     return fault.message.startswith(IN_VALIDATION)
 
 
-@functools.lru_cache(maxsize=2**20)
 def _real(path: str) -> str:
     return path if "://" in path else os.path.realpath(path)

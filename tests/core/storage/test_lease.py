@@ -7,6 +7,7 @@ import os
 import socket
 import time
 
+import psutil
 import pytest
 
 from tests.waiting import eventually
@@ -96,3 +97,14 @@ def test_a_run_that_began_during_an_outage_yields_to_work_done_meanwhile(
             write_bytes(first.path / "model", b"stale")
             patch.undo()
     assert (tmp_path / "run" / "model").read_bytes() == b"second"
+
+
+@pytest.mark.parametrize(("place", "is_same"), [("alias://{}/run", True), ("{}/original", False)])
+def test_a_live_lease_is_passed_over_only_if_it_was_copied(
+    machine, tmp_path, monkeypatch, capsys, place, is_same
+):
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.05)
+    alive = {"pid": os.getppid(), "started": psutil.Process(os.getppid()).create_time()}
+    leave_a_lease(machine, tmp_path, folder=place.format(tmp_path), **alive)
+    with machine("first"):
+        assert ("waiting for up to" in capsys.readouterr().err) == is_same

@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from tfrobust.core.supervisor import loop
+from tfrobust.core.supervisor import restart_loop
 
 PRELUDE = """
 import json, os, signal, subprocess, sys, threading, time
@@ -47,7 +47,7 @@ class Script:
 
 @pytest.fixture
 def script(tmp_path, monkeypatch, request):
-    monkeypatch.setattr(loop, "_FIRST_DELAY", 0.001)
+    monkeypatch.setattr(restart_loop, "_FIRST_DELAY", 0.001)
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
     monkeypatch.delenv("TF_CONFIG", raising=False)
     return Script(tmp_path)

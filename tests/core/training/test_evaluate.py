@@ -229,3 +229,12 @@ def test_every_sample_is_used_or_recorded_whatever_the_batch_size(before, after,
             (number, [2.0 * number]) for number in used
         ]
         assert len(used) + len(log) == len(seen)
+
+
+def test_a_bad_label_is_named_under_xla():
+    x, y = builders.rows(8)
+    y[5], log = 7, FaultLog(echo=False)
+    evaluate_robust(builders.dense(jit_compile=True), x, y, fault_log=log, verbose=0)
+    assert [(fault.item, fault.message) for fault in log] == [
+        (5, "a label is 7, and the model's classes are 0 to 1")
+    ]

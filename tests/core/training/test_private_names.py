@@ -1,4 +1,4 @@
-"""Each private name of TensorFlow and Keras that we use is there, or has a fallback."""
+"""Each private name of TensorFlow and Keras that we use is there."""
 
 import keras
 import numpy as np
@@ -8,7 +8,6 @@ from tensorflow.python.data.ops import readers
 
 from tests.core.guards.files import numbers, read
 from tests.core.training import builders
-from tfrobust import fit_robust
 from tfrobust.core.guards.tfdata import pipeline_ops
 from tfrobust.core.training import keras_private
 
@@ -112,10 +111,3 @@ def test_the_variables_of_a_layer_and_of_an_optimizer():
     assert set(map(id, own)) == set(map(id, model.variables))
     model.optimizer.build(model.trainable_variables)
     assert len(keras_private.optimized_variables(model.optimizer)) == 6
-
-
-def test_arrays_are_batched_without_the_adapters(monkeypatch, capsys):
-    monkeypatch.setattr(keras_private, "ADAPTERS_MODULE", "keras.moved")
-    history = fit_robust(builders.make_model(), *builders.arrays(), batch_size=8, verbose=0)
-    assert (history.counts[0].steps, history.counts[0].samples) == (3, 24)
-    assert "has moved its data adapters" in capsys.readouterr().err

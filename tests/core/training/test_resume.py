@@ -10,6 +10,7 @@ import threading
 import keras
 import numpy as np
 import pytest
+import scipy.sparse
 import tensorflow as tf
 
 from tests.core.guards.files import decode, empty, write_image, write_pairs
@@ -19,6 +20,7 @@ from tests.core.training.test_parity import Batches, endless
 from tfrobust import UsageError, fit_robust
 from tfrobust.core.storage import StorageError
 from tfrobust.core.training import variables
+from tfrobust.core.training.adapters.arrays import ArrayAdapter
 from tfrobust.core.training.checkpoint import folder as checkpoint_folder
 from tfrobust.core.training.checkpoint import values, zip_file
 from tfrobust.core.training.checkpoint.description import Mismatch
@@ -216,6 +218,25 @@ def test_callbacks_remember_their_best_epoch(tmp_path):
 def test_more_epochs_extend_a_finished_run(undisturbed, tmp_path):
     train(tmp_path, epochs=1)
     assert_identical(train(tmp_path), undisturbed[0])
+
+
+@pytest.mark.parametrize(("is_of_version_2", "is_changed"), [(True, False), (False, True)])
+def test_the_values_of_sparse_arrays_are_compared_where_they_were_stored(
+    tmp_path, monkeypatch, capsys, is_of_version_2, is_changed
+):
+    (x, y), whole = builders.rows(8), ArrayAdapter.fingerprint
+    options = {"checkpoint_dir": tmp_path, "verbose": 0}
+
+    def model():
+        return builders.compiled(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]))
+
+    with monkeypatch.context() as patch:
+        if is_of_version_2:
+            patch.setattr(ArrayAdapter, "fingerprint", lambda own: whole(own).split("+")[0])
+        fit_robust(model(), scipy.sparse.csr_matrix(x), y, **options)
+    x[3] += is_changed
+    fit_robust(model(), scipy.sparse.csr_matrix(x), y, epochs=2, **options)
+    assert ("the data has changed" in capsys.readouterr().err) == is_changed
 
 
 def test_repaired_files_restart_the_epoch(tmp_path, capsys):

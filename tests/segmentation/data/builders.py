@@ -11,7 +11,9 @@ from PIL import Image
 
 from tfrobust.audit import audit_dataset
 from tfrobust.faults import FaultError
-from tfrobust.segmentation.data import read_pair
+from tfrobust.segmentation.data import Pair, read_pair
+from tfrobust.segmentation.data.reader import DEFAULT_LIMITS, read_unlabelled
+from tfrobust.segmentation.data.splits.holdout import DEFAULT_SPLITS, divide
 from tfrobust.segmentation.data.survey.pair_scan import ScanRequest, inspect
 
 HEIGHT, WIDTH = 32, 48
@@ -115,3 +117,11 @@ def sources(report):
 
 def names(report):
     return [each.name for each in report.classes]
+
+
+def read_image(path, image_format, limits=DEFAULT_LIMITS):
+    return read_unlabelled(Pair("", str(path), ""), image_format, limits)
+
+
+def hold_out(pairs):
+    return divide(pairs, (), DEFAULT_SPLITS).usable

@@ -77,6 +77,7 @@ def test_both_run_length_forms_and_crowds(tmp_path):
     plain = {"size": [HEIGHT, WIDTH], "counts": [HEIGHT * WIDTH // 2] * 2}
     write(tmp_path, [[shape(packed)], [shape(plain)], [shape(plain, iscrowd=1)]])
     report = audit(tmp_path)
+    assert "Ignored: the pixels of 1 crowd region" in report.lines
     for position, expected in enumerate([disc(1), stripes(0, 1), stripes(0, 255)]):
         np.testing.assert_array_equal(read(report, position).mask, expected)
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.segmentation.data.builders import hold_out
 from tfrobust import audit_dataset
-from tfrobust.segmentation.data import Pair, SplitOptions, discover, hold_out, survey_dataset
+from tfrobust.segmentation.data import Pair, SplitOptions, discover, survey_dataset
 from tfrobust.segmentation.data.splits.holdout import divide
 from tfrobust.segmentation.data.survey import summary
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.segmentation.data.builders import disc, encoded, paletted, photo, save
+from tests.segmentation.data.builders import disc, encoded, paletted, photo, read_image, save
 from tests.segmentation.data.medical import dicom_bytes
 from tfrobust.faults import FaultError
 from tfrobust.segmentation.data import (
@@ -18,7 +18,6 @@ from tfrobust.segmentation.data import (
     LabelScheme,
     Pair,
     ReadLimits,
-    read_image,
     read_pair,
 )
 from tfrobust.segmentation.data.errors import BadFileError

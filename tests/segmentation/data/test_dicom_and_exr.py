@@ -3,11 +3,20 @@ import importlib.util
 import numpy as np
 import pytest
 
-from tests.segmentation.data.builders import audit, codes, disc, make_set, photo, read, save
+from tests.segmentation.data.builders import (
+    audit,
+    codes,
+    disc,
+    make_set,
+    photo,
+    read,
+    read_image,
+    save,
+)
 from tests.segmentation.data.medical import dicom_bytes, exr_bytes
 from tfrobust.audit import audit_dataset
 from tfrobust.faults import FaultError, UsageError
-from tfrobust.segmentation.data import ImageFormat, read_image
+from tfrobust.segmentation.data import ImageFormat
 from tfrobust.segmentation.data.formats import exr
 
 pytestmark = pytest.mark.usefixtures("in_process")

@@ -17,11 +17,12 @@ from tests.segmentation.data.builders import (
     make_set,
     photo,
     read,
+    read_image,
     save,
     stripes,
 )
 from tfrobust.faults import FaultError
-from tfrobust.segmentation.data import ImageFormat, discover, files, read_image, survey_dataset
+from tfrobust.segmentation.data import ImageFormat, discover, files, survey_dataset
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

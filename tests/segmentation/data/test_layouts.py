@@ -3,9 +3,18 @@ import unicodedata
 
 import pytest
 
-from tests.segmentation.data.builders import audit, codes, disc, encoded, make_set, photo, save
+from tests.segmentation.data.builders import (
+    audit,
+    codes,
+    disc,
+    encoded,
+    hold_out,
+    make_set,
+    photo,
+    save,
+)
 from tfrobust.faults import UsageError
-from tfrobust.segmentation.data import Pair, discover, hold_out, list_images, survey_dataset
+from tfrobust.segmentation.data import Pair, discover, list_images, survey_dataset
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

@@ -263,6 +263,31 @@ def test_bands_are_classes_only_if_each_is_on_or_off(tmp_path):
         audit(tmp_path)
 
 
+@pytest.mark.parametrize("on", [1, 255])
+def test_four_bands_of_a_tiff_are_four_classes(tmp_path, on):
+    masks = [stripes(0, 1, 2, 3), stripes(0, 3), stripes(1, 2)]
+    make_set(tmp_path, [np.eye(4, dtype=np.uint8)[m] * on for m in masks], mask_extension=".tif")
+    report = audit(tmp_path)
+    np.testing.assert_array_equal([read(report, n).mask for n in range(3)], masks)
+
+
+@pytest.mark.parametrize(
+    ("off", "on"),
+    [
+        ([0, 0, 0, 0], [255, 0, 0, 255]),
+        ([0, 0, 0, 0], [0, 0, 0, 255]),
+        ([255, 255, 255, 0], [255, 0, 0, 255]),
+        ([255, 0, 0, 0], [255, 0, 0, 255]),
+        ([0, 0, 0, 255], [0, 255, 0, 255]),
+    ],
+)
+def test_the_opacity_of_a_tiff_is_no_class(tmp_path, off, on):
+    make_set(tmp_path, [np.array([off, on], np.uint8)[disc(1)]] * 3, mask_extension=".tif")
+    report = audit(tmp_path)
+    assert len(report.classes) == 2
+    np.testing.assert_array_equal(read(report).mask, disc(1))
+
+
 @pytest.mark.parametrize(
     ("name", "text", "mask", "expected"),
     [

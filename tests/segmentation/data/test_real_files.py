@@ -3,10 +3,10 @@ import pytest
 import tifffile
 from PIL import Image
 
-from tests.segmentation.data.builders import codes, sources
+from tests.segmentation.data.builders import codes, read_image, sources
 from tfrobust.audit import audit_dataset
 from tfrobust.faults import FaultError
-from tfrobust.segmentation.data import ImageFormat, read_image
+from tfrobust.segmentation.data import ImageFormat
 from tfrobust.segmentation.data.formats import decode_file
 from tfrobust.segmentation.data.images.conversion import clean_image
 

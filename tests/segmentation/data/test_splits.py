@@ -2,9 +2,9 @@ import collections
 
 import pytest
 
-from tests.segmentation.data.builders import save
+from tests.segmentation.data.builders import hold_out, save
 from tfrobust.faults import UsageError
-from tfrobust.segmentation.data import Pair, SplitOptions, discover, hold_out
+from tfrobust.segmentation.data import Pair, SplitOptions, discover
 from tfrobust.segmentation.data.splits.holdout import divide
 
 pytestmark = pytest.mark.usefixtures("in_process")

@@ -8,7 +8,15 @@ import tifffile
 from PIL import Image
 
 from tests.conftest import REPOSITORY
-from tests.segmentation.data.builders import disc, make_set, paletted, photo, save, stripes
+from tests.segmentation.data.builders import (
+    disc,
+    make_set,
+    paletted,
+    photo,
+    read_image,
+    save,
+    stripes,
+)
 from tfrobust.audit import audit_dataset
 from tfrobust.faults import UsageError
 from tfrobust.segmentation.data import (
@@ -18,7 +26,6 @@ from tfrobust.segmentation.data import (
     Pair,
     discover,
     exclusions_of,
-    read_image,
     read_pair,
     survey_dataset,
 )

@@ -12,7 +12,7 @@ from tests.segmentation.data.builders import audit, encoded, names, photo, read,
 from tests.segmentation.data.medical import dicom_bytes
 from tfrobust.segmentation.data import SplitOptions, discover, spill, survey_dataset
 from tfrobust.segmentation.data.errors import BadFileError
-from tfrobust.segmentation.data.formats import decode_file, nifti, stacks, tiff
+from tfrobust.segmentation.data.formats import decode_file, nifti, pillow, stacks, tiff
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -146,6 +146,16 @@ def test_volumes_that_outgrow_the_memory_are_mapped_from_disk(tmp_path, monkeypa
             is_mapped = has_room and index > 1 and number < 2  # The last stays in memory.
             assert isinstance(stack.whole.pixels.base, np.memmap) == is_mapped
     assert len(decoded) == (5 if has_room else 60)
+
+
+def test_the_frames_of_a_gif_are_unpacked_once(tmp_path, monkeypatch):
+    frames, unpack, calls = [photo(1) for _ in range(4)], pillow._unpack, []
+    monkeypatch.setattr(pillow, "_unpack", lambda *given: calls.append(1) or unpack(*given))
+    first, *rest = map(Image.fromarray, frames)
+    path = save(tmp_path / "a.gif", first, save_all=True, append_images=rest)
+    pages = [decode_file(str(path), max_pixels=10**6, page=n).pixels[..., 0] for n in (1, 2, 3)]
+    np.testing.assert_array_equal(pages, frames[1:])
+    assert len(calls) == 1
 
 
 def test_a_damaged_frame_does_not_cost_the_others(tmp_path):

@@ -65,6 +65,9 @@ def test_the_foundation_encoder_is_for_photographs_of_broad_things_that_it_can_a
     assert encoder(STREETS, minutes=10) == encoder(POLYPS) == "dinov2_small"
     assert encoder(STREETS, minutes=1) == encoder(VESSELS) == "resnet18"
     assert encoder(dataclasses.replace(POLYPS, bands=1)) == "resnet18"
+    assert encoder(dataclasses.replace(POLYPS, has_objects=True)) == "resnet18"
+    named = [dataclasses.replace(each, name="border") for each in POLYPS.classes]
+    assert encoder(dataclasses.replace(POLYPS, classes=named)) == "dinov2_small"
     assert encoder(POLYPS, rotation=10) == encoder(POLYPS, minutes=None) == "resnet18"
 
 

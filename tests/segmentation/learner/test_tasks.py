@@ -119,6 +119,9 @@ def test_folds_make_equal_steps_score_every_case_once_and_are_averaged(tmp_path)
     assert status_of("predict", run, data / "imagesTs", "--out", tmp_path / "out") == 0
     assert status_of("evaluate", run, "--cases", tmp_path / "again.csv") == 0
     assert len(rows_of(tmp_path / "again.csv")) == 12
+    learner.predict(volume)
+    learner.train()  # It finds its folds done, and then predicts with the new average.
+    assert not learner._predictors and rows_of(run / "cases.csv") == rows
 
 
 @pytest.mark.slow

@@ -49,6 +49,17 @@ def test_an_unreadable_image_is_recorded_and_the_rest_are_predicted(tmp_path, ca
     assert counts == [(1, 3), (2, 3), (3, 3)]
 
 
+def test_the_log_forgets_an_image_that_was_mended_and_keeps_the_others(tmp_path):
+    images, out = folder_of(tmp_path / "in", "a.png", "b.png", "c.png"), tmp_path / "out"
+    for name in "a.png", "b.png":
+        (images / name).write_bytes(b"")
+    assert predict(images, out).failed == 2
+    predict(folder_of(images, "a.png") / "a.png", out)
+    assert [Path(fault.path).name for fault in FaultLog(out / "faults.jsonl")] == ["b.png"]
+    predict(folder_of(images, "b.png"), out)
+    assert not list(FaultLog(out / "faults.jsonl"))
+
+
 def test_probabilities_of_one_file(tmp_path):
     predict(folder_of(tmp_path, "a.png") / "a.png", tmp_path / "out", probabilities=True)
     wanted = predictor_of(threshold).predict(IMAGE, probabilities=True)

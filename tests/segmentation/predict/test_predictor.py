@@ -108,3 +108,9 @@ def test_nothing_is_made_of_nan():
 def test_a_wrong_shape(shape):
     with pytest.raises(UsageError, match=r"\(height, width, 1\)"):
         predictor_of(threshold).predict(np.zeros(shape))
+
+
+@pytest.mark.parametrize("size", [(None, None), (None, None, None)])
+def test_a_result_of_no_size_is_refused(size):
+    with pytest.raises(UsageError, match="output_size"):
+        predictor_of(threshold, size=size).predict(noise(4, 8, 8, 1), output_size=(0, 0))

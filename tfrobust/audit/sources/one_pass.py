@@ -94,7 +94,7 @@ class OnePass:
         for batch in batches:
             digests = row_digests(batch.data, batch.size)
             held.append(batch)
-            if not seen.issuperset(digests):
+            if not (all(digests) and seen.issuperset(digests)):
                 yield from held
                 held = []
             elif len(held) == _BATCHES_REMEMBERED:

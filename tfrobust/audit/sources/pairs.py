@@ -73,7 +73,7 @@ class PairSource(Source):
         ]
         self.lines += self._files.lines
         if paired:
-            sizes = describe_splits(division.usable, held_out=bool(division.how), how=division.how)
+            sizes = describe_splits(division.usable, division.how)
             self.lines += [*scan.lines, *division.lines, sizes]
             if hint := scan.better_task:
                 self.lines.append(f"Note: {hint.evidence}. --task {hint.task} keeps that")

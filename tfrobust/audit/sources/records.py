@@ -71,7 +71,7 @@ class RecordSource(Source):
 
     def __init__(self, request: Request, root: str, shards: list[str]) -> None:
         super().__init__(request, root)
-        self._shards = {path: _compression(path) for path in shards}
+        self._shards = {path: _head_of(path) for path in shards}
         self._uncounted = 0
 
     def read(self, progress: ProgressCallback) -> list[AuditedSample]:
@@ -114,12 +114,12 @@ class RecordSource(Source):
                     )
         return drawn
 
-    def _passes(self, shards: dict[Any, str]) -> Iterator[OnePass]:
+    def _passes(self, shards: dict[Any, tuple[str, int]]) -> Iterator[OnePass]:
         import tensorflow as tf
 
-        for kind in sorted(set(shards.values())):
-            paths = [path for path, own in shards.items() if own == kind]
-            usual = min(_first_length(path, kind) for path in paths)
+        for kind in sorted({kind for kind, _ in shards.values()}):
+            paths = [path for path, (own, _) in shards.items() if own == kind]
+            usual = min(shards[path][1] for path in paths)
             size = min(_BYTES_AT_ONCE // (usual + 1) + 1, _RECORDS_AT_ONCE)
             records = tf.data.TFRecordDataset(paths, kind).batch(size)
             yield OnePass(records, self.request.exclusion)
@@ -171,7 +171,7 @@ class RecordSource(Source):
         holders = collections.Counter(name for each in parsed for name in each.images)
         images = [name for name, count in holders.items() if count * 2 > len(parsed)]
         are_examples = len(parsed) * 2 > len(found)
-        packing = ", ".join(sorted({kind or "plain" for kind in self._shards.values()}))
+        packing = ", ".join(sorted({kind or "plain" for kind, _ in self._shards.values()}))
         described = (
             f"{name} ({'image' if name in images else kind})" for name, kind in usual.items()
         )
@@ -244,17 +244,11 @@ def _is_shard(path: str) -> bool:
     return bool(_NAMED_SO.search(os.path.basename(path))) and not path.endswith((".json", ".idx"))
 
 
-def _compression(path: str) -> str:
-    head = both_ends(path, HEAD_SIZE)[:HEAD_SIZE]
+def _head_of(path: str) -> tuple[str, int]:
+    """Returns a shard's compression, and the bytes of its first record: any number, if damaged."""
+    head, compression = both_ends(path, HEAD_SIZE)[:HEAD_SIZE], ""
     with contextlib.suppress(zlib.error):
-        if zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(head) or head.startswith(GZIP):
-            return "GZIP" if head.startswith(GZIP) else "ZLIB"
-    return ""
-
-
-def _first_length(path: str, compression: str) -> int:
-    """Returns the bytes of a shard's first record, by its header. If damaged, any number."""
-    head = both_ends(path, HEAD_SIZE)[:HEAD_SIZE]
-    with contextlib.suppress(zlib.error):
-        head = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(head) if compression else head
-    return int.from_bytes(head[:8], "little")
+        unpacked = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(head)
+        if unpacked or head.startswith(GZIP):
+            head, compression = unpacked, "GZIP" if head.startswith(GZIP) else "ZLIB"
+    return compression, int.from_bytes(head[:8], "little")

@@ -23,7 +23,11 @@ def arrays_in(nested: Any, size: int) -> list[np.ndarray]:
 
 
 def row_digests(nested: Any, size: int) -> list[bytes]:
-    """Returns a hash of each sample's values, or nothing for each if no part is dense."""
+    """Returns a hash of each sample's values, or nothing for each if a part is ragged or sparse."""
+    import tensorflow as tf
+
+    if any(isinstance(e, tf.RaggedTensor | tf.SparseTensor) for e in tf.nest.flatten(nested)):
+        return [b""] * size
     hashes, arrays = [xxhash.xxh3_128() for _ in range(size)], arrays_in(nested, size)
     for array in arrays:
         for digest, row in zip(hashes, np.ascontiguousarray(array).reshape(size, -1), strict=True):

@@ -132,7 +132,7 @@ def try_sample(
 
 def _arrays_of(result: Any, signature: Any) -> list[np.ndarray]:
     arrays = []
-    for leaf, spec in zip(_leaves(result, signature), tf.nest.flatten(signature), strict=True):
+    for leaf, spec in zip(parts_of(result, signature), tf.nest.flatten(signature), strict=True):
         if leaf is None:
             raise ValueError("the function returned None")
         if spec.dtype == tf.string:
@@ -148,11 +148,12 @@ def _arrays_of(result: Any, signature: Any) -> list[np.ndarray]:
     return arrays
 
 
-def _leaves(result: Any, spec: Any) -> list[Any]:
+def parts_of(result: Any, spec: Any) -> list[Any]:
+    """Flattens `result` as far as `spec` is nested, in the order of tf.data."""
     if isinstance(spec, dict):
-        return [leaf for name in sorted(spec) for leaf in _leaves(result[name], spec[name])]
+        return [leaf for name in sorted(spec) for leaf in parts_of(result[name], spec[name])]
     if isinstance(spec, tuple):
-        return [leaf for pair in zip(result, spec, strict=True) for leaf in _leaves(*pair)]
+        return [leaf for pair in zip(result, spec, strict=True) for leaf in parts_of(*pair)]
     return [result]
 
 

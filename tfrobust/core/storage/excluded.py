@@ -87,10 +87,10 @@ def blaming(faults: Iterable[Fault]) -> tuple[Fault, ...]:
 
 def read_findings(location: str) -> Findings | None:
     """Reads a fault log, that of a run folder, or an audit. Any other file gives `None`."""
-    is_folder = (
-        not os.path.splitext(location)[1] if is_remote(location) else os.path.isdir(location)
-    )
-    path = local_copy(f"{location.rstrip('/')}/{_LOG_OF_A_RUN}" if is_folder else location)
+    is_run = is_remote(location) and not os.path.splitext(location)[1]  # Only its log is fetched.
+    path = local_copy(f"{location.rstrip('/')}/{_LOG_OF_A_RUN}" if is_run else location)
+    if path.is_dir():
+        path /= _LOG_OF_A_RUN
     try:
         with path.open("rb") as file:
             first = file.readline(2**20).lstrip(b"\xef\xbb\xbf \r\n")

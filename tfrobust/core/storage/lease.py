@@ -125,7 +125,9 @@ class Lease:
             return True
         if any(holder.get(key) != self._record[key] for key in ("host", "boot")):
             return False
-        if holder.get("folder") != self._folder.url:  # The lease was copied with its folder.
+        # A scheme may have two names, as `s3` and `s3a`, so only the rest is compared.
+        places = (str(each.get("folder")).split("://")[-1] for each in (holder, self._record))
+        if len(set(places)) > 1:  # The lease was copied with its folder.
             return True
         if holder["pid"] == os.getpid():
             return holder["id"] not in _held

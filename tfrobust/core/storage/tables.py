@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import csv
+import io
 import os
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from tfrobust.faults import UsageError
@@ -119,6 +120,12 @@ def as_text(data: bytes) -> str:
     if found["encoding"] is None:
         raise UnicodeError("this is not text")
     return data.decode(found["encoding"])
+
+
+def table_bytes(rows: Iterable[Iterable[object]]) -> bytes:
+    """Returns the content of a CSV file. Put any text of the user's through `as_cell` first."""
+    csv.writer(table := io.StringIO()).writerows(rows)
+    return table.getvalue().encode(errors="replace")
 
 
 def as_cell(text: str) -> str:

@@ -169,7 +169,8 @@ class Evaluator:
             self.dropped += 1
             return
         fault = Fault(code=failure.code, stage="validation", message=failure.message, step=number)
-        fault = with_bad_label(fault, sample.samples[0], self.batches.adapter, sample.data)
+        adapter, model = self.batches.adapter, self._step.model
+        fault = with_bad_label(fault, sample.samples[0], adapter, sample.data, model)
         self._account.drop(sample.samples[0], fault, sample.start)
 
     def _warn_of_misses(self, cause: str, samples: list[SampleId]) -> None:

@@ -1,17 +1,12 @@
-"""Every private Keras name that tfrobust uses, with a fallback where it may move."""
+"""Every private Keras name that tfrobust uses."""
 
 from __future__ import annotations
 
-import functools
-import importlib
 from typing import Any
 
 import keras
 import tensorflow as tf
-
-from tfrobust.faults import say
-
-ADAPTERS_MODULE = "keras.src.trainers.data_adapters"
+from keras.src.trainers.data_adapters import get_data_adapter
 
 # What Keras's callbacks remember from one batch or epoch to the next.
 CALLBACK_STATE: dict[type, tuple[str, ...]] = {
@@ -30,14 +25,6 @@ def adapt(
     x: Any, y: Any, sample_weight: Any, *, batch_size: int | None, steps: int | None, shuffle: Any
 ) -> tf.data.Dataset:
     """Returns the batches that `Model.fit` would make of arrays, or of another library's loader."""
-    try:
-        get_data_adapter = importlib.import_module(ADAPTERS_MODULE).get_data_adapter
-    except (ImportError, AttributeError):
-        _say_missing("its data adapters", "arrays are shuffled in another order than by fit")
-        data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
-        dataset = tf.data.Dataset.from_tensor_slices(keras.tree.lists_to_tuples(data))
-        size = batch_size or (-(-len(dataset) // steps) if steps else 32)
-        return (dataset.shuffle(len(dataset)) if shuffle else dataset).batch(size)
     adapter = get_data_adapter(
         x, y, sample_weight, batch_size=batch_size, steps_per_epoch=steps, shuffle=shuffle
     )
@@ -48,16 +35,13 @@ def adapt(
 
 
 def samples_of_flow(flow: Any, numbers: Any) -> Any:
-    """Returns a batch of an image flow. Every subclass must have this, so it needs no fallback."""
+    """Returns a batch of an image flow."""
     return flow._get_batches_of_transformed_samples(numbers)
 
 
 def build_symbolically(model: keras.Model, spec: Any) -> None:
     """Creates the variables of a compiled model, its metrics and its optimizer, without a step."""
-    if build := getattr(model, "_symbolic_build", None):
-        build(data_batch=spec)
-    else:
-        _say_missing("_symbolic_build", "variables are created while the first step is traced")
+    model._symbolic_build(data_batch=spec)
 
 
 def take_initial_epoch(model: keras.Model) -> int | None:
@@ -68,10 +52,7 @@ def take_initial_epoch(model: keras.Model) -> int | None:
 
 
 def variable_index(optimizer: keras.optimizers.Optimizer, variable: Any) -> int:
-    """Returns where a variable, or a replica of it, stood among those that `build` was given.
-
-    Keras's own example of a custom optimizer calls this, so it needs no fallback.
-    """
+    """Returns where a variable, or a replica of it, stood among those that `build` was given."""
     return int(optimizer._get_variable_index(variable))
 
 
@@ -104,8 +85,3 @@ def loss_weights(model: keras.Model) -> Any:
 def rate_of(optimizer: keras.optimizers.Optimizer) -> Any:
     """Returns the learning rate as it is held: a variable, a schedule or a function."""
     return optimizer._learning_rate
-
-
-@functools.cache
-def _say_missing(name: str, consequence: str) -> None:
-    say(f"Keras {keras.__version__} has moved {name}, so {consequence}")

@@ -22,8 +22,8 @@ from tfrobust.segmentation.data.options import (
     ReadLimits,
 )
 from tfrobust.segmentation.data.pairs import DatasetFiles, Pair
-from tfrobust.segmentation.data.reader import Sample, UnlabelledImage, read_image, read_pair
-from tfrobust.segmentation.data.splits.holdout import SplitOptions, describe_splits, hold_out
+from tfrobust.segmentation.data.reader import Sample, UnlabelledImage, read_pair
+from tfrobust.segmentation.data.splits.holdout import SplitOptions, describe_splits
 from tfrobust.segmentation.data.survey.dataset_scan import scan_dataset
 from tfrobust.segmentation.data.survey.exclusions import Exclusions, exclusions_of
 from tfrobust.segmentation.data.survey.pair_scan import PairReport
@@ -55,10 +55,8 @@ __all__ = [
     "describe_splits",
     "discover",
     "exclusions_of",
-    "hold_out",
     "list_images",
     "map_isolated",
-    "read_image",
     "read_pair",
     "read_preview",
     "scan_dataset",

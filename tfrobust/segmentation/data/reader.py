@@ -37,7 +37,7 @@ from tfrobust.segmentation.data.images.volume_scaling import pixels_of
 from tfrobust.segmentation.data.labels.masks import Mask
 from tfrobust.segmentation.data.labels.scheme import LabelScheme
 from tfrobust.segmentation.data.labels.to_classes import class_indices
-from tfrobust.segmentation.data.options import DEFAULT_LIMITS, PathLike, ReadLimits
+from tfrobust.segmentation.data.options import DEFAULT_LIMITS, ReadLimits
 from tfrobust.segmentation.data.pairs import Pair
 
 _USUAL_IN_A_PART = ("empty_mask", "constant_image")
@@ -122,19 +122,8 @@ def read_pair(
     )
 
 
-def read_image(
-    path: PathLike, image_format: ImageFormat, limits: ReadLimits = DEFAULT_LIMITS
-) -> UnlabelledImage:
-    """Reads an image to predict on, and applies its EXIF orientation.
-
-    Raises:
-        FaultError: The image cannot be used.
-    """
-    return read_unlabelled(Pair("", str(path), ""), image_format, limits)
-
-
 def read_unlabelled(pair: Pair, image_format: ImageFormat, limits: ReadLimits) -> UnlabelledImage:
-    """Like `read_image`, but also for one slice of a stack, or channels in separate files."""
+    """Reads an image or a slice to predict on, upright. Raises `FaultError` if it is unusable."""
     with blame(pair, pair.image):
         decoded = upright(decode_image(pair, limits.max_pixels))
         clean, geometry = clean_unlabelled_image(pair, decoded), geometry_of(decoded)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import csv
 import functools
 import hashlib
-import io
 import os
 
 from tfrobust.core.storage.excluded import read_excluded
-from tfrobust.core.storage.tables import as_cell
+from tfrobust.core.storage.tables import as_cell, table_bytes
 from tfrobust.faults import with_paths
 from tfrobust.segmentation.data import (
     DEFAULT_MAX_PIXELS,
@@ -64,12 +62,9 @@ def stamp_of(dataset_files: DatasetFiles, config: LearnerConfig) -> str:
 def splits_table(survey: DatasetSummary) -> bytes:
     """Returns which sample went where, as a table that `--splits` reads."""
     rows = [(each.pair, "yes") for each in survey.pairs] + [(p, "no") for p in survey.rejected]
-    table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerow(("name", "split", "item", "usable"))
-    for pair, usable in sorted(rows, key=lambda row: (row[0].name, row[0].slice or 0)):
-        writer.writerow((as_cell(pair.name), pair.split, pair.slice, usable))
-    return table.getvalue().encode(errors="replace")
+    rows.sort(key=lambda row: (row[0].name, row[0].slice or 0))
+    cells = [(as_cell(pair.name), pair.split, pair.slice, usable) for pair, usable in rows]
+    return table_bytes([("name", "split", "item", "usable"), *cells])
 
 
 def _files_in(path: str) -> list[str]:

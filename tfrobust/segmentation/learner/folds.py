@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tfrobust.core.storage import output_file, write_json
 from tfrobust.core.training.history import RobustHistory
-from tfrobust.faults import UsageError, say
+from tfrobust.faults import Accountant, UsageError, say
 from tfrobust.segmentation.learner import run_folder
+from tfrobust.segmentation.learner.cases import CaseScorer
 from tfrobust.segmentation.learner.config import LearnerConfig
+from tfrobust.segmentation.learner.data import Data
 from tfrobust.segmentation.learner.data_location import without_places
 from tfrobust.segmentation.learner.job import Job
 from tfrobust.segmentation.learner.planning.plan import SURVEYED_KEYS, VOLUME_KEYS
+from tfrobust.segmentation.learner.sample_scoring import Reviewing
 from tfrobust.segmentation.networks.ensemble import ensemble
 from tfrobust.segmentation.networks.preparation import network_of
 from tfrobust.segmentation.predict.bundle import write_bundle
+from tfrobust.segmentation.predict.predictor import Predictor
 from tfrobust.segmentation.scores.cases import CaseScore, cases_table, mean_and_spread, summary_of
 from tfrobust.segmentation.scores.pixels import PixelScorer
 
@@ -86,6 +90,20 @@ def cross_validate(
         metrics=metrics,
     )
     return history, metrics
+
+
+def validate_folds(
+    folds: Iterable[tuple[Predictor, Data]], accountant: Accountant
+) -> tuple[dict[str, Any], Any, Any]:
+    """Scores each sample by the fold that did not see it. Returns metrics, samples and cases."""
+    results, reviewed = [], []
+    for predictor, data in folds:
+        reviewing, cases = Reviewing(predictor, data), CaseScorer(data.task)
+        metrics = reviewing.score("val", accountant, (), cases)
+        results.append(FoldResult(metrics, reviewing.scorer, cases.rows))
+        reviewed += reviewing.reviewer.review().rows
+    metrics, rows = pooled(results)
+    return metrics, sorted(reviewed, key=lambda row: -row.suspicion), rows
 
 
 def pooled(results: Sequence[FoldResult]) -> tuple[dict[str, Any], list[CaseScore]]:

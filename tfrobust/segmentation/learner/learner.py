@@ -20,7 +20,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 from tfrobust.core.storage import local_copy, output_file, write_bytes
 from tfrobust.core.training import RobustHistory, create_strategy
 from tfrobust.core.training.distribute.cluster import Cluster
-from tfrobust.faults import Accountant, FaultError, FaultLog, UsageError, say
+from tfrobust.faults import FaultError, FaultLog, UsageError, say
 from tfrobust.segmentation.data import LabelScheme, PathLike
 from tfrobust.segmentation.inputs import Augment
 from tfrobust.segmentation.learner import assembly, devices, folders, run_folder
@@ -30,7 +30,7 @@ from tfrobust.segmentation.learner.cases import CaseScorer
 from tfrobust.segmentation.learner.config import LearnerConfig
 from tfrobust.segmentation.learner.data import Data, check_dataset
 from tfrobust.segmentation.learner.data_location import is_same_data
-from tfrobust.segmentation.learner.folds import FoldResult, cross_validate, fold_folders, pooled
+from tfrobust.segmentation.learner.folds import cross_validate, fold_folders, validate_folds
 from tfrobust.segmentation.learner.inherited_config import inherited_config, own_data
 from tfrobust.segmentation.learner.job import Job
 from tfrobust.segmentation.learner.own_parts import Measure, OwnParts
@@ -138,6 +138,7 @@ class Learner:
         self._class_names = class_names
         self._custom_objects = custom_objects
         self._bundle: Bundle | None = None
+        self._began_trained = False
         self._found: Data | None = None
         self._model: keras.Model | None = None
         self._predictors: dict[str, Predictor] = {}
@@ -171,7 +172,7 @@ class Learner:
             callbacks=callbacks,
             custom_objects=custom_objects,
         )
-        learner._bundle, learner.metrics = bundle, bundle.metrics
+        learner._bundle, learner.metrics, learner._began_trained = bundle, bundle.metrics, True
         return learner
 
     @property
@@ -272,7 +273,8 @@ class Learner:
     def _cross_validate(self, began: float) -> RobustHistory:
         """Trains each fold with a learner of its own, and then stands for their average."""
         own = self._own
-        if own.model or own.optimizer or self._datasets or self._bundle or self._cluster.size > 1:
+        is_own = own.model or own.optimizer or self._datasets or self._began_trained
+        if is_own or self._cluster.size > 1:
             raise UsageError(
                 "fold all/N builds a new model for each fold, in one process. With your own model, "
                 "data sets or workers, train each fold K/N on its own."
@@ -291,7 +293,7 @@ class Learner:
             return learner._job, history
 
         history, self.metrics = cross_validate(self._planner.given, train, began)
-        self._bundle, self._model = read_bundle(str(self.config.out)), None
+        self._bundle, self._model, self._predictors = read_bundle(str(self.config.out)), None, {}
         return history
 
     def validate(
@@ -322,7 +324,7 @@ class Learner:
         with contextlib.ExitStack() as stack:  # A file that cannot be written is known at once.
             files = [name and stack.enter_context(output_file(name)) for name in (samples, cases)]
             if is_of_folds:
-                metrics, reviewed, rows = self._validate_folds(runtime, accountant)
+                metrics, reviewed, rows = validate_folds(self._folds(runtime), accountant)
             else:
                 reviewing = Reviewing(self._predictor(runtime), data)
                 metrics, rows = (
@@ -340,25 +342,13 @@ class Learner:
                     scratch.write_bytes(table)
         return metrics
 
-    def _validate_folds(
-        self, runtime: str, accountant: Accountant
-    ) -> tuple[dict[str, Any], Any, Any]:
-        """Scores each sample by the one fold that was not trained on it."""
+    def _folds(self, runtime: str) -> Iterator[tuple[Predictor, Data]]:
+        """Yields the model and the data of each fold."""
         assert self._bundle is not None
-        results, reviewed = [], []
         for folder in fold_folders(self._bundle.run, self.config.folds):
-            learner = Learner.from_bundle(
-                folder, LearnerConfig(**own_data(read_bundle(folder), origin=folder))
-            )
-            reviewing, cases = (
-                Reviewing(learner._predictor(runtime), learner._data),
-                CaseScorer(learner._data.task),
-            )
-            metrics = reviewing.score("val", accountant, (), cases)
-            results.append(FoldResult(metrics, reviewing.scorer, cases.rows))
-            reviewed += reviewing.reviewer.review().rows
-        metrics, rows = pooled(results)
-        return metrics, sorted(reviewed, key=lambda row: -row.suspicion), rows
+            places = own_data(read_bundle(folder), origin=folder)
+            learner = Learner.from_bundle(folder, LearnerConfig(**places))
+            yield learner._predictor(runtime), learner._data
 
     def statistics(self) -> dict[str, Any]:
         """Returns the pairs in each split, and the training images' and classes' statistics."""
@@ -540,7 +530,7 @@ class Learner:
             self.faults = FaultLog(folder.path / run_folder.FAULTS)
             with contextlib.suppress(OSError):
                 (folder.path / run_folder.FAULTS).touch()
-                stored = (folder.path / run_folder.DATA).read_bytes()
+            stored = folder.data
         for fault in earlier:
             self.faults.record(fault, quiet=True)
         stored = self._cluster.from_chief(stored)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tfrobust.core.storage import (
     cannot_write,
     explaining_full_disk,
     local_copy,
+    original_path,
     working_folder,
     write_bytes,
 )
@@ -150,11 +151,21 @@ def predict_folder(
         if labels.task == "objects":
             with explaining_full_disk(folder):
                 write_bytes(folder / objects.TABLE, objects.objects_table(writer.rows))
-        if len(log):
-            stored = FaultLog(folder / _FAULTS, echo=False)
-            for fault in log:
-                stored.record(fault)
+        _update_log(folder / _FAULTS, log, plan.values())
     return FolderPrediction(tuple(written), tuple(log))
+
+
+def _update_log(path: Path, log: FaultLog, tried: Iterable[Pair]) -> None:
+    """Replaces what an earlier call logged of the images `tried`, and keeps the rest."""
+    kept: list[Fault] = []
+    if path.exists():
+        files = {original_path(file) for image in tried for file in image.id.files}
+        kept = [each for each in FaultLog(path) if each.path not in files]
+        write_bytes(path, b"")
+    if kept or len(log):
+        stored = FaultLog(path, echo=False)
+        for fault in (*kept, *log):
+            stored.record(fault)
 
 
 def _plan(

@@ -16,7 +16,6 @@ from tfrobust.segmentation.data.images.resizing import (
     resampled_shape,
 )
 from tfrobust.segmentation.predict.runtimes import Runtime, keras_runtime, onnx_runtime
-from tfrobust.segmentation.predict.sliding_window import slices_of_logits
 from tfrobust.segmentation.predict.tiling import (
     Block,
     Span,
@@ -25,6 +24,7 @@ from tfrobust.segmentation.predict.tiling import (
     interpolate,
     spans,
 )
+from tfrobust.segmentation.predict.volume_tiling import slices_of_logits
 from tfrobust.segmentation.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class Predictor:
     ) -> Iterator[np.ndarray]:
         """Yields a 3D model's logits for each slice of a converted volume, on its own grid."""
         shape = resampled_shape(volume.shape, spacing, self.preparation.spacing)
-        height, width = output_size or volume.shape[1:3]
+        height, width = _result_size(output_size, volume.shape[1:])
         slices = slices_of_logits(
             lambda window: self._checked(window, lambda x: self._runtime.run(x[None])[0]),
             resample_volume(volume, shape),
@@ -173,9 +173,7 @@ class Predictor:
             or channels not in (None, image.shape[2])
         ):
             raise self._wrong_shape(image)
-        height, width = output_size or image.shape[:2]
-        if min(height, width) < 1:
-            raise UsageError(f"output_size is {output_size}. Give a height and width of 1 or more.")
+        height, width = _result_size(output_size, image.shape)
         image = self.preparation.resized(image)
         return blended_blocks(
             lambda rows, columns: self._checked(image[rows, columns], self._run_padded),
@@ -243,6 +241,12 @@ class Predictor:
                     axes = zip(tile.shape, size, logits.shape, strict=False)
                     return interpolate(logits, *(_centres(*axis) for axis in axes))
             self._strides = self._strides[1:]
+
+
+def _result_size(output_size: Size | None, shape: Sequence[int]) -> Size:
+    if output_size and min(output_size) < 1:
+        raise UsageError(f"output_size is {output_size}. Give a height and width of 1 or more.")
+    return output_size or (shape[0], shape[1])
 
 
 def _centres(count: int, input_length: int, output_length: int) -> np.ndarray:

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import ndimage
 
 from tfrobust.segmentation.data.images.display import coloured, displayable, outlined, overlay
 from tfrobust.segmentation.data.images.resizing import resize_nearest
@@ -94,7 +95,7 @@ class Example:
         }
         drawn = (self.picture.mean(axis=-1, keepdims=True) * _DIMMED).astype(np.uint8).repeat(3, -1)
         if self.region is not None:
-            drawn[_grown(_grown(self.region))] = _DISPUTED
+            drawn[ndimage.binary_dilation(self.region, iterations=2)] = _DISPUTED
             drawn[self.region] = self.picture[self.region]
             return panels | {"Disputed": drawn}
         if self.objects is not None:
@@ -123,8 +124,3 @@ def error_legend(names: Sequence[str]) -> list[tuple[str, Colour]]:
     if len(names) == 2:
         return [(f"{names[1]} that was missed", _MISSED), (f"wrongly taken for {names[1]}", _EXTRA)]
     return [("predicted as another class than the mask's", _WRONG)]
-
-
-def _grown(region: np.ndarray) -> np.ndarray:
-    padded = np.pad(region, 1)
-    return region | padded[2:, 1:-1] | padded[:-2, 1:-1] | padded[1:-1, 2:] | padded[1:-1, :-2]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import math
 import statistics
 from collections.abc import Iterable, Sequence
@@ -11,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfrobust.core.storage.tables import as_cell
+from tfrobust.core.storage.tables import as_cell, table_bytes
 from tfrobust.faults import printable
 
 
@@ -73,17 +71,14 @@ def summary_of(rows: Sequence[CaseScore]) -> dict[str, Any]:
 def mean_and_spread(values: Iterable[float | None]) -> tuple[float | None, float | None]:
     """Returns the mean and the sample standard deviation of the values that there are."""
     known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None, statistics.stdev(known) if known[
-        1:
-    ] else None
+    spread = statistics.stdev(known) if len(known) > 1 else None
+    return statistics.fmean(known) if known else None, spread
 
 
 def cases_table(rows: Iterable[CaseScore], *, last_column: str = "split") -> bytes:
     """Returns the content of `cases.csv`."""
-    table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerow(("image", "class", *CaseScore._fields[2:-1], last_column))
+    table: list[list[object]] = [["image", "class", *CaseScore._fields[2:-1], last_column]]
     for row in sorted(rows, key=lambda row: row.image):
         numbers = ("" if value is None else f"{value:.6f}" for value in (row.dice, row.hd95))
-        writer.writerow([*(as_cell(printable(text)) for text in row[:2]), *numbers, *row[4:]])
-    return table.getvalue().encode()
+        table.append([*(as_cell(printable(text)) for text in row[:2]), *numbers, *row[4:]])
+    return table_bytes(table)

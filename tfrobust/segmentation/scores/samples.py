@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import collections
-import csv
 import dataclasses
-import io
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tfrobust.core.storage.tables import as_cell
+from tfrobust.core.storage.tables import as_cell, table_bytes
 from tfrobust.faults import SampleId, printable
 
 _COLUMNS = (
@@ -88,16 +86,14 @@ class SampleScore:
 
 def samples_table(rows: Iterable[SampleScore], names: Sequence[str]) -> bytes:
     """Returns the content of `samples.csv`."""
-    table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerow(_COLUMNS)
+    table: list[Sequence[object]] = [_COLUMNS]
     for row in rows:
         files = [as_cell(printable(path)) for path in (*row.id.files, "", "")[:2]]
         scores = (row.mean_iou, row.pixel_accuracy, row.suspicion)
         classes = [as_cell(printable(names[index])) for index in row.dispute or ()] or ["", ""]
         numbers = ["" if score is None else f"{score:.6f}" for score in scores]
-        writer.writerow([*files, row.id.item, row.split, *numbers, *classes])
-    return table.getvalue().encode()
+        table.append([*files, row.id.item, row.split, *numbers, *classes])
+    return table_bytes(table)
 
 
 def class_ious(rows: Iterable[SampleScore], classes: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from tfrobust.core.guards.python_function import parts_of
 from tfrobust.core.guards.tf_private import Traced, inline_cond, inline_map, traced
 from tfrobust.core.guards.tfdata.graph_guard import guard_functions
 from tfrobust.core.guards.tfdata.keyed_dataset import KeyedDataset, box, empty_box, is_full, unbox
@@ -45,21 +46,13 @@ def map_sides(keyed: KeyedDataset, sides: Sequence[Sequence[Traced]], nesting: A
     """Maps each side of a zip's elements through functions of its own."""
 
     def apply(zipped: Any) -> Any:
-        values = _sides_of(zipped, nesting)
+        values = parts_of(zipped, nesting)
         for place, functions in enumerate(sides):
             for function in functions:
                 values[place] = function(values[place])
         return tf.nest.pack_sequence_as(nesting, values)
 
     return guard_functions(keyed, [traced(apply, keyed.spec)]) if any(sides) else keyed
-
-
-def _sides_of(zipped: Any, nesting: Any) -> list[Any]:
-    if isinstance(nesting, dict):
-        return [side for key in sorted(nesting) for side in _sides_of(zipped[key], nesting[key])]
-    if isinstance(nesting, tuple):
-        return [side for pair in zip(zipped, nesting, strict=True) for side in _sides_of(*pair)]
-    return [zipped]
 
 
 def zip_keyed(keyed_inputs: Sequence[KeyedDataset], nesting: Any) -> KeyedDataset:

@@ -30,9 +30,8 @@ class ArrayAdapter(Adapter):
         account.total = count = self._arrays[0].shape[0]
         x, y, sample_weight = arrays
         self._batches = keras_private.adapt((x, np.arange(count)), y, sample_weight, **batching)
-        account.census = lambda: census_of_columns(
-            [np.arange(count), *keras.tree.flatten(y)[:1] * (y is not None)]
-        )
+        labels = [each for each in keras.tree.flatten(y)[:1] if not _is_composite(each)]
+        account.census = lambda: census_of_columns([np.arange(count), *labels * (y is not None)])
         self._is_x_alone = y is None
         self.spec = self._apart(without_absent(self._batches.element_spec))[0]
         self._has_absent_parts = any(leaf is None for leaf in tf.nest.flatten(self.spec))
@@ -53,12 +52,16 @@ class ArrayAdapter(Adapter):
         return self.fingerprint()
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
+        """The values that are no plain array of numbers have a digest of their own, after a `+`."""
+        digest, others = hashlib.sha256(), []
         for array in self._arrays:
             digest.update(repr(tuple(array.shape)).encode())
             if isinstance(array, (np.ndarray, tf.Tensor)) and np.asarray(array).dtype != object:
-                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return digest.hexdigest()
+                digest.update(_bytes_of(array))
+            else:
+                others += [hashlib.sha256(_bytes_of(each)).digest() for each in _parts_of(array)]
+        rest = f"+{hashlib.sha256(b''.join(others)).hexdigest()}" if others else ""
+        return digest.hexdigest() + rest
 
     def skip(self, number: int) -> bool:
         return True
@@ -69,3 +72,20 @@ class ArrayAdapter(Adapter):
         if self._is_x_alone and not isinstance(x, tuple):
             return x, positions
         return (x, *rest), positions
+
+
+def _is_composite(array: Any) -> bool:
+    """Returns whether it is ragged or sparse, of TensorFlow or of SciPy."""
+    return isinstance(array, tf.RaggedTensor | tf.SparseTensor) or hasattr(array, "tocoo")
+
+
+def _parts_of(array: Any) -> list[Any]:
+    if hasattr(array, "tocoo"):
+        listed = array.tocoo()
+        return [listed.row, listed.col, listed.data]
+    return tf.nest.flatten(array, expand_composites=True)
+
+
+def _bytes_of(array: Any) -> bytes | memoryview:
+    values = np.ascontiguousarray(array).reshape(-1)
+    return repr(values.tolist()).encode() if values.dtype == object else values.view(np.uint8).data

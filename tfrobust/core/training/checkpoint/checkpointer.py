@@ -114,7 +114,9 @@ class Checkpointer:
         run.set_faults(moved(faults, *move))
         self.healthy = own.get("healthy")
         self._first_step = self._last_step = progress.total_steps
-        current = [self._fingerprint, fingerprint_files(moved(own["bad_files"], *move))]
+        # Checkpoints of versions 1 and 2 hold only the first part of a fingerprint of arrays.
+        parts = self._fingerprint.split("+")[: own["fingerprints"][0].count("+") + 1]
+        current = ["+".join(parts), fingerprint_files(moved(own["bad_files"], *move))]
         changed = self._cluster.any(current != own["fingerprints"])
         if changed or saved.get("has_diverged"):
             self._accountant.start_over(samples=changed)

@@ -19,7 +19,7 @@ _OUT_OF_RANGE = re.compile(
 
 
 def with_bad_label(
-    fault: Fault, sample: SampleId, adapter: Adapter, data: Any, model: Any = None
+    fault: Fault, sample: SampleId, adapter: Adapter, data: Any, model: Any
 ) -> Fault:
     """Returns `fault` as it is, unless a label is its cause.
 

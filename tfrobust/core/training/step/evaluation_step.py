@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfrobust.core.training.adapters.adapter import Adapter
 from tfrobust.core.training.batches import Batch, has_rows
 from tfrobust.core.training.distribute.replicas import Replicas
+from tfrobust.core.training.step.definition import StepDefinition
 from tfrobust.core.training.step.diagnosis import are_broken, holds_non_finite, made_finite
 from tfrobust.core.training.step.failure import StepFailed
 from tfrobust.core.training.step.guarded import GuardedStep, kept_with
@@ -20,7 +21,6 @@ from tfrobust.core.training.step.logs import final_logs, warn_of_metrics
 from tfrobust.core.training.step.measures import FINITE, is_float, total_of
 from tfrobust.core.training.step.stateful_rows import in_place, is_stateful
 from tfrobust.core.training.step.step_counter import StepInput
-from tfrobust.core.training.step.transaction import StepDefinition
 
 BROKEN_OUTPUTS = "the model gave NaN or infinite outputs for finite inputs"
 _BROKEN_LOSS = "the loss of the model's outputs is NaN or infinite, though the samples are sound"
@@ -32,10 +32,12 @@ class EvaluationStep(abc.ABC):
     Attributes:
         predicts: Whether the caller wants the outputs of each sample.
         logs: The scores so far.
+        model: The model whose compiled loss judges the labels, if that is how they are scored.
     """
 
     predicts = False
     logs: dict[str, Any]
+    model: Any = None
 
     @abc.abstractmethod
     def begin(self, *, is_counted: bool) -> None:
@@ -70,24 +72,24 @@ class KerasEvaluationStep(EvaluationStep):
     ) -> None:
         self.predicts = predicts
         self._scores = scores
-        self._replicas, self._model = replicas, replicas.model
+        self._replicas, self.model = replicas, replicas.model
         self._adapter = adapter
         self._keras_function: Any = self
 
     def begin(self, *, is_counted: bool) -> None:
         self.logs, self._is_counted = {}, is_counted
         if self._scores:
-            self._model.make_test_function()
-            self._model.reset_metrics()
-        if self._model.test_function is not self._keras_function:  # It was compiled again.
-            self._keras_function = self._model.test_function
+            self.model.make_test_function()
+            self.model.reset_metrics()
+        if self.model.test_function is not self._keras_function:  # It was compiled again.
+            self._keras_function = self.model.test_function
             self._build()
 
     def __call__(self, batch: Batch) -> Any:
         return self._run(batch)
 
     def force(self, work: StepInput) -> Any:
-        with in_place(self._model, work.batch, work.places, work.slots) as batch:
+        with in_place(self.model, work.batch, work.places, work.slots) as batch:
             outputs = self._run(batch, lenient=True)
         if batch is work.batch or outputs is None:
             return outputs
@@ -99,7 +101,7 @@ class KerasEvaluationStep(EvaluationStep):
         return {row: verdict for row, verdict in enumerate(verdicts) if verdict}
 
     def result(self) -> dict[str, Any]:
-        logs = final_logs(self._model, self.logs) if self._scores else {}
+        logs = final_logs(self.model, self.logs) if self._scores else {}
         warn_of_metrics(logs, self._adapter.account.accountant, "validation")
         return logs
 
@@ -107,7 +109,7 @@ class KerasEvaluationStep(EvaluationStep):
         return self._replicas.pieces(batch)
 
     def _build(self) -> None:
-        model, replicas, spec = self._model, self._replicas, self._adapter.spec
+        model, replicas, spec = self.model, self._replicas, self._adapter.spec
         self._is_stateful = is_stateful(model)
         test = StepDefinition(function=model.test_step)
         self._test = kept_with(model.test_function, spec, lambda: GuardedStep(replicas, test, spec))
@@ -150,7 +152,7 @@ class KerasEvaluationStep(EvaluationStep):
             return failure
         has_nan = holds_non_finite(sample.data)
         mended = dataclasses.replace(sample, data=made_finite(sample.data), shards=None)
-        has_own_step = self._scores and type(self._model).test_step is not keras.Model.test_step
+        has_own_step = self._scores and type(self.model).test_step is not keras.Model.test_step
         if (self.predicts or not has_own_step) and _failure_of(lambda: self._outputs(sample)):
             if has_nan and not _failure_of(lambda: self._outputs(mended)):
                 return StepFailed("non_finite", "the inputs hold NaN or infinity")
@@ -173,10 +175,10 @@ class KerasEvaluationStep(EvaluationStep):
         """Scores outputs of one half. If even these have no finite loss, the target is invalid."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         halves = tf.nest.map_structure(
-            lambda each: tf.ones_like(each) / 2 if is_float(each) else each, self._model(x)
+            lambda each: tf.ones_like(each) / 2 if is_float(each) else each, self.model(x)
         )
-        loss = self._model.compute_loss(x, y, halves, sample_weight)
-        penalty = sum(map(total_of, self._model.losses))  # It is the model's, and hides the rest.
+        loss = self.model.compute_loss(x, y, halves, sample_weight)
+        penalty = sum(map(total_of, self.model.losses))  # It is the model's, and hides the rest.
         return {"loss": tf.where(abs(penalty) <= FINITE, loss, tf.zeros_like(loss))}
 
 

@@ -17,12 +17,13 @@ from tfrobust.core.training import variables
 from tfrobust.core.training.batches import fits
 from tfrobust.core.training.distribute.replicas import Replicas, Shards
 from tfrobust.core.training.step import diagnosis, measures
+from tfrobust.core.training.step.definition import StepDefinition
 from tfrobust.core.training.step.failure import StepFailed
 from tfrobust.core.training.step.measures import StepMeasures
 from tfrobust.core.training.step.programs import Programs
 from tfrobust.core.training.step.snapshot import Snapshot
 from tfrobust.core.training.step.tracing import Program, Tracer
-from tfrobust.core.training.step.transaction import StepDefinition, Transaction
+from tfrobust.core.training.step.transaction import Transaction
 
 Steps = TypeVar("Steps")
 

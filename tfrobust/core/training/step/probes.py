@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tfrobust.core.training import keras_private
 from tfrobust.core.training.distribute.replicas import Replicas, scaled
+from tfrobust.core.training.step.definition import StepDefinition
 from tfrobust.core.training.step.gradient_memory import GradientMemory
 from tfrobust.core.training.step.totals import alike
 from tfrobust.core.training.variables import optimizers_of
@@ -70,30 +71,17 @@ class Probes:
 
     Args:
         replicas: The model's replicas, by whose weights the gradients are scaled.
-        trains: Whether the step has gradients, in which a NaN that matters shows.
-        applies: Whether the optimizers act. Without them, no worker waits for another.
-        measures_gradients: Whether the norm of the gradients is taken.
-        updates_metrics: Whether the metrics other than the losses are updated.
+        task: What the step does. If it trains, a NaN that matters shows in the gradients.
         is_compiled: Whether the step runs under XLA.
         holds_back: Whether every update is left in `deferred`. Otherwise only one is whose
             gradients vouch for its result, and only under XLA with one replica.
     """
 
     def __init__(
-        self,
-        replicas: Replicas,
-        *,
-        trains: bool,
-        applies: bool,
-        measures_gradients: bool,
-        updates_metrics: bool,
-        is_compiled: bool,
-        holds_back: bool,
+        self, replicas: Replicas, task: StepDefinition, *, is_compiled: bool, holds_back: bool
     ) -> None:
-        self._replicas, self._model = replicas, replicas.model
-        self._applies, self._measures_gradients = applies, measures_gradients
-        self._trains, self._is_compiled = trains, is_compiled
-        self._updates_metrics, self._holds_back = updates_metrics, holds_back
+        self._replicas, self._model, self._task = replicas, replicas.model, task
+        self._is_compiled, self._holds_back = is_compiled, holds_back
         self._replica, self._memory = threading.local(), GradientMemory()
 
     @contextlib.contextmanager
@@ -107,12 +95,12 @@ class Probes:
         for metric in self._model.metrics:
             if tracks_loss(metric):
                 probed.append((metric, "update_state", self._add_loss))
-            elif not self._updates_metrics:
+            elif not self._task.updates_metrics:
                 probed.append((metric, "update_state", lambda *_, **__: None))
         layers = keras_private.layers_in(self._model)
-        if not self._trains or inner:
+        if not self._task.trains or inner:
             kernels = (each for each in layers if type(each) in _KERNEL_LAYERS)
-            watched = (each for each in kernels if each.trainable or not self._trains)
+            watched = (each for each in kernels if each.trainable or not self._task.trains)
             probed += [(each, "call", self._multiply) for each in watched]
         if self._is_compiled or self._replicas.is_accelerated:  # A CPU's own lookup raises.
             lookups = (each for each in layers if type(each).call is keras.layers.Embedding.call)
@@ -175,19 +163,19 @@ class Probes:
     ) -> None:
         findings, grads = self._replica.findings, list(grads)
         findings.hides_overflow |= _scales_loss(optimizer)
-        if self._applies and not optimizer.built and trainable_variables is not None:
+        if self._task.applies and not optimizer.built and trainable_variables is not None:
             with keras.name_scope(optimizer.name, caller=optimizer):  # As `apply` would.
                 optimizer.build(list(trainable_variables))
             optimizer.built = True
-        if self._measures_gradients and findings.is_in_reach:
+        if self._task.measures_gradients and findings.is_in_reach:
             self._measure(optimizer, grads, trainable_variables, findings)
         update = functools.partial(self._update, optimizer, apply, grads, trainable_variables)
         is_vouched_for = self._is_compiled and findings.known_finite and self._replicas.total == 1
-        if self._applies and (self._holds_back or is_vouched_for):
+        if self._task.applies and (self._holds_back or is_vouched_for):
             findings.deferred = optimizer, update
             if is_vouched_for and not self._replicas.is_accelerated:
                 self._memory.hold(grads)
-        elif self._applies:
+        elif self._task.applies:
             update()
 
     def _update(self, optimizer: Any, apply: Callable[..., None], grads: Any, weights: Any) -> None:
@@ -210,7 +198,7 @@ class Probes:
             norm = tf.where(norm < np.inf, norm, 0.0)
         if not (inner.clipnorm or inner.global_clipnorm or inner.clipvalue):
             findings.gradients.append(norm)
-        elif not self._applies:  # No weight will show that they are NaN.
+        elif not self._task.applies:  # No weight will show that they are NaN.
             findings.updates.append(tf.where(tf.math.is_nan(norm), norm, 0.0))
         if self._is_predictable(inner, weights):
             findings.updates.append(norm * tf.cast(inner.learning_rate, tf.float32))

@@ -16,6 +16,7 @@ from tfrobust.core.training.adapters.adapter import Adapter
 from tfrobust.core.training.adapters.arguments import class_weighting
 from tfrobust.core.training.batches import Batch
 from tfrobust.core.training.distribute.replicas import Replicas, Shards
+from tfrobust.core.training.step.definition import StepDefinition
 from tfrobust.core.training.step.failure import StepFailed
 from tfrobust.core.training.step.guarded import GuardedStep, Outcome, kept_with
 from tfrobust.core.training.step.measures import StepMeasures
@@ -24,7 +25,6 @@ from tfrobust.core.training.step.probes import tracks_loss
 from tfrobust.core.training.step.spikes import SpikeWatch
 from tfrobust.core.training.step.stateful_rows import in_place, is_stateful
 from tfrobust.core.training.step.step_counter import StepInput
-from tfrobust.core.training.step.transaction import StepDefinition
 from tfrobust.faults import UsageError
 
 _FEWEST_ROWS = 4  # Among fewer, none can be said to stand out.

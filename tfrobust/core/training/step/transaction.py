@@ -9,7 +9,6 @@ with a `Snapshot`, which the host can restore.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,35 +20,13 @@ from tfrobust.core.training import keras_private
 from tfrobust.core.training import variables as model_variables
 from tfrobust.core.training.distribute.replicas import Replicas
 from tfrobust.core.training.step import measures
+from tfrobust.core.training.step.definition import StepDefinition
 from tfrobust.core.training.step.gate import gated
 from tfrobust.core.training.step.logs import merge_logs
 from tfrobust.core.training.step.measures import MeasuredVariables
 from tfrobust.core.training.step.probes import Probes
 from tfrobust.core.training.step.snapshot import Snapshot
 from tfrobust.core.training.step.totals import total_of
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StepDefinition:
-    """What a step does.
-
-    Attributes:
-        function: A model's `train_step`, `test_step` or `predict_step`.
-        prepare: Makes a batch into what `function` takes.
-        trains: Whether weights and optimizers are guarded too, and not only seeds and metrics.
-        applies: Whether the optimizers act.
-        measures_gradients: Whether the backward pass is judged.
-        updates_metrics: Whether the metrics other than the losses are updated.
-        gives_logs: Whether the replicas' outputs are merged as logs, rather than listed.
-    """
-
-    function: Callable[[Any], Any]
-    prepare: Callable[[Any], Any] = lambda data: data
-    trains: bool = False
-    applies: bool = False
-    measures_gradients: bool = False
-    updates_metrics: bool = True
-    gives_logs: bool = True
 
 
 class Transaction:
@@ -77,13 +54,7 @@ class Transaction:
         self._is_summed: dict[int, bool] = {}
         self._known_finite: set[int] = set()
         self._probes = Probes(
-            replicas,
-            trains=task.trains,
-            applies=task.applies,
-            measures_gradients=task.measures_gradients,
-            updates_metrics=task.updates_metrics,
-            is_compiled=self.is_compiled,
-            holds_back=self.talks_last,
+            replicas, task, is_compiled=self.is_compiled, holds_back=self.talks_last
         )
 
     @property

@@ -6,8 +6,8 @@ Before a file is called damaged, the decoder has to read a known good file of th
 from __future__ import annotations
 
 import errno
+import functools
 import importlib
-import io
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -15,11 +15,10 @@ from typing import BinaryIO
 
 from tfrobust.segmentation.data.errors import BadFileError
 from tfrobust.segmentation.data.extras import EXTRA_OF_MODULE
-from tfrobust.segmentation.data.files import file_stamp
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile
 from tfrobust.segmentation.data.formats.label_volumes import as_labels
 from tfrobust.segmentation.data.formats.registry import FORMATS
-from tfrobust.segmentation.data.formats.stacks import AS_STORED, STACKS, Stack, View
+from tfrobust.segmentation.data.formats.stacks import AS_STORED, STACKS, Stack, View, stamp_of
 
 _KNOWN_GOOD = Path(__file__).with_name("known_good")
 _PIXELS_ENOUGH = 2**16
@@ -84,8 +83,8 @@ def _decode(
     try:
         decoder = importlib.import_module(f"{__package__}.{FORMATS[name].decoder}")
         if hasattr(decoder, "unpack"):  # Its files can only be decoded whole.
-            stamp = () if isinstance(file, io.BytesIO) else file_stamp(file.fileno())
-            return page_of(stamp, lambda: decoder.unpack(file, max_pixels), max_pixels, page, view)
+            unpack = functools.partial(decoder.unpack, file, max_pixels)
+            return page_of(stamp_of(file), unpack, max_pixels, page, view)
         decode = getattr(decoder, "check", decoder.decode) if view.only_checks else decoder.decode
         decoded: DecodedFile = decode(file, max_pixels, page)
         return decoded

@@ -16,7 +16,7 @@ from tfrobust.segmentation.data.formats.decoded_file import (
     exif_orientation,
     with_bands,
 )
-from tfrobust.segmentation.data.formats.stacks import STACKS, Stack
+from tfrobust.segmentation.data.formats.stacks import STACKS, Stack, stamp_of
 
 _PLUGINS: dict[bytes, Any] = {
     b"BM": BmpImagePlugin.BmpImageFile,
@@ -29,7 +29,7 @@ _PLUGINS: dict[bytes, Any] = {
 def decode(file: BinaryIO, max_pixels: int, page: int | None) -> DecodedFile:
     """Decodes one frame."""
     if page:
-        return STACKS.get(file, lambda: _unpack(file, max_pixels)).page(page, max_pixels)
+        return STACKS.get(stamp_of(file), lambda: _unpack(file, max_pixels)).page(page, max_pixels)
     image, lossy = _open(file, max_pixels)
     return _decoded(image, getattr(image, "n_frames", 1), lossy)
 

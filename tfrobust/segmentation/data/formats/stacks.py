@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import io
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from tfrobust.segmentation.data.errors import BadFileError
+from tfrobust.segmentation.data.files import file_stamp
 from tfrobust.segmentation.data.formats.decoded_file import DecodedFile, check_size, geometry_of
 from tfrobust.segmentation.data.geometry import Turn
 from tfrobust.segmentation.data.spill import SpillFile
@@ -127,6 +129,11 @@ class StackCache:
         if mapped := self._disk.write(pixels):
             placeholder = np.broadcast_to(pixels.dtype.type(), pixels.shape)
             self._on_disk[stamp] = stack.with_pixels(placeholder), mapped
+
+
+def stamp_of(file: BinaryIO) -> tuple[int, ...]:
+    """Returns the key of an open file's stack. Bytes in memory have none, and are not kept."""
+    return () if isinstance(file, io.BytesIO) else file_stamp(file.fileno())
 
 
 STACKS = StackCache(_MEMORY_BYTES)

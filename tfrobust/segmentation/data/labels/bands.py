@@ -14,7 +14,7 @@ from tfrobust.segmentation.data.labels.shapes import Canvas
 def drawn_from_bands(mask: DecodedFile, max_pixels: int) -> DecodedFile:
     """Draws each band as a class, if each is on or off. Three bands are read as colours."""
     pixels, bands = mask.pixels, mask.pixels.shape[-1]
-    if bands in (1, 3) or mask.alpha or (pixels == pixels[..., :1]).all():
+    if bands in (1, 3) or _has_opacity(mask) or (pixels == pixels[..., :1]).all():
         return mask
     if not ((pixels == 0) | (pixels == pixels.max(axis=(0, 1)))).all():
         return mask
@@ -24,7 +24,9 @@ def drawn_from_bands(mask: DecodedFile, max_pixels: int) -> DecodedFile:
     drawn = canvas.decoded()
     unused = (name for name in map(_name, range(bands)) if name not in drawn.legend)
     legend = (*drawn.legend, *unused)
-    return dataclasses.replace(mask, pixels=drawn.pixels, legend=legend, regions=drawn.regions)
+    return dataclasses.replace(
+        mask, pixels=drawn.pixels, alpha=False, legend=legend, regions=drawn.regions
+    )
 
 
 def band_classes(masks: Sequence[MaskSummary], path: str) -> tuple[ClassList, bool] | None:
@@ -39,6 +41,20 @@ def band_classes(masks: Sequence[MaskSummary], path: str) -> tuple[ClassList, bo
     entries = tuple(Entry(_name(band), band) for band in range(count))
     has_gaps = any(each.legend[label] == BACKGROUND for each in banded for label in each.labels)
     return ClassList(path, entries, are_drawn=True), not has_gaps
+
+
+def _has_opacity(mask: DecodedFile) -> bool:
+    """Returns whether the last band is opacity. TIFF writers tag any fourth band so.
+
+    It is none if 1 is the greatest value, or if it would hide a drawing in colour.
+    """
+    if not (mask.alpha and mask.alpha_may_be_data):
+        return mask.alpha
+    colour, last = mask.pixels[..., :-1], mask.pixels[..., -1]
+    if mask.pixels.dtype.kind != "f" and mask.pixels.max() == 1:
+        return False
+    hidden = colour[last == 0]
+    return bool((hidden == hidden[:, :1]).all() or (colour == colour[0, 0]).all())
 
 
 def _name(band: int) -> str:

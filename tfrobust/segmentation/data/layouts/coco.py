@@ -69,6 +69,8 @@ def find(data_folders: DataFolders) -> DatasetFiles | None:
         data_folders.shown(p) for p in paths if p not in used + [each.path for each in faults]
     ]:
         lines.append(f"Chosen: the instances, not {some_of(others)}. --masks FILE chooses another")
+    if crowds := sum(o.is_crowd for each in outlined for v in each.objects.values() for o in v):
+        lines.append(f"Ignored: the pixels of {counted(crowds, 'crowd region')}")
     entries, unused = _classes(outlined)
     if unused:
         lines.append(f"Left out, for want of annotations: the classes {some_of(unused, 5)}")

@@ -90,11 +90,6 @@ def name_hash(name: str) -> float:
     return int.from_bytes(digest[:8], "big") / 2**64
 
 
-def hold_out(pairs: Sequence[Pair]) -> list[Pair]:
-    """Moves a fifth of the training pairs to `val`, unless some are there already."""
-    return divide(pairs, (), DEFAULT_SPLITS).usable
-
-
 def divide(
     usable: Sequence[Pair],
     unusable: Sequence[Pair],
@@ -157,11 +152,11 @@ def divide(
     )
 
 
-def describe_splits(pairs: list[Pair], *, held_out: bool, how: str = "") -> str:
-    """Returns the line that gives the size of each split."""
+def describe_splits(pairs: list[Pair], how: str) -> str:
+    """Returns the line that gives the size of each split, and `how` any were held out."""
     sizes = collections.Counter(pair.split for pair in pairs)
     parts = [f"{sizes[name]:,} {name}" for name in SPLITS if name in sizes]
-    how = f" (val is {how or 'held out by a hash of the names'})" if held_out else ""
+    how = how and f" (val is {how})"
     return f"Splits: {', '.join(parts) or 'no usable pair'}{how}"
 
 

@@ -317,7 +317,7 @@ def survey_dataset(
             *dataset_files.lines,
             *result.lines,
             *division.lines,
-            describe_splits(pairs, held_out=held_out, how=division.how),
+            describe_splits(pairs, division.how),
         ),
         better_task=result.better_task,
         rejected_classes={pair: held[pair.id] for pair in division.unusable if held.get(pair.id)},

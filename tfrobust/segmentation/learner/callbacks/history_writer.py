@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import csv
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from tfrobust.core.storage import write_bytes
+from tfrobust.core.storage.tables import table_bytes
 from tfrobust.core.training import StatefulCallback
 from tfrobust.faults import FaultLog
 from tfrobust.segmentation.learner.callbacks.best_model import BestModel
@@ -103,13 +102,9 @@ class HistoryWriter(StatefulCallback):
         """Writes `history.csv`. An epoch that was not validated has empty `val_` cells."""
         if self._folder is None:
             return
-        text = io.StringIO()
-        columns = sorted(self.rows, key=len, reverse=True)
-        writer = csv.DictWriter(text, list({key: 0 for row in columns for key in row}))
-        writer.writeheader()
-        writer.writerows(self.rows)
+        columns = {key: 0 for row in sorted(self.rows, key=len, reverse=True) for key in row}
         with self._folder.writing(HISTORY) as path:
-            write_bytes(path, text.getvalue().encode())
+            write_bytes(path, table_bytes([columns, *(map(row.get, columns) for row in self.rows)]))
 
     def close(self) -> None:
         """Ends TensorBoard's file."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +15,6 @@ from tfrobust.segmentation.learner.callbacks.run_clock import RunClock
 
 _SECONDS_BETWEEN_LINES = 30.0
 _SHOWN = ("loss", "mean_iou", "val_loss", "val_mean_iou", "val_object_f1")
-_STEPS_MEASURED, _SECONDS_MEASURED, _GAPS_LEFT_OUT = 10, 5, 2
 
 
 class ProgressBar(keras.callbacks.Callback):
@@ -28,7 +26,6 @@ class ProgressBar(keras.callbacks.Callback):
         super().__init__()
         self._clock, self._has_estimated = clock, not clock.budget
         self._last_line = time.monotonic()
-        self._ends: list[float] = []
         console = rich.console.Console(stderr=True, soft_wrap=True)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(),
@@ -67,11 +64,9 @@ class ProgressBar(keras.callbacks.Callback):
             self._bar.stop()
 
     def _estimate(self) -> None:
-        """Says once how many steps will fit. The longest gaps hold compiling or validation."""
-        self._ends.append(self._clock.seconds)
-        gaps = sorted(b - a for a, b in itertools.pairwise(self._ends))[:-_GAPS_LEFT_OUT]
-        if len(gaps) >= _STEPS_MEASURED and sum(gaps) > _SECONDS_MEASURED:
-            self._has_estimated, seconds = True, sum(gaps) / len(gaps)
+        """Says once how many steps will fit."""
+        if seconds := self._clock.usual_seconds_per_step:
+            self._has_estimated = True
             steps = float(f"{self._clock.expected_steps(seconds):.2g}")
             self._say(f"A step takes {seconds:.2g} s, so about {steps:,.0f} will fit")
 

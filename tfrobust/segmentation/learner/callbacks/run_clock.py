@@ -14,6 +14,7 @@ _ENDLESS = 10**9
 _WHOLE_COMMAND_FROM = 120  # A shorter budget would go on starting up, so it counts training alone.
 _LEAST_TRAINING = 0.25
 _GRACE_SHARE, _GRACE_SECONDS, _LEAST_REVIEW = 0.08, 15, 5
+_STEPS_MEASURED, _SECONDS_MEASURED = 10, 5
 
 
 def started_at() -> float:
@@ -47,11 +48,12 @@ class RunClock(StatefulCallback):
         self.epochs = _ENDLESS if self.budget or config.steps else config.epochs or DEFAULT_EPOCHS
         self.epoch = self.steps = self._step = 0
         self.steps_per_epoch = steps
-        self.seconds = self._compiling = self.reserve = 0.0
+        self.seconds = self._compiling = self._step_ended = self.reserve = 0.0
         self.total_steps = config.steps
         self._began = began if (self.budget or 0) >= _WHOLE_COMMAND_FROM else None
         self._cluster = cluster
         self._origin = time.monotonic()
+        self._longest = [0.0, 0.0]
 
     @property
     def done(self) -> float:
@@ -74,6 +76,13 @@ class RunClock(StatefulCallback):
     def seconds_per_step(self) -> float:
         """The mean so far, without the first step."""
         return (self.seconds - self._compiling) / max(self.steps - 1, 1)
+
+    @property
+    def usual_seconds_per_step(self) -> float | None:
+        """The mean without the longest steps, which compile or validate, once it can be told."""
+        steps = self.steps - 1 - len(self._longest)
+        seconds = self.seconds - self._compiling - sum(self._longest)
+        return seconds / steps if steps >= _STEPS_MEASURED and seconds > _SECONDS_MEASURED else None
 
     @property
     def _deadline(self) -> float:
@@ -121,9 +130,12 @@ class RunClock(StatefulCallback):
         self.steps += 1
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.read_clock()
+        before = self._step_ended
+        self._step_ended = self.read_clock()
         if self.steps == 1:
             self._compiling = self.seconds
+        else:
+            self._longest = sorted([*self._longest, self.seconds - before])[1:]
         if self.is_time_up:
             self.model.stop_training = True
 
@@ -146,4 +158,4 @@ class RunClock(StatefulCallback):
         self.steps, self.seconds = state["steps"], state["seconds"]
         self.steps_per_epoch = self.steps_per_epoch or state["steps_per_epoch"]
         self._compiling, self.reserve = state["compiling"], state.get("reserve", 0.0)
-        self._origin = time.monotonic() - self.seconds
+        self._origin, self._step_ended = time.monotonic() - self.seconds, self.seconds

@@ -23,7 +23,7 @@ DECAYS: dict[str, Decay] = {
     "constant": lambda done: 1.0,
 }
 
-_STEPS_AHEAD = 64
+_STEPS_AHEAD, _SHARE_AHEAD = 64, 0.02
 _FIRST_FACTOR = 0.02
 
 
@@ -70,12 +70,8 @@ class Schedule(StatefulCallback):
         clock, decayed, last = self._clock, self._decayed, self._factor
         count = _STEPS_AHEAD
         if clock.budget:
-            count = max(
-                min(
-                    count, clock.steps // 2, int(clock.expected_steps(clock.seconds_per_step) / 50)
-                ),
-                1,
-            )
+            steps = clock.expected_steps(clock.seconds_per_step)
+            count = max(min(count, clock.steps // 2, int(steps * _SHARE_AHEAD)), 1)
         self._ahead.clear()
         rates = []
         for later in range(count):

@@ -50,6 +50,7 @@ class DataFacts:
         bands: The channels of an image.
         classes: The classes in the sampled masks. The border of objects is one too.
         held_out: How many pairs the other splits have.
+        has_objects: Whether the task is to tell objects apart.
     """
 
     samples: int
@@ -59,6 +60,7 @@ class DataFacts:
     bands: int
     classes: Sequence[ClassFacts]
     held_out: int = 0
+    has_objects: bool = False
 
 
 def measure_data(survey: DatasetSummary, limits: ReadLimits) -> DataFacts:
@@ -84,6 +86,7 @@ def measure_data(survey: DatasetSummary, limits: ReadLimits) -> DataFacts:
     )
     return DataFacts(
         held_out=len(survey.pairs) - len(pairs),
+        has_objects=survey.scheme.task == "objects",
         samples=len(pairs),
         pixels=int(sizes.prod(axis=1).sum()),
         size=size,

@@ -151,9 +151,7 @@ def _suits_foundation(
     zoom = math.sqrt(math.prod(size) / math.prod(data.size))
     widths = sorted(each.width * zoom for each in _foreground(data))
     is_broad = bool(widths) and widths[len(widths) // 2] >= _TOKEN / 2
-    is_whole = max(data.size) <= _LARGEST_PHOTOGRAPH and all(
-        c.name != "border" for c in data.classes
-    )
+    is_whole = max(data.size) <= _LARGEST_PHOTOGRAPH and not data.has_objects
     return (
         is_broad and is_whole and min(data.size) >= _SMALL_IMAGE and math.prod(size) >= _LEAST_AREA
     )

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfrobust.core.storage.tables import as_cell
+from tfrobust.core.storage.tables import as_cell, table_bytes
 from tfrobust.faults import printable
 from tfrobust.segmentation.predict.writers.planes import write_plane
 from tfrobust.segmentation.predict.writers.predicted import Predicted
@@ -39,13 +37,12 @@ def write(predicted: Predicted) -> list[Path]:
 
 def objects_table(rows: Iterable[Mapping[str, Any]]) -> bytes:
     """Returns the content of `objects.csv`."""
-    table = io.StringIO()
-    writer = csv.DictWriter(table, _COLUMNS)
-    writer.writeheader()
+    table: list[Iterable[object]] = [_COLUMNS]
     for row in rows:
         texts = {key: as_cell(printable(row[key])) for key in ("image", "class")}
-        writer.writerow({**row, **texts, **{key: f"{row[key]:.12g}" for key in ("area", "x", "y")}})
-    return table.getvalue().encode()
+        numbers = {key: f"{row[key]:.12g}" for key in ("area", "x", "y")}
+        table.append(map({**row, **texts, **numbers}.get, _COLUMNS))
+    return table_bytes(table)
 
 
 def _measured(labels: Labels) -> np.ndarray:
