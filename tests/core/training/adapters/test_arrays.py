@@ -8,7 +8,7 @@ from tfrobust.core.training.run import batches_of
 from tfrobust.faults import Accountant
 
 FORMS = {
-    "objects": lambda x: x.astype(str).astype(object),
+    "strings": tf.strings.as_string,
     "ragged": tf.RaggedTensor.from_tensor,
     "sparse": tf.sparse.from_dense,
     "scipy": scipy.sparse.csr_matrix,
