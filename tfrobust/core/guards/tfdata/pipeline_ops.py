@@ -183,6 +183,7 @@ def _shuffle(dataset: Any) -> PipelineOp:
 
     settings = {
         "seeded": is_seeded,
+        "seeds": seeds,
         "reshuffles": reshuffles,
         "is_frozen": is_frozen,
         "reseed": rebuild,
