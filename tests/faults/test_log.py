@@ -14,7 +14,11 @@ def fault(path, code="truncated"):
     return Fault(code=code, stage="decode", path=path, message="cut\n short")
 
 
-@given(st.text(), st.binary(min_size=1))
+# `st.text()` would first take many seconds to list what UTF-8 can hold.
+CODES = st.integers(0, 255) | st.integers(256, 0xD7FF) | st.integers(0xE000, 0x10FFFF)
+
+
+@given(st.lists(CODES.map(chr)).map("".join), st.binary(min_size=1))
 def test_any_text_and_file_name_survive_storage_and_print_as_one_line(message, name):
     original = Fault(code="corrupt", stage="read", path=name, related=(name,), message=message)
     assert Fault.from_dict(json.loads(json.dumps(original.to_dict()))) == original

@@ -43,7 +43,7 @@ def test_only_losses_that_chance_cannot_explain_are_biased(tmp_path, capsys, bad
 
 
 @pytest.mark.parametrize("form", ["log", "file", "audit", "paths", "list file"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_what_is_excluded_is_not_read_and_counts_toward_no_limit(tmp_path, form, capsys):
     paths, data = pets(tmp_path, bad := range(0, 60, 2))
     log = FaultLog(tmp_path / "faults.jsonl", echo=False)

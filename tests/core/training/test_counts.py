@@ -111,7 +111,7 @@ def walked(count, bad, samples):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TFROBUST_PIPELINES", "9"))))
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(5)
 def test_each_epoch_adds_up_whatever_the_pipeline(files, seed, tmp_path):
     random = np.random.default_rng(seed)
     count, size = int(random.integers(30, 80)), int(random.choice([2, 4, 7, 16, 20]))

@@ -21,7 +21,7 @@ OPTIMIZERS |= {
     "accumulation": lambda: keras.optimizers.AdamW(gradient_accumulation_steps=2),
     "loss scale": lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()),
 }
-QUICK = ("AdamW", "ema", "accumulation")
+QUICK = ("AdamW", "accumulation")
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,7 @@ def test_a_failed_step_changes_no_bit_and_the_others_are_those_of_keras(name):
     assert_same_state(model, reference, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_the_memory_of_large_gradients_is_no_part_of_the_state(tmp_path, monkeypatch):
     monkeypatch.setattr(gradient_memory, "_LEAST_ELEMENTS", 1)
     hold, memories = gradient_memory.GradientMemory.hold, []

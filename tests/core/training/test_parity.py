@@ -99,7 +99,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True`", "ignore:Your in
 
 
 @pytest.mark.parametrize("kind", INPUTS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_inputs(kind):
     if kind in ORDER_IS_NEW and tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
         pytest.skip("this input is shuffled in the order of Keras 3.16 and later")
@@ -175,7 +175,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_models(kind):
     validation = None if kind == "two optimizers" else VALIDATION
     both(MODELS[kind], lambda: {"x": slices().batch(4), "validation_data": validation}, epochs=2)

@@ -101,7 +101,7 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("step", range(1, 9))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_resuming_at_every_step(undisturbed, step, tmp_path):
     reference, folders = undisturbed
     counter = At(99)
@@ -126,7 +126,7 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("kind", INPUTS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_resuming_each_kind_of_input(kind, tmp_path, capsys):
     options = {"data": INPUTS[kind], "epochs": 3}
     if kind == "generator":

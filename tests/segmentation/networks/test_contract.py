@@ -104,7 +104,7 @@ def test_every_model_reloads_in_a_fresh_process(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["unet", "light_unet"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_xla_gives_the_same_step(name):
     steps = []
     for jit_compile in False, True:
@@ -116,6 +116,7 @@ def test_xla_gives_the_same_step(name):
 @pytest.mark.parametrize(
     ("name", "policy"), [("unet", "mixed_float16"), ("light_unet", "mixed_bfloat16")]
 )
+@pytest.mark.sampled(2)
 def test_mixed_precision_trains_and_exports(name, policy, tmp_path):
     keras.mixed_precision.set_global_policy(policy)
     try:
