@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.outages import back_once_missed
 from tests.segmentation.predict.builders import GREY, LABELS, noise, predictor_of, threshold
-from tfrobust import FaultLog, UsageError
+from tfrobust import Fault, FaultLog, UsageError
 from tfrobust.segmentation.data import ImageFormat
 from tfrobust.segmentation.predict.file_predictor import FilePredictor
 from tfrobust.serving import predict_folder
@@ -58,6 +58,15 @@ def test_the_log_forgets_an_image_that_was_mended_and_keeps_the_others(tmp_path)
     assert [Path(fault.path).name for fault in FaultLog(out / "faults.jsonl")] == ["b.png"]
     predict(folder_of(images, "b.png"), out)
     assert not list(FaultLog(out / "faults.jsonl"))
+
+
+def test_the_faults_of_training_stay_in_a_log_that_predict_shares(tmp_path):
+    images, log = folder_of(tmp_path / "in", "a.png"), FaultLog(tmp_path / "out/faults.jsonl")
+    of_image = {"path": str(images / "a.png"), "message": "bad"}
+    log.record(Fault(code="spike", stage="step", epoch=0, step=1, **of_image))
+    log.record(Fault(code="missing_mask", stage="pair", **of_image))
+    predict(images, tmp_path / "out")
+    assert list(FaultLog(log.path)) == list(log)
 
 
 def test_probabilities_of_one_file(tmp_path):

@@ -160,7 +160,10 @@ def _update_log(path: Path, log: FaultLog, tried: Iterable[Pair]) -> None:
     kept: list[Fault] = []
     if path.exists():
         files = {original_path(file) for image in tried for file in image.id.files}
-        kept = [each for each in FaultLog(path) if each.path not in files]
+        for each in FaultLog(path):
+            is_of_training = each.epoch is not None or each.stage == "pair"  # In a run's folder.
+            if is_of_training or each.path not in files:
+                kept.append(each)
         write_bytes(path, b"")
     if kept or len(log):
         stored = FaultLog(path, echo=False)
