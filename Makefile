@@ -24,7 +24,7 @@ test-all: test test-slow
 # oneDNN is on here, as it is by default on some processors only.
 test-io: .venv-io/.installed
 	.venv-io/bin/python -c "import tensorflow_io"
-	TF_ENABLE_ONEDNN_OPTS=1 .venv-io/bin/python -m pytest -n 2 --dist loadfile -m "sampled or not slow" tests/segmentation/data tests/faults tests/core/guards tests/core/training
+	TF_ENABLE_ONEDNN_OPTS=1 .venv-io/bin/python -m pytest -n 2 --dist loadfile -m "costly or sampled or not slow" tests/segmentation/data tests/faults tests/core/guards tests/core/training
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -39,6 +39,7 @@ def own_state():
     """A command that runs in this process sets variables and seeds, which must not outlive it."""
     import numpy as np  # Only now are its threads capped.
 
+    gc.callbacks.clear()  # Hypothesis leaves one there, in which a Ctrl-C can get lost.
     random.seed(0)
     np.random.seed(0)
     with mock.patch.dict(os.environ):
@@ -76,5 +77,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         cases[name := item.nodeid.partition("[")[0]] += 1
         sampled = item.get_closest_marker("sampled")
-        if "shared_data" in item.fixturenames or (sampled and (cases[name] - 1) % sampled.args[0]):
+        is_long = item.get_closest_marker("costly") or "shared_data" in item.fixturenames
+        if is_long or (sampled and (cases[name] - 1) % sampled.args[0]):
             item.add_marker("slow")

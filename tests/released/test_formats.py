@@ -100,6 +100,7 @@ def test_a_run_folder_is_extended(stored):
     assert (stored / "run" / "history.csv").read_text().splitlines()[:-1] == before
 
 
+@pytest.mark.slow
 def test_a_runs_tables_still_give_the_splits_and_the_samples_to_leave_out(tmp_path):
     run, chosen = VERSION_2 / "run", tmp_path / "chosen.csv"
     chosen.write_text("".join((run / "samples.csv").read_text().splitlines(keepends=True)[:2]))

@@ -39,6 +39,7 @@ def test_it_drops_and_records_what_fails(tmp_path, kind):
     ]
 
 
+@pytest.mark.costly
 def test_it_works_with_fit_and_reports_to_fit_robust():
     images, labels = builders.arrays()
 

@@ -333,6 +333,7 @@ def test_the_limit_is_a_share_of_the_whole_set():
         read(load(21))
 
 
+@pytest.mark.costly
 def test_the_limit_counts_samples_and_not_their_files_or_batches(pairs):
     def parse(texts):
         return tf.strings.to_number(texts)

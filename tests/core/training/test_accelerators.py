@@ -47,7 +47,7 @@ class Ramp(keras.callbacks.Callback):
     [{"jit_compile": True}, {"jit_compile": True, "steps_per_execution": 3}, {"mirrored": True}],
     ids=str,
 )
-@pytest.mark.sampled(3)
+@pytest.mark.costly
 def test_flags_that_are_read_late_give_the_same_run(options, monkeypatch):
     options, runs = dict(options), []
     strategy = create_strategy("mirrored" if options.pop("mirrored", False) else "one")
@@ -65,6 +65,7 @@ def test_flags_that_are_read_late_give_the_same_run(options, monkeypatch):
     assert late != in_step and sorted(map(str, late)) == sorted(map(str, in_step))
 
 
+@pytest.mark.costly
 def test_the_steps_of_an_execution_share_one_call_and_each_fault_keeps_its_step(monkeypatch):
     expected, model = dense(), dense(steps_per_execution=8)
     x, y = rows(192)

@@ -25,6 +25,7 @@ def flaky(count, fails):
     return tf.data.Dataset.range(count).map(sample).batch(8)
 
 
+@pytest.mark.costly
 def test_reads_that_fail_now_and_then_do_not_add_up():
     epoch = [0]
     clock = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, logs: epoch.__setitem__(0, n))

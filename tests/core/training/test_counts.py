@@ -185,6 +185,7 @@ def test_what_is_read_ahead_and_never_used_is_not_counted(files):
     assert [each.validation_dropped for each in history.counts] == [2] * EPOCHS
 
 
+@pytest.mark.costly
 def test_a_loss_in_a_remainder_or_before_a_file_cache_is_counted(files, tmp_path, capsys):
     assert counts_of(fit(pairs(files, 20, [1, 18]).batch(8, True))) == [(16, 2)] * EPOCHS
     for is_filled in (False, True):

@@ -140,6 +140,7 @@ def test_samples_stream_and_compiled_metrics_cover_what_compute_metrics_leaves_u
     assert result.metrics == pytest.approx({**expected, "made": 2})
 
 
+@pytest.mark.costly
 def test_a_py_dataset_or_generator_that_raises_is_recorded():
     data = builders.batches()
 
@@ -231,6 +232,7 @@ def test_every_sample_is_used_or_recorded_whatever_the_batch_size(before, after,
         assert len(used) + len(log) == len(seen)
 
 
+@pytest.mark.costly
 def test_a_bad_label_is_named_under_xla():
     x, y = builders.rows(8)
     y[5], log = 7, FaultLog(echo=False)

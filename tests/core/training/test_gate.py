@@ -21,11 +21,11 @@ OPTIMIZERS |= {
     "accumulation": lambda: keras.optimizers.AdamW(gradient_accumulation_steps=2),
     "loss scale": lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()),
 }
-QUICK = ("AdamW", "accumulation")
+MARKS = {"AdamW": (), "ema": pytest.mark.costly, "accumulation": pytest.mark.costly}
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in OPTIMIZERS]
+    "name", [pytest.param(n, marks=MARKS.get(n, pytest.mark.slow)) for n in OPTIMIZERS]
 )
 def test_a_failed_step_changes_no_bit_and_the_others_are_those_of_keras(name):
     (x, y), states = rows(24), []
@@ -42,7 +42,7 @@ def test_a_failed_step_changes_no_bit_and_the_others_are_those_of_keras(name):
     assert_same_state(model, reference, tolerance=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.costly
 def test_the_memory_of_large_gradients_is_no_part_of_the_state(tmp_path, monkeypatch):
     monkeypatch.setattr(gradient_memory, "_LEAST_ELEMENTS", 1)
     hold, memories = gradient_memory.GradientMemory.hold, []

@@ -84,6 +84,7 @@ def test_each_row_is_named_once_and_later_left_out_before_the_step(kind):
     assert np.diff(runs).tolist() == [6, 6]
 
 
+@pytest.mark.costly
 def test_a_resumed_run_knows_its_bad_rows_and_takes_back_a_repaired_one(tmp_path):
     x, y = poisoned()
     options = {"batch_size": 8, "checkpoint_dir": tmp_path, "verbose": 0}
@@ -93,6 +94,7 @@ def test_a_resumed_run_knows_its_bad_rows_and_takes_back_a_repaired_one(tmp_path
     assert (len(model.sizes), history.counts[1].samples, len(history.faults)) == (6, 46, 3)
 
 
+@pytest.mark.costly
 def test_under_xla_no_new_shape_is_compiled_and_what_the_rows_held_has_no_effect():
     shapes, models = [], []
 

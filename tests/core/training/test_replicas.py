@@ -65,6 +65,7 @@ def test_a_replica_that_raises_finds_the_snapshot_whole_every_time(mirrored, mon
     assert [int(each) for each in iterations] == [50, 50]
 
 
+@pytest.mark.costly
 def test_evaluation_and_prediction_take_each_sample_once(mirrored):
     single = builders.built_model()
     with mirrored.scope():
@@ -86,7 +87,7 @@ def test_a_mirrored_run_resumes_exactly(mirrored, tmp_path):
 
 
 @pytest.mark.parametrize("under_xla", [False, True])
-@pytest.mark.sampled(2)
+@pytest.mark.costly
 def test_the_tpu_path_has_static_shapes_and_needs_no_assert(mirrored, under_xla, monkeypatch):
     monkeypatch.setattr(replicas, "needs_static_shapes", lambda strategy: True)
     shapes = []

@@ -126,7 +126,7 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("kind", INPUTS)
-@pytest.mark.sampled(9)
+@pytest.mark.costly
 def test_resuming_each_kind_of_input(kind, tmp_path, capsys):
     options = {"data": INPUTS[kind], "epochs": 3}
     if kind == "generator":
@@ -176,7 +176,7 @@ def test_a_full_disk_is_a_warning(undisturbed, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_test_batch_begin"])
-@pytest.mark.sampled(2)
+@pytest.mark.costly
 def test_ctrl_c_finishes_the_step_and_saves(undisturbed, hook, tmp_path):
     signaller = At(1, lambda: os.kill(os.getpid(), signal.SIGINT), hook)
     with pytest.raises(KeyboardInterrupt):
@@ -215,6 +215,7 @@ def test_callbacks_remember_their_best_epoch(tmp_path):
         assert (stopped / "log.csv").read_text() == (whole / "log.csv").read_text()
 
 
+@pytest.mark.costly
 def test_more_epochs_extend_a_finished_run(undisturbed, tmp_path):
     train(tmp_path, epochs=1)
     assert_identical(train(tmp_path), undisturbed[0])
@@ -239,6 +240,7 @@ def test_the_values_of_sparse_arrays_are_compared_where_they_were_stored(
     assert ("the data has changed" in capsys.readouterr().err) == is_changed
 
 
+@pytest.mark.costly
 def test_repaired_files_restart_the_epoch(tmp_path, capsys):
     images, _ = write_pairs(tmp_path)
     empty(images[1])
@@ -291,6 +293,7 @@ def test_the_archive_keeps_every_kind_of_value():
         assert value.dtype == expected.dtype and (value == expected).all()
 
 
+@pytest.mark.costly
 def test_a_variable_of_open_shape_is_restored(tmp_path):
     seen = tf.Variable(np.zeros(0, np.int32), shape=[None])
 

@@ -190,6 +190,7 @@ def test_a_model_that_expects_nan_inputs_trains_on_them():
     assert fit_robust(model, dataset_of(data), verbose=0).counts[0].steps == 6
 
 
+@pytest.mark.costly
 def test_a_run_that_is_mostly_faults_stops_with_the_cause_and_remedy():
     good = builders.batches()
     data = [good[0], builders.spoil(good[1], "nan")] * 20

@@ -155,6 +155,7 @@ def test_a_metric_that_is_not_finite_gets_one_warning(jit_compile):
     assert [fault.message.split()[2] for fault in faults] == ["hamming_loss", "inverse"]
 
 
+@pytest.mark.costly
 def test_a_metric_that_raises_costs_no_sample_and_hides_no_bad_label():
     def train(labels, metrics):
         keras.utils.set_random_seed(0)

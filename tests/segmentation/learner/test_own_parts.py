@@ -148,6 +148,7 @@ def test_scaling_twice_on_purpose_is_kept_with_a_warning(learner_of, capsys):
     assert "Set standardize = false" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_tutorials_binary_model_trains_with_own_metrics_and_augmentation(tmp_path):
     def foreground(masks, probabilities):
         return keras.ops.cast(masks == 1, "float32")

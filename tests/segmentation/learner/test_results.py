@@ -121,6 +121,7 @@ def test_a_bundle_alone_trains_further_on_new_data(trained, tmp_path):
     assert 0 < np.abs(kernels[0] - kernels[1]).max() < 1e-4
 
 
+@pytest.mark.slow
 def test_initial_weights_are_taken_from_a_run(trained):
     config = trained.learner.config.replace(initial_weights=trained.out, seed=5)
     assert Learner(config).validate()["mean_iou"] == trained.learner.metrics["mean_iou"]

@@ -54,6 +54,7 @@ def test_rejected_pairs_count_toward_the_limit_unless_they_are_excluded(tmp_path
     assert {fault.path for fault in FaultLog(tmp_path / "run/faults.jsonl")} == bad
 
 
+@pytest.mark.slow
 def test_late_damage_in_validation_is_named_and_the_test_split_is_scored(tmp_path):
     for split, count in ("train", 4), ("val", 3), ("test", 2):
         write_folder(tmp_path / "data" / split, count)

@@ -116,7 +116,7 @@ def test_xla_gives_the_same_step(name):
 @pytest.mark.parametrize(
     ("name", "policy"), [("unet", "mixed_float16"), ("light_unet", "mixed_bfloat16")]
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_mixed_precision_trains_and_exports(name, policy, tmp_path):
     keras.mixed_precision.set_global_policy(policy)
     try:

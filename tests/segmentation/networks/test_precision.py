@@ -17,7 +17,7 @@ def convolution_types(model):
     ("name", "encoder", "dtype"),
     [("unet", None, "float16"), ("light_unet", "resnet18", "bfloat16")],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_only_the_calls_of_the_twin_are_mixed(name, encoder, dtype):
     model = with_input_scaling(tiny(name, encoder), mean=[1e5], std=[1e3])
     twin = keras.Model(model.input, model.output)
