@@ -28,7 +28,7 @@ class Row:
 ROWS = {
     "camvid": Row("camvid", 10, {"mean_iou": 0.77}),
     "nuclei": Row("nuclei", 2, {"foreground iou": 0.78}),
-    "u2os": Row("u2os", 3, {"object f1": 0.89, "count error": 0.08}, ("--task", "objects")),
+    "u2os": Row("u2os", 3, {"object_f1": 0.89, "count_error": 0.08}, ("--task", "objects")),
     "chest": Row("chest", 5, {"mean_iou": 0.85}, ("--task", "multilabel")),
     "hippocampus": Row("hippocampus", 10, {"mean_dice": 0.885}, ("--dims", "3")),
 }
@@ -45,7 +45,7 @@ def measure(row: Row, seed: int, run: Path) -> str:
     metrics = json.loads((run / "metrics.json").read_text())
     scores = {"mean_iou": metrics["mean_iou"], **metrics.get("cases", {})}
     if objects := metrics.get("objects"):
-        scores |= {"object f1": objects["f1"], "count error": abs(objects["count_error"])}
+        scores |= {"object_f1": objects["f1"], "count_error": abs(objects["count_error"])}
     for each in metrics["classes"]:
         scores |= {f"{each['name']} {score}": each[score] for score in ("iou", "f1")}
     with (run / "history.csv").open() as history:

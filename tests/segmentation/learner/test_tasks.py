@@ -2,6 +2,7 @@
 
 import csv
 import json
+from unittest.mock import Mock
 
 import nibabel
 import numpy as np
@@ -14,6 +15,7 @@ from tests.segmentation.inputs.folders import truncate, write_folder
 from tests.segmentation.learner.runs import TINY, CtrlC, status_of
 from tfrobust import Learner, LearnerConfig, load_model
 from tfrobust.segmentation.inputs.features import Features
+from tfrobust.segmentation.reports import plots
 
 FLAT = TINY | {"epochs": 4, "crops_per_image": 32, "scale": (1, 1)}
 SOLID = {key: FLAT[key] for key in ("filters", "depth", "learning_rate", "colour", "scale")}
@@ -37,12 +39,14 @@ def rows_of(path):
 
 
 @pytest.mark.slow
-def test_objects(tmp_path):
+def test_objects(tmp_path, monkeypatch):
+    monkeypatch.setattr(plots, "curves_figure", drawn := Mock(wraps=plots.curves_figure))
     data, run, out = write_cells(tmp_path / "data"), tmp_path / "run", tmp_path / "out"
     bad = truncate(data / "masks/04.png")
     learner = interrupted_and_resumed(LearnerConfig(data=data, out=run, **FLAT))
     assert [fault.path for fault in learner.faults if fault.severity == "error"] == [bad]
     assert learner.metrics["objects"]["f1_by_iou"]["0.50"] > 0.8
+    assert any("training, with borders as a class" in call.args[1] for call in drawn.call_args_list)
     assert status_of("predict", run / "bundle.zip", data / "images/01.png", "--out", out) == 0
     numbers = tifffile.imread(out / "01.tif")
     assert len(rows_of(out / "objects.csv")) == numbers.max() == 3

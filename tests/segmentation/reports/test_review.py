@@ -115,3 +115,4 @@ def test_the_loss_is_drawn_by_step_with_faults_and_restarts(monkeypatch):
     curves, marks = drawn["Loss"]
     assert curves["training"][0] == pytest.approx(range(1, 61))
     assert marks == {"fault": [14], "restart": [25], "rewind": [21]}
+    assert list(drawn["Mean IoU"][0]) == ["training", "validation"]

@@ -134,9 +134,10 @@ def _curves(facts: RunFacts) -> Iterator[tuple[str, str]]:
         "restart": [step for step in facts.resumes if step < last],
         "rewind": [_step_of(fault, ends) for fault in timed if fault.code == "diverged"],
     }
+    trained = "training, with borders as a class" if "objects" in facts.metrics else "training"
     panels = {
         "Loss": {"training": by_step(1), "validation": by_epoch("val_loss")},
-        "Mean IoU": {"training": by_epoch("mean_iou"), "validation": by_epoch("val_mean_iou")},
+        "Mean IoU": {trained: by_epoch("mean_iou"), "validation": by_epoch("val_mean_iou")},
         "Learning rate": {"rate": by_step(2)},
     }
     for title, curves in panels.items():

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import tensorflow as tf
@@ -12,7 +13,7 @@ FORMS = {
     "ragged": tf.RaggedTensor.from_tensor,
     "sparse": tf.sparse.from_dense,
     "scipy": scipy.sparse.csr_matrix,
-    "pandas": lambda x: pytest.importorskip("pandas").DataFrame(x),
+    "pandas": pd.DataFrame,
 }
 X = np.arange(12, dtype="float32").reshape(6, 2)
 

@@ -4,6 +4,7 @@ import errno
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from PIL import Image
@@ -112,7 +113,7 @@ def test_a_flow_loses_one_file_and_names_every_row(tmp_path, folders, source):
     if source == "directory":
         data = flow(tmp_path, "images")
     else:
-        table = pytest.importorskip("pandas").DataFrame({"filename": images})
+        table = pd.DataFrame({"filename": images})
         data = Generator().flow_from_dataframe(table, class_mode=None, **FLOW)
     batches, (fault,), adapter = read(data)
     assert sorted(numbers(batches)) == [n for n in range(12) if n != 7] and fault.path == images[7]

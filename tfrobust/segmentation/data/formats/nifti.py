@@ -46,7 +46,7 @@ def unpack(file: BinaryIO, max_pixels: int) -> Stack:
     needed = volume.dataobj.offset + math.prod(volume.shape) * dtype.itemsize
     if needed > size * (1 if stream is file else _BEST_COMPRESSION):
         raise BadFileError("truncated", f"the volume is cut short after {size:,} bytes")
-    voxels = np.array(volume.dataobj)
+    voxels = np.asarray(volume.dataobj).copy(order="K")  # It may be a map of the file.
     stream.read(2**20)  # gzip tests its checksum on reaching the end.
     if dtype.names:
         voxels = structured_to_unstructured(voxels)[..., :3]
