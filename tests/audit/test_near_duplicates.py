@@ -83,6 +83,13 @@ def test_different_real_pictures_are_not_alike(shared_data, name):
     assert near(audit_dataset(shared_data / name)) == {}
 
 
+def test_x_rays_of_two_patients_are_not_alike_and_a_copy_of_one_is(shared_data):
+    images = [Image.open(path) for path in sorted((shared_data / "chest/images").iterdir())]
+    images += [images[3].resize((100, 100)), images[9].crop((2, 1, *images[9].size))]
+    sketches, count = [sketch_of(np.atleast_3d(each)) for each in images], len(images)
+    assert near_copies(sketches, ["train"] * count, range(count)) == {count - 2: 3, count - 1: 9}
+
+
 def test_neighbouring_frames_of_a_video_are_alike(shared_data, tmp_path):
     frames = sorted((shared_data / "camvid/val").iterdir())[:6]
     for path in [*frames, *sorted((shared_data / "camvid/train").iterdir())[::60]]:

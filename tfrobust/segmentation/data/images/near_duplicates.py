@@ -17,7 +17,8 @@ _SAMPLED_SIDE = 96
 # set's average is subtracted, and in the areas away from their strong edges.
 _COPY = 0.99
 _ALIKE = 0.75
-_ALIKE_LESS_THE_AVERAGE = 0.7
+# This rises with the mean likeness of all pairs: for chest X-rays, two patients can reach 0.86.
+_MEAN_LIKENESS, _ALIKE_LESS_THE_AVERAGE = (0.2, 0.5), (0.7, 0.9)
 _ALIKE_IN_TEXTURE = 0.4  # Copies have over 0.5, and one shape on other noise under 0.3.
 _COMPARED_IN_FULL = 8192
 _BUCKET = 512
@@ -61,6 +62,8 @@ def near_copies(
     numbers: dict[object, int] = {}
     file = np.array([numbers.setdefault(files[n], len(numbers)) for n in order])
     total = np.sum([_unit(part).sum(axis=0) for part in _parts(table)], axis=0)
+    mean_likeness = (total @ total - len(order)) / (len(order) * (len(order) - 1))
+    least_rest = np.interp(mean_likeness, _MEAN_LIKENESS, _ALIKE_LESS_THE_AVERAGE)
     best, partner = np.zeros(len(order)), np.zeros(len(order), np.intp)
     for members in _buckets(table, total / len(order)):
         vectors = _unit(table[members])
@@ -73,7 +76,7 @@ def near_copies(
             for bonus, scores in (0, likeness), (1, likeness * (side[others] < side[own, None])):
                 nearest, score = scores.argmax(axis=1), scores.max(axis=1)
                 rest = _less_the_average(vectors[rows], vectors[nearest], total, len(order))
-                is_alike = (score >= _ALIKE) & (rest >= _ALIKE_LESS_THE_AVERAGE)
+                is_alike = (score >= _ALIKE) & (rest >= least_rest)
                 is_alike &= _in_texture(table[own], table[others[nearest]]) >= _ALIKE_IN_TEXTURE
                 wins = (is_alike | (score >= _COPY)) & (score + bonus > best[own])
                 best[own[wins]], partner[own[wins]] = score[wins] + bonus, others[nearest[wins]]
