@@ -31,8 +31,9 @@ def run_of(samples=None, *, names=NAMES, splits=("train",) * 30 + ("val",) * 12,
         parts = {"image": image, "mask": scene(number), "seen": np.roll(scene(number), 1, 0)}
         if samples is not None:
             samples(number, split, parts)
+        margin = parts.pop("margin", 4)
         image, mask, seen = parts.values()
-        logits = 4 * np.eye(len(names))[seen] + random.random((*seen.shape, len(names)))
+        logits = margin * np.eye(len(names))[seen] + random.random((*seen.shape, len(names)))
         disputes = Disputes(mask, len(names))
         disputes.add(slice(0, len(mask)), slice(0, mask.shape[1]), logits)
         own = matrix if split == "val" else ConfusionMatrix(names, ignore_index=255)

@@ -45,9 +45,25 @@ def test_a_small_region_that_is_ruled_out_comes_before_a_large_one_that_is_in_do
         return disputes.evidence()
 
     ruled_out, in_doubt, hard = evidence(8, 9), evidence(30, 2), evidence(8, 9, elsewhere=0.5)
-    norms = Norms([ruled_out, in_doubt, hard, *[evidence(4, 2)] * 40], 3)
-    first, *others = (norms.judge(each).suspicion for each in (ruled_out, in_doubt, hard))
+    norms = Norms([ruled_out, in_doubt, hard, *[evidence(4, 2)] * 40], ["val"] * 43, 3)
+    first, *others = (norms.judge(each, "val").suspicion for each in (ruled_out, in_doubt, hard))
     assert first > SUSPECT > max(others)
+
+
+@pytest.mark.parametrize("wrong", [None, 5, 45])
+@pytest.mark.parametrize("easy", ["learned by heart", "empty"])
+def test_sound_masks_are_not_suspect_beside_easy_ones(easy, wrong):
+    def change(number, split, parts):
+        mask, is_easy = scene(number).clip(0, 1), number >= 12
+        if is_easy and easy == "empty" and number != wrong:
+            mask[:] = 0
+        parts["seen"], parts["margin"] = np.roll(mask, 0 if is_easy else 1, 0), 9
+        parts["mask"] = scene(999).clip(0, 1) if number == wrong else mask
+
+    splits = ["val"] * 12 + ["val" if easy == "empty" else "train"] * 60
+    rows = run_of(change, splits=splits).review.rows
+    suspects = [int(re.search(r"\d+", row.name)[0]) for row in rows if row.suspicion >= SUSPECT]
+    assert suspects == ([] if wrong is None else [wrong])
 
 
 def test_ignored_pixels_are_not_disputed():

@@ -9,7 +9,7 @@ import numpy as np
 from tfrobust.faults import SampleId
 from tfrobust.segmentation.data.images.near_duplicates import near_copies, sketch_of
 from tfrobust.segmentation.reports.examples import Example
-from tfrobust.segmentation.reports.wrong_masks import Disputes, Evidence, Norms
+from tfrobust.segmentation.reports.wrong_masks import Disputes, Evidence, Judgement, Norms
 from tfrobust.segmentation.scores.samples import SampleScore
 
 _SUSPECTS_SHOWN = 8
@@ -59,7 +59,7 @@ class Reviewer:
         self._sketches: list[bytes] = []
         self._ranked: list[Shown] = []
         self._candidates: dict[int, tuple[Example, Disputes]] = {}
-        self._norms, self._normed = Norms([], classes), 0
+        self._norms, self._normed = Norms([], [], classes), 0
 
     def add(
         self,
@@ -82,16 +82,16 @@ class Reviewer:
             del self._ranked[_EXTREMES_SHOWN:-_EXTREMES_SHOWN]
         if len(self._candidates) >= 2 * _SUSPECTS_KEPT:
             if len(self._rows) >= _GROWTH * self._normed:
-                self._norms, self._normed = Norms(self._evidence, self._classes), len(self._rows)
-            kept = sorted(self._candidates, key=lambda n: -self._norms.judge(self._evidence[n])[0])
+                self._renew_norms()
+            kept = sorted(self._candidates, key=lambda n: -self._judge(n).suspicion)
             self._candidates = {n: self._candidates[n] for n in kept[:_SUSPECTS_KEPT]}
 
     def review(self) -> Review:
         """Judges every sample against all the others."""
-        norms = Norms(self._evidence, self._classes)
+        self._renew_norms()
         rows = [
-            dataclasses.replace(row, **norms.judge(evidence)._asdict())
-            for row, evidence in zip(self._rows, self._evidence, strict=True)
+            dataclasses.replace(row, **self._judge(number)._asdict())
+            for number, row in enumerate(self._rows)
         ]
         order = sorted(range(len(rows)), key=lambda n: (-rows[n].suspicion, rows[n].name))
         suspects: list[Shown] = []
@@ -109,3 +109,10 @@ class Reviewer:
             best=self._ranked[half:][::-1],
             leaks=[(rows[a], rows[b]) for a, b in copies.items() if rows[a].split != rows[b].split],
         )
+
+    def _renew_norms(self) -> None:
+        self._norms = Norms(self._evidence, [row.split for row in self._rows], self._classes)
+        self._normed = len(self._rows)
+
+    def _judge(self, number: int) -> Judgement:
+        return self._norms.judge(self._evidence[number], self._rows[number].split)

@@ -5,6 +5,7 @@ Every model disagrees with every mask somewhere, so a sample is judged against t
 - Its disputes are added up, each in units of what is usual for those two classes. Taking a
   pavement for a road then counts for little, and a road for the sky for much. A pixel counts by
   how firmly the model rules its label out, and for less in an image that the model finds hard.
+  The sum must stand out in the sample's own split too, since a model fits its training masks best.
 - Where its mask lacks a class that the model sees, the masks of the images in which the model sees
   as much of that class are asked. This finds small objects that were left out.
 """
@@ -128,17 +129,13 @@ class Disputes:
 class Norms:
     """What is usual among some samples, by which each of them can be judged."""
 
-    def __init__(self, samples: Sequence[Evidence], classes: int) -> None:
+    def __init__(self, samples: Sequence[Evidence], splits: Sequence[str], classes: int) -> None:
         self._classes = classes
-        self._doubt = float(np.median([each.doubt for each in samples] or [0])) + _LEAST_SHARE
-        amounts = collections.defaultdict(list)
-        for each in samples:
-            for pair, amount in zip(_pairs(each), self._disputed(each).tolist(), strict=True):
-                amounts[pair].append(amount)
-        self._usual = {pair: _usual(found, len(samples)) for pair, found in amounts.items()}
-        totals = np.array([self._total(each) for each in samples] or [0.0])
-        self._middle = float(np.median(totals))
-        self._spread = max(1.48 * float(np.median(abs(totals - self._middle))), _LEAST_SPREAD)
+        self._among_all = _UsualDisputes(samples)
+        self._in_split = {
+            split: _UsualDisputes([a for a, b in zip(samples, splits, strict=True) if b == split])
+            for split in set(splits)
+        }
         seen = np.zeros((classes, len(samples)), np.float32)
         has = np.zeros(seen.shape, bool)
         for number, each in enumerate(samples):
@@ -146,30 +143,21 @@ class Norms:
         # For each class, how much the model sees where the mask has it, and where it lacks it.
         self._seen = [(np.sort(a[b]), np.sort(a[~b])) for a, b in zip(seen, has, strict=True)]
 
-    def judge(self, sample: Evidence) -> Judgement:
+    def judge(self, sample: Evidence, split: str) -> Judgement:
         """Returns the verdict on one of the samples."""
-        deviations = (self._total(sample) - self._middle) / self._spread
+        groups = self._among_all, self._in_split.get(split, self._among_all)
+        deviations = min(group.deviations(sample) for group in groups)
         by_disputes = _DEVIATIONS_WEIGHT * (deviations - _DEVIATIONS)
         odds, lacks = max(self._odds_of_lacks(sample), default=(0.0, None))
         by_lack = _LOG_ODDS_WEIGHT * (math.log(odds) - _LOG_ODDS) if odds else -math.inf
         score = float(np.logaddexp(by_disputes, by_lack))
         lacks = lacks if by_lack > by_disputes and odds > _ALIKE else None
         # The root keeps a rare speck from being shown in place of a large region.
-        weights = sample.disputed / np.sqrt(self._units(sample))
+        weights = sample.disputed / np.sqrt(self._among_all.units(sample))
         if lacks in sample.predicted.tolist():
             weights *= sample.predicted == lacks
         dispute = _pairs(sample)[weights.argmax()] if weights.size else None
         return Judgement(0.5 + score / math.hypot(score, 2) / 2, dispute, lacks)
-
-    def _disputed(self, sample: Evidence) -> np.ndarray:
-        """The floor is for a nearly empty image, which leaves the model in no doubt at all."""
-        return sample.disputed / max(sample.doubt / self._doubt, 0.5)
-
-    def _units(self, sample: Evidence) -> np.ndarray:
-        return np.array([self._usual.get(pair, 0.0) for pair in _pairs(sample)]) + sample.least
-
-    def _total(self, sample: Evidence) -> float:
-        return math.log1p((self._disputed(sample) / self._units(sample)).sum())
 
     def _odds_of_lacks(self, sample: Evidence) -> list[tuple[float, int | None]]:
         """Returns for each class that the mask lacks the odds that it ought to have it."""
@@ -183,6 +171,40 @@ class Norms:
                 lack_with_more = lacking.size - lacking.searchsorted(seen[index] / _ALIKE)
                 odds.append(((have_with_less + 0.5) / max(lack_with_more, 1), index))
         return odds
+
+
+class _UsualDisputes:
+    """How much the model disputes in a group of samples.
+
+    One in which both see nothing but one class, as in an empty slice, tells nothing of that.
+    """
+
+    def __init__(self, samples: Sequence[Evidence]) -> None:
+        samples = [each for each in samples if each.classes.size > 1 or each.disputed.size]
+        self._doubt = float(np.median([each.doubt for each in samples] or [0])) + _LEAST_SHARE
+        amounts = collections.defaultdict(list)
+        for each in samples:
+            for pair, amount in zip(_pairs(each), self._disputed(each).tolist(), strict=True):
+                amounts[pair].append(amount)
+        self._usual = {pair: _usual(found, len(samples)) for pair, found in amounts.items()}
+        totals = np.array([self._total(each) for each in samples] or [0.0])
+        self._middle = float(np.median(totals))
+        self._spread = max(1.48 * float(np.median(abs(totals - self._middle))), _LEAST_SPREAD)
+
+    def deviations(self, sample: Evidence) -> float:
+        """Returns how far a sample's disputes lie above the group's."""
+        return (self._total(sample) - self._middle) / self._spread
+
+    def units(self, sample: Evidence) -> np.ndarray:
+        """Returns the usual amount of each of a sample's disputes."""
+        return np.array([self._usual.get(pair, 0.0) for pair in _pairs(sample)]) + sample.least
+
+    def _disputed(self, sample: Evidence) -> np.ndarray:
+        """The floor is for a nearly empty image, which leaves the model in no doubt at all."""
+        return sample.disputed / max(sample.doubt / self._doubt, 0.5)
+
+    def _total(self, sample: Evidence) -> float:
+        return math.log1p((self._disputed(sample) / self.units(sample)).sum())
 
 
 def _pairs(sample: Evidence) -> list[tuple[int, int]]:
