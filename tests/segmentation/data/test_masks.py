@@ -197,6 +197,17 @@ def test_a_grey_file_among_black_and_white_palette_files(tmp_path):
     np.testing.assert_array_equal(read(report).mask, disc(1))
 
 
+@pytest.mark.parametrize("values", [(0, 1), (0, 1, 200), (0, 70, 130, 200)])
+def test_a_jpeg_among_masks_of_one_channel_is_refused_alone(tmp_path, values):
+    make_set(tmp_path, [np.dstack([stripes(*values), ZERO, ZERO])] * 12)
+    save(tmp_path / "images/12.png", photo())
+    jpeg = save(tmp_path / "masks/12.jpg", disc(RED))
+    report = audit(tmp_path)
+    assert (sources(report), codes(report)) == (list(values), {"blended_mask": 1})
+    assert report.findings[0].path == str(jpeg)
+    np.testing.assert_array_equal(read(report).mask, stripes(*range(len(values))))
+
+
 def test_small_values_saved_as_jpeg_are_errors(tmp_path):
     report = audit(make_set(tmp_path, [disc(1) + stripes(0, 2)] * 3, mask_extension=".jpg"))
     assert codes(report) == {"blended_mask": 3}
