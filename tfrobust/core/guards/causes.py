@@ -105,6 +105,18 @@ def traceback_of(error: BaseException) -> str:
     return "".join(traceback.format_exception(error)).strip()
 
 
+def without_frames(error: BaseException) -> BaseException:
+    """Takes the stack frames off an error that is kept. Its Python traceback stays, as text.
+
+    Frames keep all that their callers held: whole batches, and iterators with their threads.
+    """
+    if error.__traceback__ is not None:
+        is_op_error = isinstance(error, tf.errors.OpError)
+        error.__cause__ = None if is_op_error else Exception(f"\n{traceback_of(error)}")
+        error.__context__ = error.__traceback__ = None
+    return error
+
+
 def _users_line(error: BaseException) -> str | None:
     frames = _FRAME.findall(traceback_of(error))
     own = [frame for frame in frames if not is_library(frame[0])] or frames

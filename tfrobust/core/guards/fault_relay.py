@@ -14,7 +14,13 @@ from typing import Any
 import tensorflow as tf
 
 from tfrobust.core.guards import native_log
-from tfrobust.core.guards.causes import are_one_bug, cause_of, may_be_typo, traceback_of
+from tfrobust.core.guards.causes import (
+    are_one_bug,
+    cause_of,
+    may_be_typo,
+    traceback_of,
+    without_frames,
+)
 from tfrobust.core.storage.outage import Outages
 from tfrobust.faults import (
     Account,
@@ -116,6 +122,9 @@ class FaultRelay:
             for pending in faults:
                 if self._numbers.setdefault(pending, len(self._faults)) == len(self._faults):
                     self._faults.append(pending)
+                    # The first few keep their frames, to be raised if they prove to be a bug.
+                    if pending.error is not None and len(self._faults) > _FEWEST_ALIKE:
+                        without_frames(pending.error)
             return b"".join(b"%d " % self._numbers[pending] for pending in faults)
 
     def faults_in(self, note: bytes) -> list[PendingFault]:
@@ -132,7 +141,8 @@ class FaultRelay:
         errors = [pending.error for pending in first]
         are_enough = len(errors) >= min(_FEWEST_ALIKE, self.account.total or _FEWEST_ALIKE)
         if (are_all or are_enough) and errors[0] is not None and are_one_bug(errors):
-            raise errors[0]
+            earliest = (pending.error for pending in self._faults[:_FEWEST_ALIKE])
+            raise next((e for e in earliest if e and are_one_bug([e, errors[0]])), errors[0])
 
     def enter(self, faults: Iterable[PendingFault], sample: SampleId, position: int) -> None:
         """Records the faults of the element at `position` of a pass, and counts it as dropped."""

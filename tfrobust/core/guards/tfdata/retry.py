@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrobust.core.guards import native_log
-from tfrobust.core.guards.causes import explained, is_bug
+from tfrobust.core.guards.causes import explained, is_bug, without_frames
 from tfrobust.core.guards.fault_relay import FaultRelay, PendingFault
 from tfrobust.core.guards.file_at_fault import input_fault
 from tfrobust.core.guards.tf_private import Traced
@@ -70,7 +70,7 @@ class Retry:
                 read=files,
                 decoding=behind[0] if len(behind) == 1 else None,
             )
-            return PendingFault(fault, error=error.with_traceback(None))
+            return PendingFault(fault, error=without_frames(error))
 
     def batch(
         self, keys: np.ndarray, batch: Any, spec: Any, size: int | None
@@ -108,7 +108,7 @@ class Retry:
             rest = [samples[row] for row in kept]
             message = f"the batch of {len(rest)} that starts at {rest[0]}: {explained(error)}"
             lost = Fault(code="input_error", stage="batch", related=files_of(rest), message=message)
-            whole = PendingFault(lost, together=len(rest), error=error.with_traceback(None))
+            whole = PendingFault(lost, together=len(rest), error=without_frames(error))
             return kept, [*faults, whole], None
 
     def _suspects(self, part: Callable[[list[int]], Any], rows: list[int]) -> Iterator[int]:

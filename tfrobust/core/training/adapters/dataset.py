@@ -14,7 +14,13 @@ import tensorflow as tf
 
 from tfrobust.core.guards import native_log
 from tfrobust.core.guards.batch_loader import WorkerShard
-from tfrobust.core.guards.causes import explained, is_bug, may_be_typo, python_error_name
+from tfrobust.core.guards.causes import (
+    explained,
+    is_bug,
+    may_be_typo,
+    python_error_name,
+    without_frames,
+)
 from tfrobust.core.guards.fault_relay import FaultRelay
 from tfrobust.core.guards.tf_private import reader_of
 from tfrobust.core.guards.tfdata import inspection
@@ -248,8 +254,7 @@ def elements_or_errors(dataset: Dataset) -> Generator[Any, None, None]:
             except tf.errors.OutOfRangeError:
                 break
             except tf.errors.OpError as error:
-                element = error.with_traceback(None)
-                element.__context__ = None
+                element = without_frames(error)
             yield element
     except BaseException:
         # Freeing it waits for what it is reading ahead, which may be stuck.
